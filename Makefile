@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := $(wildcard protos/tabir_protos/*.proto)
+PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos $(PROTOS)
+
+.PHONY: install demo test lint stubs check-stubs lock
+
+install: .venv/installed
+
+# The lock is applied as constraints, so a CPU build of torch pulls in no CUDA libraries.
+.venv/installed: pyproject.toml requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable ".[flower]" --group dev
+	touch $@
+
+demo: install
+	$(BIN)/tabir demo
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: install check-stubs
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: install
+	$(PROTOC) --python_out=protos --pyi_out=protos
+
+check-stubs: install
+	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(PROTOC) --python_out=$$fresh --pyi_out=$$fresh && \
+	diff -r -x '*.proto' -x __init__.py -x py.typed -x __pycache__ $$fresh/tabir_protos protos/tabir_protos || \
+	{ echo "The protobuf stubs are stale: run 'make stubs'."; exit 1; }
+
+# Keeps the pins that still fit; `make lock UPGRADE=--upgrade` takes the newest.
+lock:
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command "make lock" --output-file requirements.lock $(UPGRADE)
