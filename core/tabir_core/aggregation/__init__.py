@@ -1,0 +1,1 @@
+"""How contributions become a sum: the hook, and the methods built on it."""

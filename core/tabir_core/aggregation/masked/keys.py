@@ -1,0 +1,94 @@
+"""The keys and signed statements of one attempt, which both halves must derive alike."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from tabir_core.aggregation.hook import Attempt
+from tabir_core.aggregation.masked.shamir import SHARE_BYTES
+from tabir_core.errors import ProtocolError
+from tabir_core.network.identity import Peer
+from tabir_protos.masking_pb2 import Advert
+
+SEALED_BYTES = 2 * SHARE_BYTES + 16
+# Each sealing key is for one sender, one recipient and one message.
+_NONCE = bytes(12)
+
+
+def transcript(purpose: str, *parts: bytes | str) -> bytes:
+    """A hash in which no part can be mistaken for another, nor one purpose for another."""
+    digest = hashlib.sha256()
+    for part in (f"tabir masking 1: {purpose}", *parts):
+        data = part.encode() if isinstance(part, str) else part
+        digest.update(len(data).to_bytes(8) + data)
+    return digest.digest()
+
+
+def advert_statement(binding: bytes, site: str, advert: Advert) -> bytes:
+    return transcript("advert", binding, site, advert.channel_key, advert.mask_key)
+
+
+def check_advert(attempt: Attempt, site: str, advert: Advert) -> Peer:
+    if site not in attempt.cohort:
+        raise ProtocolError(f"{site!r:.80} is not in the cohort")
+    peer = attempt.identity.verify_site(advert.certificates)
+    if peer.name != site:
+        raise ProtocolError(f"the keys of {site!r} come with the certificate of {peer.name!r}")
+    if not peer.signed(advert_statement(attempt.binding(), site, advert), advert.signature):
+        raise ProtocolError(f"{site!r} did not sign its keys for this job, round, attempt, cohort and model")
+    return peer
+
+
+def session_of(attempt: Attempt, adverts: Mapping[str, Advert]) -> bytes:
+    """What everything after the adverts is bound to.
+
+    It holds each site's fresh keys, so a coordinator that repeats an attempt cannot carry anything over from it.
+    """
+    statements = (advert_statement(attempt.binding(), site, adverts[site]) for site in sorted(adverts))
+    return transcript("session", *statements)
+
+
+def survivors_statement(session: bytes, survivors: Iterable[str]) -> bytes:
+    return transcript("survivors", session, *sorted(survivors))
+
+
+def points(sites: Iterable[str]) -> dict[str, int]:
+    """Where each site's Shamir shares are evaluated."""
+    return {site: x for x, site in enumerate(sorted(sites), 1)}
+
+
+def agree(own: X25519PrivateKey, other: bytes) -> bytes:
+    try:
+        return own.exchange(X25519PublicKey.from_public_bytes(other))
+    except ValueError as error:
+        raise ProtocolError("a site advertised an unusable key") from error
+
+
+def self_mask(seed: bytes, session: bytes, site: str) -> bytes:
+    return _derive(seed, transcript("self mask", session, site))
+
+
+def pair_mask(key: X25519PrivateKey, session: bytes, site: str, peer: str, advert: Advert) -> tuple[bytes, int]:
+    """The key of the mask that two sites share, and the sign with which `site` applies it."""
+    context = transcript("pair mask", session, *sorted([site, peer]))
+    return _derive(agree(key, advert.mask_key), context), 1 if site < peer else -1
+
+
+def seal(agreed: bytes, session: bytes, sender: str, recipient: str, shares: bytes) -> bytes:
+    return AESGCM(_derive(agreed, transcript("shares", session, sender, recipient))).encrypt(_NONCE, shares, None)
+
+
+def unseal(agreed: bytes, session: bytes, sender: str, recipient: str, sealed: bytes) -> bytes:
+    try:
+        return AESGCM(_derive(agreed, transcript("shares", session, sender, recipient))).decrypt(_NONCE, sealed, None)
+    except InvalidTag:
+        raise ProtocolError(f"the shares from {sender!r} were altered, or it was shown other sites' keys") from None
+
+
+def _derive(secret: bytes, context: bytes) -> bytes:
+    return HKDF(hashes.SHA256(), 32, salt=None, info=context).derive(secret)

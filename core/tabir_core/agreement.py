@@ -1,0 +1,50 @@
+"""What the engine needs to know of a job. Each party builds it from its own copy."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from torch import Tensor
+
+from tabir_core.aggregation.hook import Aggregation, Attempt
+from tabir_core.job.settings import Settings
+from tabir_core.job.terms import Terms, digest_of
+from tabir_core.network.identity import Identity
+from tabir_core.task import Shapes
+from tabir_core.tensors import fingerprint
+from tabir_protos.federation_pb2 import Open
+
+
+@dataclass(frozen=True)
+class Agreement:
+    settings: Settings
+    terms: Terms
+    shapes: Shapes
+    aggregation: Aggregation
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(self.terms)
+
+    def attempt(self, opening: Open, broadcast: "Broadcast", identity: Identity) -> Attempt:
+        cohort = tuple(opening.cohort)
+
+        @cache
+        def binding() -> bytes:
+            facts = [self.digest, opening.run, opening.round, opening.attempt, cohort, opening.cohort_weight]
+            return hashlib.sha256(json.dumps([*facts, broadcast.fingerprint]).encode()).digest()
+
+        return Attempt(cohort, opening.cohort_weight, self.settings.quorum, self.shapes.contribution, identity, binding)
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """A round's tensors. Hashing a big model takes time, so it is done once, and only if something asks."""
+
+    tensors: Mapping[str, Tensor]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.tensors)

@@ -1,0 +1,1 @@
+"""From a site's files to records that a model can learn from."""

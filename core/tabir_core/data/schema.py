@@ -1,0 +1,144 @@
+"""A table's schema: public facts about its columns, from which alone the model's inputs are built."""
+
+import re
+import unicodedata
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from tabir_core.job.settings import AnyCase
+from tabir_core.job.toml import Table
+
+Spelling = str | bool | int | float
+
+_DECIMAL = re.compile(r"[+-]?(0|[1-9]\d*)([.,]0+|\.\d+)?")
+
+
+def fold(text: str) -> str:
+    """Text without the differences that people do not mean: letter case, spacing and Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def column_key(name: str) -> str:
+    return re.sub(r"[ _-]+", "_", fold(name))
+
+
+def category_key(spelling: Spelling) -> str:
+    """`1.0` matches `1`, but a code's leading zeros count."""
+    text = fold(str(spelling))
+    return format(Decimal(text.replace(",", ".")).normalize(), "f") if _DECIMAL.fullmatch(text) else text
+
+
+class Column(Table):
+    type: Annotated[Literal["number", "integer", "category", "datetime", "id"], AnyCase]
+    min: Any = None
+    max: Any = None
+    values: Any = None
+    format: str | None = None
+
+    @field_validator("min", "max")
+    @classmethod
+    def _a_number_or_date(cls, bound: Any) -> Any:
+        bound = datetime.fromisoformat(bound) if isinstance(bound, str) else bound
+        if isinstance(bound, bool) or not isinstance(bound, int | float | date):
+            raise ValueError("should be a number or a date")
+        return bound
+
+    @field_validator("values")
+    @classmethod
+    def _spellings(cls, values: Any) -> Any:
+        groups = list(values.values()) if isinstance(values, dict) else [values]
+        if not values or not all(isinstance(g, list) and all(isinstance(v, Spelling) for v in g) for g in groups):
+            raise ValueError('should be a list such as ["a", "b"], or a table such as { no = [0], yes = [1, 2] }')
+        return values
+
+    @model_validator(mode="after")
+    def _fits_its_type(self) -> Self:
+        needed = {"category": {"values"}, "id": set()}.get(self.type, {"min", "max"})
+        allowed = needed | {"type"} | ({"format"} if self.type == "datetime" else set())
+        if lacking := needed - self.model_fields_set:
+            raise ValueError(f"a column of type {self.type} needs {' and '.join(sorted(lacking, reverse=True))}")
+        if extra := self.model_fields_set - allowed:
+            raise ValueError(f"{' and '.join(sorted(extra))} cannot be used with type {self.type}")
+        if self.type == "category":
+            _ = self.codes
+        elif self.type != "id":
+            if any(isinstance(bound, date) != (self.type == "datetime") for bound in (self.min, self.max)):
+                raise ValueError(f"min and max should be {'dates' if self.type == 'datetime' else 'numbers'}")
+            if not 0 < self.bounds[1] - self.bounds[0] < float("inf"):
+                raise ValueError("min should be below max, and both finite")
+        return self
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """Dates are seconds since 1970."""
+        return _as_number(self.min), _as_number(self.max)
+
+    @property
+    def categories(self) -> list[str]:
+        return [str(value) for value in self.values]
+
+    @cached_property
+    def codes(self) -> dict[str, int]:
+        """The position of the category that each spelling stands for."""
+        groups = self.values.values() if isinstance(self.values, dict) else ([value] for value in self.values)
+        codes: dict[str, int] = {}
+        for code, spellings in enumerate(groups):
+            for spelling in spellings:
+                if codes.setdefault(category_key(spelling), code) != code:
+                    raise ValueError(f"{spelling!r} stands for two categories")
+        return {category_key(name): code for code, name in enumerate(self.categories)} | codes
+
+    @property
+    def width(self) -> int:
+        """Its share of the model's inputs: one for each category, or a value and whether that is missing."""
+        return {"category": len(self.values or ()), "id": 0}.get(self.type, 2)
+
+
+class Schema(Table):
+    header: bool = True
+    missing: list[Any] = Field(default_factory=list)
+    reviewed: bool = True
+    columns: Annotated[dict[str, Column], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        seen: dict[str, str] = {}
+        for name in self.columns:
+            if (twin := seen.setdefault(column_key(name), name)) != name:
+                raise ValueError(f"columns {twin!r} and {name!r} differ only in letter case or spacing")
+        return self
+
+    def problem_with_label(self, label: str) -> str | None:
+        if label not in self.columns:
+            return f"{label!r} is not among the schema's columns ({', '.join(self.columns)})"
+        column = self.columns[label]
+        if column.type in ("id", "datetime"):
+            return f"{label!r} has type {column.type}, but must be a category or a number"
+        if column.type == "category" and column.width < 2:
+            return f"{label!r} needs at least two categories"
+        return None if self.width(label) else f"{label!r} leaves no column to learn from"
+
+    def width(self, label: str) -> int:
+        return sum(column.width for name, column in self.columns.items() if name != label)
+
+    def terms(self) -> dict[str, Any]:
+        """The order of columns and categories counts, since it is the order of the model's inputs and outputs."""
+        terms = {"schema.header": self.header, "schema.columns": list(self.columns)}
+        terms["schema.missing"] = sorted(map(category_key, self.missing))
+        for name, column in self.columns.items():
+            facts: object = column.bounds if column.min is not None else None
+            if column.type == "category":
+                facts = [column.categories, column.codes]
+            terms[f"schema.columns.{name}"] = [column.type, facts]
+        return terms
+
+
+def _as_number(bound: float | date) -> float:
+    if not isinstance(bound, date):
+        return float(bound)
+    moment = bound if isinstance(bound, datetime) else datetime(bound.year, bound.month, bound.day)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -1,0 +1,132 @@
+"""Finds a schema's columns in a CSV, TSV, Parquet or xlsx file."""
+
+import csv
+import io
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import pandas as pd
+
+from tabir_core.data.schema import Schema, column_key
+from tabir_core.errors import InputError
+from tabir_core.storage import read_file
+
+SEPARATORS = ",;\t|"
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+HEADER_WITHIN = 50
+
+Row = Sequence[str]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """The cells of the schema's columns as text, indexed by their row in the file."""
+
+    path: Path
+    cells: pd.DataFrame
+    # Semicolons separate cells where the comma is a decimal mark, so there `1.250` may be over a thousand.
+    may_use_decimal_commas: bool
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One way to see a file as rows: by one separator, or one worksheet."""
+
+    rows: Callable[[], Iterable[Row]]
+    separator: str | None = None
+
+
+def read_sheet(path: Path, schema: Schema) -> Sheet:
+    try:
+        matches = [(*_best_start(reading, schema), reading) for reading in _readings(path)]
+        score, start, reading = max(matches, key=lambda match: match[0])
+        if reading.separator is None and sum(match[0] == len(schema.columns) for match in matches) > 1:
+            raise InputError(f"{path}: several worksheets hold the schema's columns. Keep one.")
+        rows = [(line, row) for line, row in enumerate(reading.rows(), 1) if line > start and "".join(row).strip()]
+    except (csv.Error, ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} cannot be read as a table: {error}.") from error
+    if not rows:
+        raise InputError(f"{path} has no rows.")
+    first = rows[0][1]
+    if schema.header:
+        positions = _positions(path, first, schema)
+        rows = [(line, row) for line, row in rows if row != first]  # files joined end to end repeat their header
+    elif score < len(schema.columns):
+        raise InputError(
+            f"{path} has no row with the schema's {len(schema.columns)} columns. With header = false, a file must "
+            "have exactly those columns, in order, separated by commas, semicolons or tabs."
+        )
+    else:
+        positions = {name: position for position, name in enumerate(schema.columns)}
+    if not rows:
+        raise InputError(f"{path} has a header but no rows.")
+    _check_widths(path, rows, max(positions.values()) + 1, len(first) if schema.header else len(positions))
+    columns = {name: [row[position].strip() for _, row in rows] for name, position in positions.items()}
+    return Sheet(path, pd.DataFrame(columns, index=[line for line, _ in rows], dtype=object), reading.separator == ";")
+
+
+def _readings(path: Path) -> list[_Reading]:
+    content = read_file(path)
+    match path.suffix.lower():
+        case ".parquet":
+            frame = pd.read_parquet(io.BytesIO(content))
+            frame = frame.reset_index(drop=not any(frame.index.names))
+            return [_Reading(lambda: [list(map(str, frame.columns)), *_as_text(frame)])]
+        case ".xlsx":
+            sheets = pd.read_excel(io.BytesIO(content), None, header=None, dtype=object, na_filter=False)
+            return [_Reading(partial(_as_text, sheet)) for sheet in sheets.values()]
+    decoded = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=1.0).best()
+    if decoded is None:
+        raise InputError(f"{path} is not text. Save the table as CSV (UTF-8), Parquet or xlsx.")
+    return [_Reading(partial(_split, str(decoded), separator), separator) for separator in SEPARATORS]
+
+
+def _split(text: str, separator: str) -> Iterator[Row]:
+    return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+
+
+def _as_text(frame: pd.DataFrame) -> Iterator[Row]:
+    def spell(cell: Any) -> str:
+        return "" if pd.isna(cell) is True else str(cell)
+
+    return ([spell(cell) for cell in row] for row in frame.itertuples(index=False))
+
+
+def _best_start(reading: _Reading, schema: Schema) -> tuple[int, int]:
+    """How many of the schema's columns the likeliest first row has, and how many rows stand above it."""
+    wanted = {column_key(name) for name in schema.columns}
+
+    def score(row: Row) -> int:
+        if schema.header:
+            return len(wanted & {column_key(cell) for cell in row})
+        is_title = len(wanted) > 2 and not "".join(row[1:]).strip()
+        fits = len(row) >= len(wanted) and not "".join(row[len(wanted) :]).strip()
+        return len(wanted) if fits and not is_title else 0
+
+    scores = [score(row) for row in islice(reading.rows(), HEADER_WITHIN)] or [0]
+    return max(scores), scores.index(max(scores))
+
+
+def _positions(path: Path, header: Row, schema: Schema) -> dict[str, int]:
+    keys = [column_key(cell) for cell in header]
+    if lacking := [name for name in schema.columns if column_key(name) not in keys]:
+        hint = " If the file has no header, put header = false in the schema." * (len(lacking) == len(schema.columns))
+        raise InputError(f"{path} lacks the schema's column {', '.join(map(repr, lacking[:10]))}.{hint}")
+    if twice := [name for name in schema.columns if keys.count(column_key(name)) > 1]:
+        raise InputError(f"{path} has more than one column named {twice[0]!r}. Rename or remove one.")
+    return {name: keys.index(column_key(name)) for name in schema.columns}
+
+
+def _check_widths(path: Path, rows: list[tuple[int, Row]], fewest: int, most: int) -> None:
+    for line, row in rows:
+        if len(row) < fewest or "".join(row[most:]).strip():
+            raise InputError(
+                f"{path}, row {line} has {len(row)} cells where {most} are expected. "
+                "Remove the row if it is a note, or put quotes around a cell that holds the separator."
+            )

@@ -1,0 +1,98 @@
+"""A job's own code, named as `file.py:name`. It comes from the party's own copy of the job, never from a peer."""
+
+import hashlib
+import inspect
+import sys
+import traceback
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, create_model
+
+from tabir_core.errors import InputError, TabirError
+from tabir_core.job.job import Job
+from tabir_core.job.toml import validate
+from tabir_core.storage import read_file
+
+
+def is_reference(name: str) -> bool:
+    return ".py:" in name
+
+
+def load_object(job: Job, key: str, reference: str) -> Any:
+    """`key` is where the job names it."""
+    path, name = _split(job, key, reference)
+    with blaming(f"{key}: {path}"):
+        module = _run(path.resolve(), read_file(path))
+    if not callable(getattr(module, name, None)):
+        raise InputError(f"{job.path}: {key} names {name!r}, but {path} defines no such function or class.")
+    return getattr(module, name)
+
+
+def identify(job: Job, key: str, reference: str) -> str:
+    """What a reference means, whatever its file is called and however its lines end."""
+    if not is_reference(reference):
+        return reference
+    path, name = _split(job, key, reference)
+    source = b"\n".join(read_file(path).removeprefix(b"\xef\xbb\xbf").splitlines())
+    return f"{name} in a file with SHA-256 {hashlib.sha256(source).hexdigest()}"
+
+
+def resolve_options(job: Job, table: str, target: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks a table's keys against the parameters of `target`, and fills in its defaults."""
+    parameters = inspect.signature(target).parameters.values()
+    try:
+        hints = typing.get_type_hints(target.__init__ if isinstance(target, type) else target, include_extras=True)  # type: ignore[misc]
+    except NameError:
+        hints = {}  # annotations imported for type checkers only
+    fields: dict[str, Any] = {
+        p.name: (hints.get(p.name, Any), ... if p.default is p.empty else p.default)
+        for p in parameters
+        if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    }
+    config = ConfigDict(
+        extra="allow" if any(p.kind is p.VAR_KEYWORD for p in parameters) else "forbid",
+        arbitrary_types_allowed=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+    )
+    return dict(validate(create_model("Options", __config__=config, **fields), given, job.path, table))
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Reports a failure of the user's code at start-up as bad input, with the line at which it happened."""
+    try:
+        yield
+    except TabirError:
+        raise
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__", "").startswith("_job_")]
+        where = f" ({own[-1][0].f_code.co_filename}, line {own[-1][1]})" if own else ""
+        raise InputError(f"{what} failed{where}: {type(error).__name__}: {error}") from error
+
+
+def _split(job: Job, key: str, reference: str) -> tuple[Path, str]:
+    if not is_reference(reference):
+        raise InputError(f'{job.path}: {key} should look like "file.py:name", not {reference!r}.')
+    file, _, name = reference.rpartition(":")
+    if not job.locate(file).is_file():
+        raise InputError(f"{job.path}: {key} names {job.locate(file)}, which does not exist.")
+    return job.locate(file), name
+
+
+@cache
+def _run(path: Path, source: bytes) -> types.ModuleType:
+    module = types.ModuleType(f"_job_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the modules beside it
+    exec(compile(source, path, "exec"), module.__dict__)
+    return module

@@ -1,0 +1,1 @@
+"""The job's model and loss, and which of the model's tensors travel."""

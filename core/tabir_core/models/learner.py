@@ -1,0 +1,142 @@
+"""The job's model with its loss."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from tabir_core.data.facts import Facts
+from tabir_core.data.records import Batch
+from tabir_core.errors import InputError
+from tabir_core.job.code import blaming, is_reference, load_object, resolve_options
+from tabir_core.job.job import Job
+from tabir_core.models.builtin import MODELS
+from tabir_core.models.losses import Loss, default_loss
+from tabir_core.models.manifest import Manifest, widen
+from tabir_core.seeds import seeded_torch
+from tabir_core.tensors import Tensors, unpack
+
+
+class Learner:
+    def __init__(self, module: nn.Module, loss: Loss = default_loss, *, private: bool) -> None:
+        self.module = module
+        self.loss = loss
+        self.manifest = Manifest.of(module, share_buffers=not private)
+        self._arguments = list(inspect.signature(module.forward).parameters.values())
+        self._takes_token_ids = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
+
+    @classmethod
+    def of(cls, job: Job) -> "Learner":
+        settings = job.settings.model
+        factory = _factory(job)
+        arguments = _facts_for(factory, job) | settings.args
+        resolve_options(job, "model.args", factory, arguments)
+        with blaming("model.factory"), seeded_torch(job.settings.training.seed):
+            module = factory(**arguments)
+        if not isinstance(module, nn.Module):
+            raise InputError(f"model.factory must return a torch.nn.Module, not {type(module).__name__}.")
+        if is_reference(settings.factory):
+            with blaming("Copying the model"):
+                module = copy.deepcopy(module).cpu()  # the factory may hand out an object that the user keeps
+        if settings.weights:
+            with blaming(f"model.weights: loading {job.locate(settings.weights)}"):
+                _load_weights(module, safetensors.torch.load_file(job.locate(settings.weights)))
+        loss = load_object(job, "model.loss", settings.loss) if settings.loss else default_loss
+        return cls(module, loss() if isinstance(loss, type) else loss, private=job.settings.private)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return {name: self.module.get_parameter(name) for name in self.manifest.trainable}
+
+    def read(self) -> dict[str, Tensors]:
+        """The `weights` and `buffers` that travel. They may share memory with the module."""
+        state = self.module.state_dict()
+        return {
+            "weights": Tensors({name: widen(state[name]) for name in self.manifest.trainable}),
+            "buffers": Tensors({name: widen(state[name]) for name in self.manifest.buffers}),
+        }
+
+    def write(self, groups: Mapping[str, Mapping[str, Tensor]]) -> None:
+        state = self.module.state_dict()
+        for group in ("weights", "buffers"):
+            for name, tensor in groups.get(group, {}).items():
+                state[name].copy_(tensor)
+
+    def as_held(self, groups: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensors]:
+        """These `weights` and `buffers`, rounded as the module rounds them. Changes are measured from here."""
+        state = self.module.state_dict()
+        return {
+            group: Tensors({name: widen(tensor.to(state[name].dtype)) for name, tensor in groups[group].items()})
+            for group in ("weights", "buffers")
+        }
+
+    def prepare(self, batch: Batch) -> Batch:
+        """On the model's device, with numbers in the model's precision."""
+        like = next(self.module.parameters())
+
+        def convert(tensor: Tensor) -> Tensor:
+            is_number = tensor.is_floating_point() or (tensor is batch.inputs and not self._takes_token_ids)
+            return tensor.to(like.device, like.dtype if is_number else None)
+
+        return Batch(tree_map(convert, batch.inputs), convert(batch.targets))
+
+    def predict(self, inputs: Any) -> Tensor:
+        """Several inputs go to a `forward` of several parameters, and whole to one that has a single parameter."""
+        first, *others = self._arguments
+        whole = not others and first.kind is first.POSITIONAL_OR_KEYWORD
+        forward: Callable[..., Tensor] = self.module
+        if isinstance(inputs, Mapping) and (not whole or first.name in inputs):
+            return forward(**inputs)
+        return forward(*inputs) if isinstance(inputs, list | tuple) and not whole else forward(inputs)
+
+    def mean_loss(self, batch: Batch) -> Tensor:
+        return self.loss(self.predict(batch.inputs), batch.targets).mean()
+
+    def gradient(self, loss: Tensor) -> Tensors:
+        """Zero for the parameters that the loss did not use."""
+        parameters = self.parameters()
+        found = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True, materialize_grads=True)
+        return Tensors({name: gradient.to_dense() for name, gradient in zip(parameters, found, strict=True)})
+
+    def export(self, result: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The whole state dict, frozen and tied tensors included, holding these weights and buffers."""
+        self.write(unpack(result))
+        return dict(self.module.state_dict())
+
+
+def _factory(job: Job) -> Callable[..., Any]:
+    name = job.settings.model.factory
+    if name not in MODELS and not is_reference(name):
+        raise InputError(f'{job.path}: model.factory is {", ".join(MODELS)} or "file.py:function", not {name!r}.')
+    factory: Callable[..., Any] = MODELS.get(name) or load_object(job, "model.factory", name)  # type: ignore[assignment]
+    return factory
+
+
+def _facts_for(factory: Callable[..., Any], job: Job) -> dict[str, Any]:
+    """Those of `inputs`, `shape` and `outputs` that the factory asks for."""
+    facts = Facts.of(job)
+    known = {"inputs": facts.shape and math.prod(facts.shape), "shape": facts.shape, "outputs": facts.outputs}
+    asked = {name: p for name, p in inspect.signature(factory).parameters.items() if name in known}
+    for name, parameter in asked.items():
+        if known[name] is None and parameter.default is parameter.empty and name not in job.settings.model.args:
+            key = "data.classes (or data.outputs, for regression)" if name == "outputs" else "data.shape"
+            raise InputError(f"{job.path}: the model needs {key}, since no party may read that from the records.")
+    return {name: known[name] for name in asked if known[name] is not None}
+
+
+def _load_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Strict, except that a tied tensor may be stored under just one of its names."""
+    state = module.state_dict(keep_vars=True)
+    stored = {id(state[name]): tensor for name, tensor in weights.items() if name in state}
+    twins = {name: stored[id(tensor)] for name, tensor in state.items() if id(tensor) in stored}
+    with torch.no_grad():
+        module.load_state_dict(twins | weights)

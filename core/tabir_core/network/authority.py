@@ -1,0 +1,115 @@
+"""A federation's certificate authority. Whoever holds its key can invent sites, so it stays off the coordinator."""
+
+import ipaddress
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import NameOID
+
+from tabir_core.errors import InputError
+from tabir_core.network import identity
+from tabir_core.network.identity import Identity, Role
+from tabir_core.storage import write_file
+
+AUTHORITY_DAYS = 3650
+DEFAULT_DAYS = 365
+SERVER_NAME = "coordinator"
+CLOCK_SKEW = timedelta(hours=1)
+
+
+def new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())  # gRPC's TLS rejects Ed25519
+
+
+@dataclass(frozen=True)
+class Authority:
+    key: ec.EllipticCurvePrivateKey
+    certificate: x509.Certificate
+
+    @classmethod
+    def create(cls) -> "Authority":
+        key, name = new_key(), subject(f"Tabir authority {secrets.token_hex(4)}")
+        builder = _builder(name, name, key.public_key(), AUTHORITY_DAYS, is_authority=True)
+        return cls(key, builder.sign(key, hashes.SHA256()))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Authority":
+        key, certificate = (
+            identity.load_key(folder / identity.KEY),
+            identity.load_certificates(folder / identity.AUTHORITY)[0],
+        )
+        if certificate.public_key() != key.public_key():
+            raise InputError(f"{folder} is not an authority. Give the folder DIR/authority that `tabir certs` wrote.")
+        return cls(key, certificate)
+
+    def save(self, folder: Path) -> None:
+        write_file(folder / identity.KEY, identity.key_pem(self.key), mode=0o600)
+        write_file(folder / identity.AUTHORITY, identity.certificates_pem([self.certificate]))
+
+    def site(self, name: str, days: int = DEFAULT_DAYS) -> Identity:
+        key = new_key()
+        return Identity(key, (self.sign(key.public_key(), "site", name, days=days),), (self.certificate,))
+
+    def server(self, hosts: Sequence[str], days: int = DEFAULT_DAYS) -> Identity:
+        key = new_key()
+        return Identity(key, (self.sign(key.public_key(), "server", SERVER_NAME, hosts, days),), (self.certificate,))
+
+    def sign(
+        self, key: ec.EllipticCurvePublicKey, role: Role, name: str, hosts: Sequence[str] = (), days: int = DEFAULT_DAYS
+    ) -> x509.Certificate:
+        builder = (
+            _builder(subject(name), self.certificate.subject, key, days, is_authority=False)
+            .add_extension(x509.ExtendedKeyUsage([identity.USAGE[role]]), critical=False)
+            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()), critical=False)
+        )
+        if hosts:
+            builder = builder.add_extension(alternative_names(hosts), critical=False)
+        return builder.sign(self.key, hashes.SHA256())
+
+
+def subject(name: str) -> x509.Name:
+    if not identity.is_site_name(name):
+        raise InputError(f"{name!r} cannot be a name. Use 1 to 64 printable characters, no slashes and no leading dot.")
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+
+
+def alternative_names(hosts: Sequence[str]) -> x509.SubjectAlternativeName:
+    def alternative(host: str) -> x509.GeneralName:
+        try:
+            return x509.IPAddress(ipaddress.ip_address(host.strip("[]")))
+        except ValueError:
+            if not re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*", host, re.ASCII):
+                raise InputError(f"--host takes a DNS name or an IP address, without a port; not {host!r}.") from None
+            return x509.DNSName(host.lower())
+
+    return x509.SubjectAlternativeName(map(alternative, hosts))
+
+
+def _builder(
+    name: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey, days: int, *, is_authority: bool
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    usage = x509.KeyUsage(
+        digital_signature=not is_authority,
+        key_cert_sign=is_authority,
+        crl_sign=is_authority,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    return (
+        x509.CertificateBuilder(issuer, name, key, x509.random_serial_number(), now - CLOCK_SKEW, now + timedelta(days))
+        .add_extension(x509.BasicConstraints(ca=is_authority, path_length=0 if is_authority else None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
+    )

@@ -1,0 +1,33 @@
+"""What both ends of a gRPC connection must agree on."""
+
+from tabir_core.errors import InputError
+from tabir_core.network.frames import MAX_FRAME
+from tabir_protos import federation_pb2
+
+SERVICE = federation_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_name
+
+# The response header with which a coordinator welcomes a site.
+ADMITTED = "tabir-admitted"
+
+# Both ends ping this often, from gRPC's own threads, so that training cannot starve the heartbeat.
+HEARTBEAT_SECONDS = 10
+# A site that lost its connection has this long to be back before rounds go on without it.
+GRACE_SECONDS = 10.0
+LONGEST_BACKOFF_SECONDS = 4.0
+
+OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_FRAME),
+    ("grpc.max_send_message_length", MAX_FRAME),
+    ("grpc.keepalive_time_ms", HEARTBEAT_SECONDS * 1000),
+    ("grpc.keepalive_timeout_ms", HEARTBEAT_SECONDS * 3000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", HEARTBEAT_SECONDS * 500),
+]
+
+
+def split_address(address: str, option: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise InputError(f"{option} takes HOST:PORT, such as coordinator.example.org:8443, not {address!r}.")
+    return host, int(port)

@@ -1,0 +1,118 @@
+"""Cuts a message into frames and puts it together again, so that no limit of gRPC's bounds a model."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from typing import Protocol
+
+import torch
+import xxhash
+from torch import Tensor
+
+from tabir_core.errors import ProtocolError
+from tabir_core.network.message import Message, parse
+from tabir_core.tensors import Layout, Spec, dtype_name, layout_bytes, raw_bytes
+from tabir_protos.federation_pb2 import Envelope, Frame, TensorHeader
+
+MAX_FRAME = 1 << 20
+FRAME_DATA = MAX_FRAME - 64
+MAX_ENVELOPE = 8 << 20
+MAX_DIMENSIONS = 16
+DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8)}
+
+
+def to_frames(message: Message) -> Iterator[Frame]:
+    headers = [TensorHeader(name=n, dtype=dtype_name(s.dtype), shape=s.shape) for n, s in message.layout.items()]
+    # Serialised protobuf messages merge when they are joined.
+    envelope = message.envelope.SerializeToString() + Envelope(tensors=headers).SerializeToString()
+    checksum, size = xxhash.xxh3_64(), len(envelope)
+    pieces: list[memoryview] = []
+    room = FRAME_DATA
+    for rest in chain([memoryview(envelope)], map(raw_bytes, message.tensors.values())):
+        while len(rest) > room:
+            checksum.update(data := b"".join([*pieces, rest[:room]]))
+            yield Frame(envelope_size=size, data=data)
+            rest, pieces, room, size = rest[room:], [], FRAME_DATA, 0
+        pieces.append(rest)
+        room -= len(rest)
+    checksum.update(data := b"".join(pieces))
+    yield Frame(envelope_size=size, data=data, checksum=checksum.intdigest())
+
+
+class Sink(Protocol):
+    """Where a message's tensors go as their bytes arrive."""
+
+    @property
+    def tensors(self) -> Mapping[str, Tensor]: ...
+
+    def write(self, data: memoryview) -> None: ...
+
+
+class MemorySink:
+    def __init__(self, layout: Layout) -> None:
+        self.tensors = {name: torch.empty(spec.shape, dtype=spec.dtype) for name, spec in layout.items()}
+        self._unfilled = deque(map(raw_bytes, self.tensors.values()))
+
+    def write(self, data: memoryview) -> None:
+        while data:
+            target = self._unfilled.popleft()
+            count = min(len(target), len(data))
+            target[:count], data = data[:count], data[count:]
+            if count < len(target):
+                self._unfilled.appendleft(target[count:])
+
+
+class Assembler:
+    """Receives one message. `admit` sees what the envelope announces, and may refuse it before any room is made."""
+
+    def __init__(self, admit: Callable[[Envelope, Layout], Sink], max_envelope: int = MAX_ENVELOPE) -> None:
+        self._admit = admit
+        self._max_envelope = max_envelope
+        self._checksum = xxhash.xxh3_64()
+        self._head = bytearray()
+        self._opened: tuple[Envelope, Sink] | None = None
+        self._lacking: int | None = None
+
+    def feed(self, frame: Frame) -> Message | None:
+        """The message, once this frame completes it."""
+        data, last = memoryview(frame.data), frame.HasField("checksum")
+        if len(data) != FRAME_DATA and not last:
+            raise ProtocolError("a frame before the last is not full")
+        self._checksum.update(data)
+        if self._lacking is None:
+            if not 0 < frame.envelope_size <= self._max_envelope:
+                raise ProtocolError(f"an envelope must have 1 to {self._max_envelope} bytes, not {frame.envelope_size}")
+            self._lacking = frame.envelope_size
+        if self._opened is None:
+            head, data = data[: self._lacking], data[self._lacking :]
+            self._head += head
+            self._lacking -= len(head)
+            if self._lacking == 0:
+                envelope = parse(Envelope, bytes(self._head))
+                layout = _announced(envelope)
+                self._opened, self._lacking = (envelope, self._admit(envelope, layout)), layout_bytes(layout)
+        if self._opened is not None:
+            if len(data) > self._lacking:
+                raise ProtocolError("the message is longer than its envelope announced")
+            self._opened[1].write(data)
+            self._lacking -= len(data)
+        if not last:
+            return None
+        if self._opened is None or self._lacking:
+            raise ProtocolError("the message is shorter than its envelope announced")
+        if frame.checksum != self._checksum.intdigest():
+            raise ProtocolError("the message does not match its checksum")
+        return Message(self._opened[0], self._opened[1].tensors)
+
+
+def _announced(envelope: Envelope) -> Layout:
+    layout = {}
+    for header in envelope.tensors:
+        shape = tuple(header.shape[: MAX_DIMENSIONS + 1])
+        sound = len(shape) <= MAX_DIMENSIONS and math.prod(max(side, 1) for side in shape) < 2**48
+        if not sound or header.dtype not in DTYPES or header.name in layout:
+            raise ProtocolError(f"tensor {header.name[:200]!r} is repeated, or has an impossible type or shape")
+        layout[header.name] = Spec(shape, DTYPES[header.dtype])
+    envelope.ClearField("tensors")
+    return layout

@@ -1,0 +1,1 @@
+"""Differential privacy: secure randomness, accounting, and the gate that every release passes."""

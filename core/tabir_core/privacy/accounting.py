@@ -1,0 +1,167 @@
+"""From noise to epsilon and back, with Opacus's analyses of the Poisson-subsampled Gaussian mechanism.
+
+The PRV accountant (Gopi et al., 2021) is tight, but its grid grows with epsilon and the number of steps. Where the
+grid would be too large, the looser RDP accountant (Mironov et al., 2019) answers. Both give upper bounds.
+"""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+
+from tabir_core.errors import InputError
+
+ORDERS = (1.05, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256, 512, 1024)
+LARGEST_GRID = 1 << 21
+LARGEST_PRV_EPSILON = 100.0
+LEAST_NOISE, MOST_NOISE = 0.05, 1e6
+
+
+@dataclass(frozen=True, order=True)
+class Event:
+    """`steps` releases, each on a Poisson sample, with noise of `noise_multiplier` times the sensitivity."""
+
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+
+
+@dataclass(frozen=True)
+class Bound:
+    epsilon: float
+    accountant: Literal["prv", "rdp"]
+
+
+def grouped(events: Iterable[Event]) -> tuple[Event, ...]:
+    steps: Counter[tuple[float, float]] = Counter()
+    for event in events:
+        steps[event.noise_multiplier, event.sample_rate] += event.steps
+    return tuple(sorted(Event(*kind, count) for kind, count in steps.items() if count))
+
+
+def compose(events: Iterable[Event], delta: float) -> Bound:
+    events = grouped(events)
+    return _bound(events, tuple(event.steps for event in events), delta)
+
+
+def spent_so_far(plan: Event, steps: int, delta: float) -> float:
+    """Epsilon after `steps` of the plan's. Quick to call each round, since the whole plan's grid serves for all."""
+    return _bound((plan,), (steps,), delta).epsilon
+
+
+@lru_cache(maxsize=4096)
+def calibrate(epsilon: float, delta: float, sample_rate: float, steps: int) -> Event:
+    """The least noise, to within half a percent of epsilon, that keeps `steps` releases within the target."""
+
+    def excess(noise: float, *, tight: bool) -> float:
+        event = Event(noise, sample_rate, steps)
+        spent = compose([event], delta).epsilon if tight else _rdp_epsilon([event], delta)
+        return math.log(max(spent, 1e-12) / epsilon)
+
+    # RDP is cheap, and comes close. PRV then finishes the search in two or three steps.
+    low, high = LEAST_NOISE, MOST_NOISE
+    while high / low > 1.05:
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if excess(middle, tight=False) > 0 else (low, middle)
+    noise, gap, slope = high, excess(high, tight=True), -1.5
+    if gap > 0:
+        raise InputError(
+            f"No amount of noise can be shown to keep {steps} steps within privacy.epsilon = {epsilon} at "
+            f"delta = {delta}. Raise epsilon or delta."
+        )
+    best = noise
+    for _ in range(10):
+        if -0.005 <= gap <= 0 or best <= LEAST_NOISE:
+            break
+        move = max(-1.0, min(1.0, (-0.002 - gap) / slope))
+        noise = max(LEAST_NOISE, noise * math.exp(move))
+        previous, gap = gap, excess(noise, tight=True)
+        slope = min(-0.5, (gap - previous) / move)
+        best = min(best, noise) if gap <= 0 else best
+    return Event(best, sample_rate, steps)
+
+
+def affordable_steps(before: Sequence[Event], plan: Event, epsilon: float, delta: float) -> int:
+    """How many of the plan's steps can follow the events `before`, with the total staying within epsilon."""
+
+    def fits(steps: int) -> bool:
+        return compose([*before, replace(plan, steps=steps)], delta).epsilon <= epsilon
+
+    if epsilon == math.inf or fits(plan.steps):
+        return plan.steps
+    low, high = 0, plan.steps
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+@lru_cache(maxsize=65536)
+def _bound(plans: tuple[Event, ...], steps: tuple[int, ...], delta: float) -> Bound:
+    if not any(steps):
+        return Bound(0.0, "prv")
+    if any(plan.noise_multiplier == 0 for plan in plans):
+        return Bound(math.inf, "rdp")
+    loose = _rdp_epsilon([replace(plan, steps=count) for plan, count in zip(plans, steps, strict=True)], delta)
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            tight = _prv_epsilon(plans, steps, delta)
+        except (ValueError, RuntimeError):  # how Opacus says that it cannot reach the precision
+            tight = math.inf
+    return Bound(max(tight, 0.0), "prv") if tight < loose else Bound(loose, "rdp")
+
+
+def _prv_epsilon(plans: tuple[Event, ...], steps: tuple[int, ...], delta: float) -> float:
+    from opacus.accountants.analysis import prv  # slow to import, and a coordinator never needs it
+
+    losses, error = _discretised(plans, delta)
+    if not losses:
+        return math.inf
+    _, _, upper = prv.compose_heterogeneous(losses, list(steps)).compute_epsilon(delta, delta / 1000, error)
+    return float(upper)
+
+
+@lru_cache(maxsize=16)
+def _discretised(plans: tuple[Event, ...], delta: float) -> tuple[list[Any], float]:
+    """Each plan's privacy loss on one grid, and the grid's error in epsilon; no losses if the grid is too large."""
+    from opacus.accountants.analysis import prv
+    from scipy.fft import next_fast_len
+
+    # The grid's reach and mesh are those of Gopi et al., theorem 5.5 and remark 5.6.
+    steps, slack, rough = sum(plan.steps for plan in plans), delta / 1000, _rdp_epsilon(plans, delta)
+    error = min(0.01, rough / 100)
+    singles = (_rdp_epsilon([replace(plan, steps=1)], slack / (8 * steps)) for plan in plans)
+    reach = 3 + max(_rdp_epsilon(plans, slack / 4), error, *singles)
+    mesh = error / math.sqrt(steps * math.log(12 / slack) / 2)
+    if rough > LARGEST_PRV_EPSILON or 2 * reach > LARGEST_GRID * mesh:
+        return [], error
+    half = next_fast_len(math.ceil(reach / mesh) + 1, real=True)
+    domain = prv.Domain(-(half - 1) * mesh, half * mesh, 2 * half)
+    exact = (prv.PoissonSubsampledGaussianPRV(plan.sample_rate, plan.noise_multiplier) for plan in plans)
+    truncated = (prv.TruncatedPrivacyRandomVariable(loss, domain.t_min, domain.t_max) for loss in exact)
+    return [prv.discretize(loss, domain) for loss in truncated], error
+
+
+def _rdp_epsilon(events: Iterable[Event], delta: float) -> float:
+    from opacus.accountants.analysis import rdp
+
+    curve = sum(event.steps * _rdp_of_a_step(event.noise_multiplier, event.sample_rate) for event in events)
+    with warnings.catch_warnings(action="ignore"):
+        return max(0.0, float(rdp.get_privacy_spent(orders=ORDERS, rdp=curve, delta=delta)[0]))
+
+
+@lru_cache(maxsize=4096)
+def _rdp_of_a_step(noise_multiplier: float, sample_rate: float) -> np.typing.NDArray[np.float64]:
+    from opacus.accountants.analysis import rdp
+
+    # Fractional orders need a series that converges slowly under much noise, where they are never the best.
+    def of_order(order: float) -> float:
+        order = math.ceil(order) if noise_multiplier > 3 else order
+        return float(rdp.compute_rdp(q=sample_rate, noise_multiplier=noise_multiplier, steps=1, orders=float(order)))
+
+    return np.array([of_order(order) for order in ORDERS])
