@@ -1,0 +1,18 @@
+"""Federated algorithms, one to a file, each with its coordinator half and its site half."""
+
+from tabir_strategies.fedadam import FedAdam
+from tabir_strategies.fedavg import FedAvg
+from tabir_strategies.fedavgm import FedAvgM
+from tabir_strategies.fedprox import FedProx
+from tabir_strategies.fedyogi import FedYogi
+from tabir_strategies.scaffold import Scaffold
+from tabir_strategies.strategy import Strategy
+
+STRATEGIES: dict[str, type[Strategy]] = {
+    "fedavg": FedAvg,
+    "fedprox": FedProx,
+    "scaffold": Scaffold,
+    "fedavgm": FedAvgM,
+    "fedadam": FedAdam,
+    "fedyogi": FedYogi,
+}

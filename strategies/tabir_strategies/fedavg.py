@@ -1,0 +1,16 @@
+"""FedAvg (McMahan et al., 2017): the model moves by the weighted mean of the sites' updates."""
+
+from dataclasses import dataclass
+
+from pydantic import PositiveFloat
+
+from tabir_core.tensors import Tensors
+from tabir_strategies.strategy import Aggregate, Strategy, Vectors
+
+
+@dataclass
+class FedAvg(Strategy):
+    server_learning_rate: PositiveFloat = 1.0
+
+    def apply(self, weights: Tensors, state: Vectors, aggregate: Aggregate) -> tuple[Tensors, Vectors]:
+        return weights + self.server_learning_rate * aggregate.mean["delta"], state

@@ -1,0 +1,21 @@
+"""FedAvgM (Hsu et al., 2019): FedAvg with momentum at the coordinator."""
+
+from dataclasses import dataclass
+
+from pydantic import PositiveFloat
+
+from tabir_core.tensors import Tensors
+from tabir_strategies.strategy import Aggregate, Decay, Strategy, Vectors
+
+
+@dataclass
+class FedAvgM(Strategy):
+    server_learning_rate: PositiveFloat = 1.0
+    server_momentum: Decay = 0.9
+
+    def initial_state(self, weights: Tensors) -> Vectors:
+        return {"v": weights.zeros()}
+
+    def apply(self, weights: Tensors, state: Vectors, aggregate: Aggregate) -> tuple[Tensors, Vectors]:
+        v = self.server_momentum * state["v"] + aggregate.mean["delta"]
+        return weights + self.server_learning_rate * v, {"v": v}
