@@ -1,0 +1,109 @@
+"""One job's privacy budget at one site: how much noise, how many steps, and what is left."""
+
+import logging
+import math
+from dataclasses import replace
+
+from tabir_client.ledger import Account, Ledger, Spending
+from tabir_core.errors import BudgetError, InputError
+from tabir_core.job.settings import Settings
+from tabir_core.privacy import accounting
+from tabir_core.privacy.accounting import Event
+from tabir_core.privacy.gate import Gate
+from tabir_core.task import SiteTask
+
+log = logging.getLogger(__name__)
+
+# With DP off, a job is one release without noise, which no epsilon bounds.
+UNPROTECTED = Event(noise_multiplier=0.0, sample_rate=1.0, steps=1)
+
+
+class Budget:
+    def __init__(
+        self, ledger: Ledger, digest: str, settings: Settings, task: SiteTask, public_rows: int | None
+    ) -> None:
+        self._ledger = ledger
+        self._private = settings.private
+        history = ledger.spending()
+        own = next((spending for spending in history if spending.account.digest == digest), None)
+        if own is None:
+            own = Spending(self._plan(digest, settings, task, public_rows), steps=0)
+            ledger.open_account(own.account)
+            history.append(own)
+        self._account, self._steps = own.account, own.steps
+        self.weight = self._account.public_rows if self._private else task.rows
+        if self._private:
+            self._check_rows(task.rows, public_rows)
+        self._steps_a_round = task.releases(self.weight)[1]
+
+        # Worked out once. From here on, a round only compares step counts.
+        self._cap = ledger.cap([spending.account for spending in history])
+        others = [spending.event for spending in history if spending is not own]
+        self._allowed = self._account.plan.steps
+        if others or self._cap.epsilon < self._account.epsilon:
+            self._allowed = accounting.affordable_steps(others, self._account.plan, self._cap.epsilon, self._cap.delta)
+
+    @property
+    def spent(self) -> float:
+        """This job's epsilon so far; zero with DP off, where there is none to report."""
+        return accounting.spent_so_far(self._account.plan, self._steps, self._account.delta) if self._private else 0.0
+
+    def gate(self) -> Gate | None:
+        """For one round's releases; None with DP off."""
+        if not self._private:
+            self._require(UNPROTECTED.steps - self._steps)
+            return None
+        self._require(self._steps_a_round)
+        return Gate(replace(self._account.plan, steps=self._steps_a_round), self.weight)
+
+    def charge(self, release: str, steps: int) -> None:
+        """Call before anything that came of these steps leaves the site. Charging a release again costs nothing."""
+        if not self._private:
+            release, steps = self._account.digest, UNPROTECTED.steps - self._steps
+        if steps and not self._ledger.has(release):
+            self._require(steps)
+            self._ledger.charge(self._account.digest, release, steps)
+            self._steps += steps
+
+    def _require(self, steps: int) -> None:
+        if self._steps + steps > self._account.plan.steps:
+            raise BudgetError(f"this job has spent its epsilon of {self._account.epsilon:g} on these records.")
+        if self._steps + steps > self._allowed:
+            raise BudgetError(
+                f"another round would take this site's total over all jobs past its cap of epsilon "
+                f"{self._cap.epsilon:g}. To allow it, raise --max-epsilon{'' if self._private else ' to inf'}."
+            )
+
+    def _plan(self, digest: str, settings: Settings, task: SiteTask, public_rows: int | None) -> Account:
+        privacy = settings.privacy
+        if not settings.private:
+            return Account(digest, privacy.mode, math.inf, 0.0, task.rows, UNPROTECTED)
+        _check_delta(privacy.delta, max(task.rows, public_rows or 0))
+        rows = self._ledger.public_rows(default=int(float(f"{task.rows:.2g}")), given=public_rows)
+        rate, steps = task.releases(rows)
+        plan = accounting.calibrate(privacy.epsilon, privacy.delta, rate, steps * settings.training.rounds)
+        if accounting.compose([plan], privacy.delta).accountant == "rdp":
+            log.info("These settings are beyond the PRV accountant, so the looser RDP bound sets the noise.")
+        return Account(digest, privacy.mode, privacy.epsilon, privacy.delta, rows, plan)
+
+    def _check_rows(self, rows: int, public_rows: int | None) -> None:
+        _check_delta(self._account.delta, rows)
+        if public_rows not in (None, self.weight):
+            raise InputError(
+                f"This job began with {self.weight} public rows here, and must keep them. Drop --public-rows."
+            )
+        if not 0.5 <= rows / self.weight <= 2:
+            log.warning(
+                "The data has %d rows but its public count is %d, which sets the batch size and the site's weight. "
+                "Give the next job a closer --public-rows.",
+                rows,
+                self.weight,
+            )
+
+
+def _check_delta(delta: float, rows: int) -> None:
+    if delta >= 1 / rows:
+        raise InputError(
+            f"privacy.delta = {delta:g} is too large for {rows} rows: it would allow whole records to be published. "
+            f"Set it below {1 / rows:.1e}."
+        )

@@ -1,0 +1,136 @@
+"""The ledger: every release that this site's records have been part of, in SQLite."""
+
+import math
+import secrets
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from tabir_core.errors import InputError, RunError
+from tabir_core.privacy.accounting import Event
+from tabir_core.storage import replacing
+
+FORMAT = 1
+FILE = "ledger.sqlite"
+
+_TABLES = """
+CREATE TABLE site (id TEXT NOT NULL, public_rows INTEGER, max_epsilon REAL);
+CREATE TABLE jobs (
+    digest TEXT PRIMARY KEY, mode TEXT NOT NULL, epsilon REAL NOT NULL, delta REAL NOT NULL,
+    public_rows INTEGER NOT NULL, noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL, steps INTEGER NOT NULL
+);
+CREATE TABLE releases (
+    id TEXT PRIMARY KEY, job TEXT NOT NULL REFERENCES jobs, steps INTEGER NOT NULL,
+    time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
+);
+"""
+
+
+@dataclass(frozen=True)
+class Account:
+    """One job's terms at this site. With DP off, epsilon is infinite and the noise is zero."""
+
+    digest: str
+    mode: str
+    epsilon: float
+    delta: float
+    public_rows: int
+    plan: Event
+
+
+@dataclass(frozen=True)
+class Spending:
+    account: Account
+    steps: int
+
+    @property
+    def event(self) -> Event:
+        return Event(self.account.plan.noise_multiplier, self.account.plan.sample_rate, self.steps)
+
+
+@dataclass(frozen=True)
+class Cap:
+    """The most that all jobs together may spend."""
+
+    epsilon: float
+    delta: float
+
+
+class Ledger:
+    def __init__(self, folder: Path, *, create: bool = True) -> None:
+        self._path = folder / FILE
+        is_new = not self._path.exists()
+        if is_new and not create:
+            raise InputError(f"{folder} holds no ledger. Give a site's --state folder, or RUN/sites/NAME.")
+        if is_new:
+            # Made aside, so that an empty file in its place can only be a damaged ledger.
+            with replacing(self._path, mode=0o600) as partial, self._transaction(partial) as database:
+                database.executescript(f"{_TABLES} PRAGMA user_version = {FORMAT};")
+                database.execute("INSERT INTO site (id) VALUES (?)", [secrets.token_hex(16)])
+        with self._transaction() as database:
+            if database.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
+                raise InputError(f"{self._path} was written by a newer Tabir. Upgrade to open it.")
+            if database.execute("PRAGMA quick_check").fetchone()[0] != "ok":
+                raise sqlite3.DatabaseError("its pages are inconsistent")
+            self.id: str = database.execute("SELECT id FROM site").fetchone()[0]
+
+    def public_rows(self, default: int, given: int | None) -> int:
+        """The count first made public. One that followed the records from day to day would be a release."""
+        with self._transaction() as database:
+            database.execute("UPDATE site SET public_rows = coalesce(?, public_rows, ?)", [given, default])
+            return int(database.execute("SELECT public_rows FROM site").fetchone()[0])
+
+    def open_account(self, account: Account) -> None:
+        """An account's terms are final from its first release."""
+        with self._transaction() as database:
+            database.execute(
+                "DELETE FROM jobs WHERE digest = ?1 AND ?1 NOT IN (SELECT job FROM releases)", [account.digest]
+            )
+            database.execute(
+                "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", [*astuple(account)[:-1], *astuple(account.plan)]
+            )
+
+    def has(self, release: str) -> bool:
+        with self._transaction() as database:
+            return database.execute("SELECT 1 FROM releases WHERE id = ?", [release]).fetchone() is not None
+
+    def charge(self, digest: str, release: str, steps: int) -> None:
+        """On disk when it returns."""
+        with self._transaction() as database:
+            database.execute("INSERT INTO releases (id, job, steps) VALUES (?, ?, ?)", [release, digest, steps])
+
+    def spending(self) -> list[Spending]:
+        """The jobs that have made releases, oldest first."""
+        query = """SELECT jobs.*, sum(releases.steps) FROM jobs JOIN releases ON job = digest
+                   GROUP BY digest ORDER BY min(releases.rowid)"""
+        with self._transaction() as database:
+            rows = database.execute(query).fetchall()
+        return [Spending(Account(d, m, e, delta, n, Event(*plan)), steps) for d, m, e, delta, n, *plan, steps in rows]
+
+    def set_max_epsilon(self, epsilon: float) -> None:
+        with self._transaction() as database:
+            database.execute("UPDATE site SET max_epsilon = ?", [epsilon])
+
+    def cap(self, accounts: list[Account]) -> Cap:
+        """The first of these jobs sets it, until the operator sets another epsilon."""
+        with self._transaction() as database:
+            (chosen,) = database.execute("SELECT max_epsilon FROM site").fetchone()
+        first = accounts[0].epsilon if accounts else math.inf
+        return Cap(first if chosen is None else chosen, next((a.delta for a in accounts if a.delta), 0.0))
+
+    @contextmanager
+    def _transaction(self, path: Path | None = None) -> Iterator[sqlite3.Connection]:
+        # Opened each time: a simulation has more sites than a process has descriptors.
+        address = path.resolve().as_uri() if path else f"{self._path.resolve().as_uri()}?mode=rw"
+        try:
+            with closing(sqlite3.connect(address, uri=True)) as database, database:
+                database.execute("PRAGMA synchronous = EXTRA")  # FULL does not sync the journal's removal
+                yield database
+        except sqlite3.DatabaseError as error:
+            is_full = "full" in str(error) or "I/O" in str(error)
+            fix = (
+                "Free some space, then start again." if is_full else "Restore it: a new ledger forgets what was spent."
+            )
+            raise RunError(f"Cannot use the privacy ledger {self._path}: {error}. {fix}") from error

@@ -1,0 +1,68 @@
+"""What a ledger adds up to, in a form that another accountant can check. None stands for an unbounded epsilon."""
+
+import math
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from tabir_client.ledger import Ledger, Spending
+from tabir_core.privacy.accounting import Event, compose, grouped, spent_so_far
+
+
+class JobStatement(BaseModel):
+    digest: str
+    mode: str
+    epsilon: float | None
+    max_epsilon: float | None
+    delta: float
+    public_rows: int
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+    planned_steps: int
+
+
+class Statement(BaseModel):
+    format: Literal[1] = 1
+    epsilon: float | None
+    delta: float
+    max_epsilon: float | None
+    accountant: str
+    events: list[Event]
+    jobs: list[JobStatement]
+
+
+def statement(folder: Path) -> Statement:
+    ledger = Ledger(folder, create=False)
+    history = ledger.spending()
+    cap, events = ledger.cap([spending.account for spending in history]), grouped(s.event for s in history)
+    total, jobs = compose(events, cap.delta), [_job(spending) for spending in history]
+    return Statement(
+        epsilon=jobs[0].epsilon if len(jobs) == 1 else _bounded(total.epsilon),
+        delta=cap.delta,
+        max_epsilon=_bounded(cap.epsilon),
+        accountant=total.accountant,
+        events=list(events),
+        jobs=jobs,
+    )
+
+
+def _job(spending: Spending) -> JobStatement:
+    account, plan = spending.account, spending.account.plan
+    return JobStatement(
+        digest=account.digest,
+        mode=account.mode,
+        epsilon=_bounded(spent_so_far(plan, spending.steps, account.delta)),
+        max_epsilon=_bounded(account.epsilon),
+        delta=account.delta,
+        public_rows=account.public_rows,
+        noise_multiplier=plan.noise_multiplier,
+        sample_rate=plan.sample_rate,
+        steps=spending.steps,
+        planned_steps=plan.steps,
+    )
+
+
+def _bounded(epsilon: float) -> float | None:
+    return epsilon if math.isfinite(epsilon) else None

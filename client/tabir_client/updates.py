@@ -1,0 +1,80 @@
+"""A site's recent contributions, each with the strategy state that follows from it.
+
+Nothing here is ever marked as committed. The coordinator names the contribution that last counted, and the state stored
+with that one is the site's state, whichever side restarted in between.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tabir_core.errors import RunError
+from tabir_core.storage import writing
+from tabir_core.tensor_files import DamagedFileError, load_tensors, save_tensors
+from tabir_core.tensors import Tensors, pack, unpack
+
+
+class LostStateError(RunError):
+    """The coordinator has counted a contribution that this site does not remember."""
+
+
+@dataclass(frozen=True)
+class Update:
+    contribution: Tensors
+    state: Tensors
+    # What the ledger must be charged before the contribution is sent.
+    release: str
+    steps: int
+    # The receipt of the update whose state this one started from.
+    parent: str
+
+
+def receipt_for(round_number: int, broadcast: str, parent: str) -> str:
+    """The same round, broadcast and starting state lead to the same receipt, and so to the stored update."""
+    return f"{round_number}-{hashlib.sha256(json.dumps([broadcast, parent]).encode()).hexdigest()[:32]}"
+
+
+class Updates:
+    def __init__(self, state_folder: Path, ledger_id: str, digest: str, run: str) -> None:
+        self._state_folder = state_folder
+        # Updates are only as good as the ledger that was charged for them.
+        self._folder = (
+            state_folder / "updates" / hashlib.sha256(f"{ledger_id} {digest} {run}".encode()).hexdigest()[:16]
+        )
+
+    def counted(self, receipt: str) -> Update | None:
+        """The update that the coordinator last counted; None if it has counted none."""
+        update = self.find(receipt)
+        if receipt and update is None:
+            raise LostStateError(
+                f"This site has taken part in the run before, but {self._state_folder} no longer holds what it did. "
+                "Restore that folder or name the right one with --state; without it the site cannot rejoin this run."
+            )
+        return update
+
+    def find(self, receipt: str) -> Update | None:
+        # Looked up among the files, since a receipt may come from the network.
+        path = self._files().get(receipt)
+        if path is None:
+            return None
+        try:
+            tensors, note = load_tensors(path)
+        except DamagedFileError:
+            return None
+        groups = unpack(tensors, "contribution", "state")
+        return Update(groups["contribution"], groups["state"], **json.loads(note))
+
+    def save(self, receipt: str, update: Update) -> None:
+        note = json.dumps({"release": update.release, "steps": update.steps, "parent": update.parent})
+        tensors = pack({"contribution": update.contribution, "state": update.state})
+        save_tensors(self._folder / f"{receipt}.safetensors", tensors, note, mode=0o600)
+
+    def keep_only(self, *receipts: str) -> None:
+        with writing(self._folder):
+            for receipt, path in self._files().items():
+                if receipt not in receipts:
+                    path.unlink()
+
+    def _files(self) -> dict[str, Path]:
+        return {path.stem: path for path in self._folder.glob("*.safetensors")}

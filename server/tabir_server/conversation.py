@@ -1,0 +1,88 @@
+"""The coordinator's side of one attempt: it carries the aggregation method's phases and holds each to the quorum."""
+
+import logging
+import math
+from collections.abc import Mapping
+
+from tabir_core.aggregation.hook import AttemptError, Payload, Receiver
+from tabir_core.agreement import Broadcast
+from tabir_core.errors import ProtocolError
+from tabir_core.job.settings import Settings
+from tabir_core.network.message import Message
+from tabir_core.tensors import Layout
+from tabir_protos import federation_pb2 as wire
+from tabir_server.transport import Exchange, Transport
+
+log = logging.getLogger(__name__)
+
+MAX_RECEIPT = 128
+REASONS = {
+    wire.DECLINE_BUDGET: "has reached its privacy cap, and withdraws",
+    wire.DECLINE_UNFIT: "has an update that is not finite, or too large to sum",
+    wire.DECLINE_NOT_IN_ATTEMPT: "restarted during the attempt",
+    wire.DECLINE_DISTRUST: "refused a request that failed its checks",
+    wire.DECLINE_LOST_STATE: "has lost its state folder",
+    wire.DECLINE_FAILED: "failed; its own log says why",
+}
+
+
+class CohortConversation:
+    def __init__(
+        self,
+        transport: Transport,
+        settings: Settings,
+        opening: wire.Open,
+        broadcast: Broadcast,
+        weights: Mapping[str, int],
+        last_counted: Mapping[str, str],
+        keep_singles: bool,
+    ) -> None:
+        self._transport = transport
+        self._settings = settings
+        self._opening = opening
+        self._broadcast = broadcast
+        self._last_counted = last_counted
+        self._phase = 0
+        self.weights = weights
+        self.keep_singles = keep_singles
+        self.receipts: dict[str, str] = {}
+        self.epsilons: dict[str, float] = {}
+        self.declined: dict[str, int] = {}
+
+    def open(self, receive: Receiver, expect: Layout | None = None) -> list[str]:
+        requests = {}
+        for site in self._opening.cohort:
+            envelope = wire.Envelope(open=self._opening)
+            envelope.open.last_counted = self._last_counted.get(site, "")
+            requests[site] = Message(envelope, self._broadcast.tensors)
+        return self._carry(requests, receive, expect)
+
+    def ask(self, requests: Mapping[str, Payload], receive: Receiver, expect: Layout | None = None) -> list[str]:
+        self._phase += 1
+        step = wire.Step(attempt=self._opening.attempt, phase=self._phase)
+        messages = {site: Message(wire.Envelope(step=step, body=p.body), p.tensors) for site, p in requests.items()}
+        return self._carry(messages, receive, expect)
+
+    def _carry(self, requests: Mapping[str, Message], receive: Receiver, expect: Layout | None) -> list[str]:
+        answered = []
+
+        def take(site: str, answer: Message) -> None:
+            reply = answer.envelope.reply
+            if not 0 <= reply.epsilon < math.inf or len(reply.receipt) > MAX_RECEIPT:
+                raise ProtocolError("the reply's epsilon or receipt is impossible")
+            self.epsilons[site] = reply.epsilon
+            if reply.declined:
+                self.declined[site] = reply.declined
+                log.warning("Round %d: %s %s.", self._opening.round, site, REASONS.get(reply.declined, "declined"))
+                return
+            receive(site, Payload(answer.envelope.body, answer.tensors))
+            self.receipts[site] = reply.receipt
+            answered.append(site)
+
+        exchange = Exchange(requests, take, expect or {})
+        self._transport.carry(exchange, self._settings.federation.round_timeout)
+        if exchange.awaited:
+            log.warning("Round %d: no answer from %s.", self._opening.round, ", ".join(sorted(exchange.awaited)))
+        if len(answered) < self._settings.quorum:
+            raise AttemptError(f"{len(answered)} sites answered, and the quorum is {self._settings.quorum}")
+        return sorted(answered)

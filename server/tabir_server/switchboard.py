@@ -1,0 +1,115 @@
+"""Where the engine's thread and the connections meet. It is the engine's transport in a deployment."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from tabir_core.errors import ProtocolError
+from tabir_core.network.channel import GRACE_SECONDS
+from tabir_protos.federation_pb2 import Hello
+from tabir_server.roster import Roster
+from tabir_server.transport import Exchange, Transport
+
+log = logging.getLogger(__name__)
+
+REMINDER_SECONDS = 30.0
+TICK_SECONDS = 0.5
+
+
+class NameTakenError(ProtocolError):
+    """Another site is connected with this certificate."""
+
+
+@dataclass
+class Line:
+    """One connection of a site."""
+
+    state_id: str
+    # Tells the connection that there is something new for it. Safe to call from any thread.
+    ring: Callable[[], None]
+    closed_at: float | None = None
+    replaced: bool = False
+
+
+class Switchboard(Transport):
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._lines: dict[str, Line] = {}
+        self._arrival = threading.Event()
+        self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.exchange: Exchange | None = None
+
+    # For the connections, which all run on one thread.
+
+    def connect(self, site: str, hello: Hello, ring: Callable[[], None]) -> Line:
+        old = self._lines.get(site)
+        if old and old.closed_at is None and old.state_id != hello.state_id:
+            raise NameTakenError(f"another site is connected as {site}. Give each site a certificate of its own")
+        self._roster.admit(site, hello)
+        if old is None or old.closed_at is not None:
+            log.info("%s %s.", site, "is back" if old else "has joined")
+        self._lines[site] = line = Line(hello.state_id, ring)
+        if old:
+            old.replaced = True
+            old.ring()
+        self._arrival.set()
+        return line
+
+    def on_engine_thread(self, chore: Callable[[], bool]) -> Future[bool]:
+        """Round state has one owner. Whatever would change it waits here for that thread."""
+        future = Future[bool]()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(chore())
+                except ProtocolError as error:
+                    future.set_exception(error)
+                except BaseException:
+                    future.set_result(False)
+                    raise
+
+        self._chores.put(run)
+        return future
+
+    # For the engine.
+
+    def present(self) -> Collection[str]:
+        horizon = self.now() - GRACE_SECONDS
+        return {site for site, line in self._lines.copy().items() if line.closed_at is None or line.closed_at > horizon}
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def wait(self, seconds: float) -> None:
+        deadline = self.now() + seconds
+        while not self._arrival.wait(max(0, min(TICK_SECONDS, deadline - self.now()))) and self.now() < deadline:
+            self._finish_chores()
+        self._arrival.clear()
+
+    def carry(self, exchange: Exchange, timeout: float) -> None:
+        deadline, reminder = self.now() + timeout, self.now() + REMINDER_SECONDS
+        self.exchange = exchange
+        try:
+            for site in exchange.requests:
+                self._lines[site].ring()
+            while exchange.awaited and (left := deadline - self.now()) > 0:
+                try:
+                    self._chores.get(timeout=min(left, TICK_SECONDS))()
+                except queue.Empty:
+                    if exchange.awaited.isdisjoint(self.present()):
+                        break
+                if self.now() > reminder and exchange.awaited:
+                    log.info("Waiting up to %.0f s more for %s.", left, ", ".join(sorted(exchange.awaited)))
+                    reminder += REMINDER_SECONDS
+            self._finish_chores()  # these answers came in time, and only waited their turn
+        finally:
+            self.exchange = None
+
+    def _finish_chores(self) -> None:
+        for _ in range(self._chores.qsize()):
+            self._chores.get()()
