@@ -1,0 +1,3 @@
+from tabir.cli import main
+
+main()

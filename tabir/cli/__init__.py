@@ -1,0 +1,22 @@
+"""The `tabir` command. Each command imports what it needs when it runs, so that help is instant."""
+
+import typer
+
+from tabir.cli import certs, results, runs
+from tabir.cli.terminal import reporting
+
+app = typer.Typer(
+    help="Train one PyTorch model across sites without pooling their records.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (runs.demo, runs.simulate, runs.server, runs.client, results.budget, results.report):
+    app.command()(command)
+app.add_typer(certs.app, name="certs")
+
+
+def main() -> None:
+    with reporting():
+        app(prog_name="tabir")

@@ -1,0 +1,47 @@
+"""The commands that read what a run left behind."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tabir.cli.terminal import out
+
+
+def budget(
+    state: Annotated[Path, Argument(help="A site's state folder.")],
+    as_json: Annotated[bool, Option("--json", help="Print what another accountant needs to check the claim.")] = False,
+) -> None:
+    """Show the privacy that a site has spent."""
+    from tabir_client.statement import statement
+
+    found = statement(state)
+    if as_json:
+        print(json.dumps(found.model_dump(), indent=2))
+        return
+    for job in found.jobs:
+        if job.epsilon is None:
+            out.print(f"job {job.digest:.12}  DP off")
+        else:
+            out.print(
+                f"job {job.digest:.12}  {job.mode} DP  epsilon {job.epsilon:.3f} of {job.max_epsilon:g} at delta "
+                f"{job.delta:g}  {job.steps} of {job.planned_steps} steps  noise {job.noise_multiplier:.3f}  "
+                f"sample rate {job.sample_rate:.4f}  public rows {job.public_rows}"
+            )
+    if not found.jobs:
+        out.print("Nothing has been released.")
+    elif found.epsilon is None:
+        out.print("Total: unbounded, since a job ran without DP.", style="bold")
+    else:
+        cap = "no cap" if found.max_epsilon is None else f"capped at {found.max_epsilon:g}"
+        out.print(
+            f"Total: epsilon {found.epsilon:.3f} at delta {found.delta:g} ({found.accountant}), {cap}.", style="bold"
+        )
+
+
+def report(run: Annotated[Path, Argument(help="A run folder.")]) -> None:
+    """Write a run's report.html again."""
+    from tabir.report import write_report
+
+    out.print(f"See {write_report(run)}")

@@ -1,0 +1,36 @@
+"""The process of one site in `tabir simulate --transport grpc`."""
+
+import logging
+import os
+import sys
+import threading
+
+from tabir.cli.terminal import reporting
+from tabir.deployment import run_site
+from tabir.simulation.processes import Assignment
+from tabir_core.job.job import Job
+from tabir_core.network.identity import Identity
+
+
+def _leave_with_the_simulation() -> None:
+    """Standard input closes when the simulation ends, however it ends."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(0)
+
+
+def main() -> None:
+    assignment = Assignment.model_validate_json(sys.stdin.readline())
+    threading.Thread(target=_leave_with_the_simulation, daemon=True).start()
+    scenario = assignment.scenario
+    job = Job.load(scenario.job, scenario.overrides).with_data(assignment.facts)
+    logging.getLogger("tabir_core.data").setLevel(logging.ERROR)  # the simulation has read these files and said it all
+    records = scenario.share(job, assignment.index)
+    run_site(
+        job, assignment.server, Identity.load(assignment.identity, "site"), records, assignment.state, scenario.device
+    )
+
+
+if __name__ == "__main__":
+    with reporting(logging.WARNING):
+        main()

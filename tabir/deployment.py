@@ -1,0 +1,70 @@
+"""A coordinator or a site as a process of its own."""
+
+import logging
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from tabir.coordinating import OnRound, coordinating, listening
+from tabir.training import Training
+from tabir_client.connection import Connection, UnreachableError
+from tabir_client.site import Site
+from tabir_core.data.loading import load_records
+from tabir_core.data.records import Records
+from tabir_core.job.job import Job
+from tabir_core.network.channel import split_address
+from tabir_core.network.identity import Identity
+from tabir_core.storage import locked
+from tabir_core.summary import Summary
+
+log = logging.getLogger(__name__)
+
+# How long a site whose run is complete looks for a new one.
+AFTERWARDS_SECONDS = 30.0
+
+
+def run_server(
+    job: Job, listen: str, identity_folder: Path, test: Path | None, out: Path, on_round: OnRound
+) -> Summary:
+    split_address(listen, "--listen")
+    identity = Identity.load(identity_folder, "server")
+    records = load_records(job, test, for_training=False) if test else None
+    with (
+        coordinating(Training(job), identity, records, out) as coordinator,
+        listening(coordinator, listen, identity, out) as (transport, port),
+    ):
+        log.info("Listening on %s:%d.", split_address(listen, "--listen")[0], port)
+        return coordinator.run(transport, on_round)
+
+
+def run_site(
+    job: Job,
+    server: str,
+    identity: Identity,
+    records: Records,
+    state: Path,
+    device: str = "auto",
+    max_epsilon: float | None = None,
+    public_rows: int | None = None,
+) -> Summary:
+    split_address(server, "--server")
+    training = Training(job, device)
+    with locked(state, mode=0o700):
+        task = training.site_half(identity.name, records)
+        site = Site(training.agreement, task, identity, state, max_epsilon, public_rows)
+        earlier, patience = _completed_run(site), job.settings.federation.patience
+        try:
+            return Connection(site, server, patience, min(patience, AFTERWARDS_SECONDS) if earlier else patience).work()
+        except UnreachableError as error:
+            if earlier is None or error.was_admitted:
+                raise
+            log.info("This site has completed the job, and %s offers no new run of it.", server)
+            return earlier
+
+
+def _completed_run(site: Site) -> Summary | None:
+    try:
+        summary = Summary.model_validate_json((site.folder / "summary.json").read_bytes())
+    except (OSError, ValidationError):
+        return None
+    return summary if (summary.job_digest, summary.stop_reason) == (site.agreement.digest, "completed") else None

@@ -1,0 +1,62 @@
+"""Calls each of a strategy's methods once before a run, to learn what it sends and to find its mistakes early."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tabir_core.task import Shapes
+from tabir_core.tensors import Spec, Tensors, layout_of, pack
+from tabir_strategies.strategy import Aggregate, LocalResult, LocalRound, Strategy, Vectors
+
+# A running variance of unscaled inputs is far larger than any weight, and needs less precision.
+BUFFER_BOUND = 2.0**32
+
+
+def rehearse(strategy: Strategy, model: dict[str, Tensors], quorum: int) -> Shapes:
+    weights = model["weights"].map(torch.clone)  # a strategy may work in place
+    state = _vectors(strategy.initial_state(weights), "initial_state")
+    sent = _vectors(strategy.broadcast(state, 1), "broadcast")
+    local = LocalRound(1, weights, sent, _vectors(strategy.initial_site_state(weights), "initial_site_state"), 0.1)
+    _like_weights(strategy.correct(weights, weights, local), weights, "correct")
+    result = LocalResult(weights, 1, weights if strategy.needs_mean_gradient else Tensors())
+    contribution, site_state = (
+        _vectors(part, "contribute") for part in _pair(strategy.contribute(local, result), "contribute")
+    )
+    if site_state and not local.state:
+        raise TypeError("contribute returns state, so initial_site_state must give its starting value")
+    if not contribution or not all(tensor.is_floating_point() for tensor in pack(contribution).values()):
+        raise TypeError("contribute must return floating-point tensors to average")
+    singles = {f"site-{index}": (1, contribution) for index in range(quorum)} if strategy.needs_single_updates else {}
+    moved, state = _pair(strategy.apply(weights, state, Aggregate(1, contribution, quorum, quorum, singles)), "apply")
+    _like_weights(moved, weights, "apply")
+    _vectors(state, "apply")
+    buffers = {
+        f"buffers/{name}": Spec(tuple(b.shape), torch.float64, BUFFER_BOUND) for name, b in model["buffers"].items()
+    }
+    return Shapes(
+        broadcast=layout_of(pack(model | {"strategy": pack(sent)})),
+        contribution=layout_of(pack({"strategy": pack(contribution)})) | buffers,
+        result=layout_of(pack(model)),
+    )
+
+
+def _pair(returned: Any, method: str) -> tuple[Any, Any]:
+    if not (isinstance(returned, tuple) and len(returned) == 2):
+        raise TypeError(f"{method} must return a pair, whose second part is the next state")
+    return returned
+
+
+def _vectors(returned: Any, method: str) -> Vectors:
+    def is_vector(name: str, vector: Any) -> bool:
+        return "/" not in name and isinstance(vector, Mapping) and all(map(torch.is_tensor, vector.values()))
+
+    if not (isinstance(returned, Mapping) and all(is_vector(*item) for item in returned.items())):
+        raise TypeError(f"{method} must return a dict of tabir.Tensors, with no slash in its keys")
+    return {name: Tensors(vector) for name, vector in returned.items()}
+
+
+def _like_weights(returned: Any, weights: Tensors, method: str) -> None:
+    shapes = {name: tensor.shape for name, tensor in weights.items()}
+    if not isinstance(returned, Mapping) or {name: tensor.shape for name, tensor in returned.items()} != shapes:
+        raise TypeError(f"{method} must return tensors with the names and shapes of the weights")
