@@ -150,7 +150,7 @@ class Coordinator:
         deadline = deadline or transport.now() + federation.patience
         while True:
             if federation.sites - len(withdrawn) < quorum:
-                raise _Stop("budget", f"{len(withdrawn)} sites have reached their privacy cap.")
+                raise _Stop("budget", f"the privacy cap is reached at {len(withdrawn)} of the sites.")
             if federation.sites - len(withdrawn | unfit) < quorum:
                 raise _Stop(
                     "diverged", "the sites' updates cannot be summed. Lower the learning rate, or scale the data."

@@ -85,6 +85,10 @@ def _refuse_batch_statistics(module: nn.Module) -> None:
             )
         if isinstance(layer, _InstanceNorm) and layer.training and layer.track_running_stats:
             raise _refusal(name, layer, "keeps statistics of the records", "Set track_running_stats=False.")
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (layer.max_norm or layer.scale_grad_by_freq):
+            raise _refusal(
+                name, layer, "rescales the rows that a batch uses", "Remove max_norm and scale_grad_by_freq."
+            )
 
 
 def _refuse_memory(probe: Learner, dummies: Batch, others: Batch) -> None:

@@ -30,11 +30,12 @@ def read_column(sheet: Sheet, schema: Schema, name: str) -> Values:
     texts = [str(text) for text in distinct]
     keys = [category_key(text) for text in texts]
     known = column.codes if column.type == "category" else {}
-    gaps = (GAPS - known.keys()) | {category_key(spelling) for spelling in schema.missing}
+    gaps = (GAPS - known.keys()) | {category_key(spelling) for spelling in (*schema.missing, *column.missing)}
     is_gap = np.array([key in gaps for key in keys])
 
     def locate(position: int) -> str:
-        return f"{sheet.path}, row {cells.index[int(np.argmax(which == position))]}, column {name!r}: {texts[position]!r:.60}"
+        row = cells.index[int(np.argmax(which == position))]
+        return f"{sheet.path}, row {row}, column {name!r}: {texts[position]!r:.60}"
 
     if column.type == "category":
         readings = [np.array([known.get(key, np.nan) for key in keys], dtype=float)]
@@ -81,10 +82,11 @@ def _numbers_with(mark: str, texts: list[str]) -> Floats:
     whole = rf"(\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)"
     number = re.compile(rf"[+-]?({whole}({point}\d*)?|{point}\d+)([eE][+-]?\d+)?")
     signed = (text.replace("\N{MINUS SIGN}", "-") for text in texts)
-    values = np.array(
+    values: Floats = np.array(
         [float(re.sub(group, "", t).replace(mark, ".")) if number.fullmatch(t) else np.nan for t in signed]
     )
-    return np.where(np.isfinite(values), values, np.nan).astype(np.float64)
+    values[np.isinf(values)] = np.nan
+    return values
 
 
 def _moments(texts: list[str], column: Column) -> list[Floats]:

@@ -38,6 +38,7 @@ class Column(Table):
     max: Any = None
     values: Any = None
     format: str | None = None
+    missing: list[Any] = Field(default_factory=list)
 
     @field_validator("min", "max")
     @classmethod
@@ -58,7 +59,7 @@ class Column(Table):
     @model_validator(mode="after")
     def _fits_its_type(self) -> Self:
         needed = {"category": {"values"}, "id": set()}.get(self.type, {"min", "max"})
-        allowed = needed | {"type"} | ({"format"} if self.type == "datetime" else set())
+        allowed = needed | {"type", "missing"} | ({"format"} if self.type == "datetime" else set())
         if lacking := needed - self.model_fields_set:
             raise ValueError(f"a column of type {self.type} needs {' and '.join(sorted(lacking, reverse=True))}")
         if extra := self.model_fields_set - allowed:
@@ -133,7 +134,7 @@ class Schema(Table):
             facts: object = column.bounds if column.min is not None else None
             if column.type == "category":
                 facts = [column.categories, column.codes]
-            terms[f"schema.columns.{name}"] = [column.type, facts]
+            terms[f"schema.columns.{name}"] = [column.type, facts, sorted(map(category_key, column.missing))]
         return terms
 
 

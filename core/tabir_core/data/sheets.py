@@ -54,7 +54,7 @@ def read_sheet(path: Path, schema: Schema) -> Sheet:
     if not rows:
         raise InputError(f"{path} has no rows.")
     first = rows[0][1]
-    if schema.header:
+    if schema.header or {column_key(cell) for cell in first} >= {column_key(name) for name in schema.columns}:
         positions = _positions(path, first, schema)
         rows = [(line, row) for line, row in rows if row != first]  # files joined end to end repeat their header
     elif score < len(schema.columns):

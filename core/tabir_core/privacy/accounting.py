@@ -159,9 +159,9 @@ def _rdp_epsilon(events: Iterable[Event], delta: float) -> float:
 def _rdp_of_a_step(noise_multiplier: float, sample_rate: float) -> np.typing.NDArray[np.float64]:
     from opacus.accountants.analysis import rdp
 
-    # Fractional orders need a series that converges slowly under much noise, where they are never the best.
+    # Fractional orders need a series that converges slowly under much noise, where they are seldom the best.
     def of_order(order: float) -> float:
-        order = math.ceil(order) if noise_multiplier > 3 else order
+        order = math.ceil(order) if noise_multiplier > 3 and sample_rate < 1 else order
         return float(rdp.compute_rdp(q=sample_rate, noise_multiplier=noise_multiplier, steps=1, orders=float(order)))
 
     return np.array([of_order(order) for order in ORDERS])

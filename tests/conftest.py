@@ -1,0 +1,27 @@
+import logging
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # test workers and their child processes share the cores
+os.environ["GRPC_VERBOSITY"] = "NONE"
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def logs_reach_caplog():
+    """Undoes the logging set-up of any command that a test ran in this process."""
+    from tabir.cli.terminal import PACKAGES
+
+    for package in PACKAGES:
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.INFO)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    return request.param

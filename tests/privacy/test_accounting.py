@@ -1,0 +1,77 @@
+import math
+from dataclasses import asdict, replace
+
+import pytest
+from scipy import optimize, stats
+
+from support.accountant import independent_epsilon
+from tabir_core.errors import InputError
+from tabir_core.privacy.accounting import Event, affordable_steps, calibrate, compose, spent_so_far
+
+
+def gaussian_epsilon(event, delta):
+    """Without sampling there is a closed form (Balle and Wang, 2018)."""
+    mu = math.sqrt(event.steps) / event.noise_multiplier
+
+    def excess(epsilon):
+        return (
+            stats.norm.cdf(mu / 2 - epsilon / mu)
+            - math.exp(epsilon + stats.norm.logcdf(-mu / 2 - epsilon / mu))
+            - delta
+        )
+
+    return optimize.brentq(excess, 0, 1e5)
+
+
+@pytest.mark.parametrize(("epsilon", "steps"), [(0.05, 10), (1, 1), (3, 200), (20, 30)])
+def test_full_batch_calibration_matches_the_closed_form(epsilon, steps):
+    assert 0.975 * epsilon < gaussian_epsilon(calibrate(epsilon, 1e-6, 1.0, steps), 1e-6) <= epsilon
+
+
+@pytest.mark.parametrize(("epsilon", "rate", "steps"), [(3, 0.2, 100), (1, 0.01, 2000), (8, 0.05, 500), (0.3, 0.5, 7)])
+def test_sampled_calibration_agrees_with_dp_accounting(epsilon, rate, steps):
+    plan = calibrate(epsilon, 1e-6, rate, steps)
+
+    assert compose([plan], 1e-6).accountant == "prv"
+    assert 0.975 * epsilon < independent_epsilon([asdict(plan)], 1e-6, 1e-4) <= compose([plan], 1e-6).epsilon <= epsilon
+
+
+def test_part_of_a_plan_and_a_mix_of_plans_agree_with_dp_accounting():
+    plan, other = Event(1.3, 0.05, 400), Event(4.0, 0.6, 9)
+    for steps in (1, 2, 57, 400):
+        expected = independent_epsilon([asdict(replace(plan, steps=steps))], 1e-5, 1e-4)
+        assert expected <= spent_so_far(plan, steps, 1e-5) <= expected + 0.02
+    mix = [plan, other, replace(plan, steps=3), Event(2.0, 0.1, 30)]
+    expected = independent_epsilon(map(asdict, mix), 1e-5, 1e-4)
+    assert expected <= compose(mix, 1e-5).epsilon <= expected + 0.02
+
+
+@pytest.mark.parametrize("epsilon", [0.05, 50, 1000])
+@pytest.mark.parametrize("rate", [1.0, 0.01])
+def test_extreme_targets_over_a_hundred_thousand_steps_still_get_a_sound_answer(epsilon, rate):
+    plan = calibrate(epsilon, 1e-6, rate, 100_000)
+
+    assert 0.98 * epsilon < compose([plan], 1e-6).epsilon <= epsilon
+    if rate == 1:
+        assert 0.7 * epsilon < gaussian_epsilon(plan, 1e-6) <= epsilon
+    if epsilon == 1000:
+        assert compose([plan], 1e-6).accountant == "rdp"
+
+
+def test_an_unreachable_target_is_explained():
+    with pytest.raises(InputError, match="Raise epsilon or delta"):
+        calibrate(1e-6, 1e-9, 1.0, 100_000)
+
+
+def test_no_steps_cost_nothing_and_no_noise_costs_everything():
+    assert compose([], 1e-6).epsilon == spent_so_far(Event(1.0, 0.5, 9), 0, 1e-6) == 0
+    assert compose([Event(2.0, 0.5, 9), Event(0.0, 1.0, 1)], 1e-6).epsilon == math.inf
+
+
+def test_affordable_steps_stop_at_the_cap():
+    before, plan = Event(10.0, 1.0, 20), Event(10.0, 1.0, 100)
+    steps = affordable_steps([before], plan, 3.0, 1e-6)
+
+    assert (
+        gaussian_epsilon(Event(10.0, 1.0, 20 + steps), 1e-6) <= 3 < gaussian_epsilon(Event(10.0, 1.0, 22 + steps), 1e-6)
+    )

@@ -1,0 +1,93 @@
+"""A federation in one process, whose parties a test can restart and whose messages it can tamper with."""
+
+import json
+from contextlib import suppress
+from functools import cache
+
+from safetensors.torch import load_file
+
+from tabir.training import Training
+from tabir_client.site import Site
+from tabir_core.errors import ProtocolError
+from tabir_core.network.authority import Authority
+from tabir_core.tensor_files import load_tensors
+from tabir_core.tensors import unpack
+from tabir_server.coordinator import Coordinator
+from tabir_server.run_folder import RunFolder
+
+AUTHORITY = Authority.create()
+SERVER = AUTHORITY.server(["127.0.0.1"])
+identity = cache(AUTHORITY.site)
+
+
+def phase_of(request):
+    """(round, 0) for a broadcast, (None, phase) for a later phase, and None for the end of the run."""
+    envelope = request.envelope
+    if envelope.HasField("finish"):
+        return None
+    return (envelope.open.round, 0) if envelope.HasField("open") else (None, envelope.step.phase)
+
+
+class Federation:
+    """It is its own transport. `link(name, request)` returns a site's answer, or None if there is to be none."""
+
+    def __init__(self, job, shares, folder, test=None, device="cpu"):
+        self.folder, self.test, self.training = folder, test, Training(job, device)
+        self.shares = {f"site-{index}": share for index, share in enumerate(shares)}
+        self.sites, self.absent, self.clock, self.round = {}, set(), 0.0, 0
+        self.link = self.deliver
+        self.restart_coordinator()
+        for name in self.shares:
+            self.restart_site(name)
+
+    def restart_coordinator(self, run="run"):
+        self.run_folder = self.folder / run
+        task = self.training.coordinator_half(self.test)
+        self.coordinator = Coordinator(self.training.agreement, task, RunFolder(self.run_folder), SERVER)
+        for name, site in self.sites.items():
+            self.coordinator.roster.admit(name, site.hello())
+
+    def restart_site(self, name, **options):
+        task = self.training.site_half(name, self.shares[name])
+        self.sites[name] = Site(self.training.agreement, task, identity(name), self.folder / name, **options)
+        self.coordinator.roster.admit(name, self.sites[name].hello())
+
+    def run(self, on_round=lambda record: None):
+        return self.coordinator.run(self, on_round)
+
+    def deliver(self, name, request):
+        return self.sites[name].answer(request)
+
+    def model(self):
+        return load_file(self.run_folder / "model.safetensors")
+
+    def rounds(self):
+        return [json.loads(line) for line in (self.run_folder / "rounds.jsonl").read_text().splitlines()]
+
+    def committed(self):
+        """The coordinator's last committed tensors, by group."""
+        return unpack(load_tensors(max((self.run_folder / "checkpoints").glob("round-*")))[0], "strategy")
+
+    def present(self):
+        return self.sites.keys() - self.absent
+
+    def now(self):
+        return self.clock
+
+    def wait(self, seconds):
+        self.clock += seconds
+
+    def carry(self, exchange, timeout):
+        for name, request in exchange.requests.items():
+            self.round = request.envelope.open.round or self.round
+            if name not in self.absent and (answer := self.link(name, request)) is not None:
+                with suppress(ProtocolError):
+                    exchange.submit(name, answer)
+        if exchange.awaited - self.absent:
+            self.clock += timeout
+
+
+def train(job, shares, folder, **options):
+    federation = Federation(job, shares, folder, **options)
+    federation.run()
+    return federation

@@ -1,0 +1,139 @@
+"""Models that make per-record gradients hard, each with a batch that fits it."""
+
+import torch
+from torch import nn
+
+from tabir_core.data.records import TensorRecords
+
+
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Positional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.places, self.head = nn.Embedding(11, 6, padding_idx=0), nn.Embedding(5, 6), nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.head((self.tokens(x) + self.places(torch.arange(5, device=x.device))).tanh().mean(1))
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(11, 6), nn.Linear(6, 11)
+        self.head.weight = self.tokens.weight
+
+    def forward(self, x):
+        return self.head(self.tokens(x).mean(1))
+
+
+class BorrowedWeight(nn.Module):
+    """Uses a layer's weight behind that layer's back, where no hook sees it."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.head = nn.Linear(4, 4), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.layer(x).tanh() @ self.layer.weight)
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.head, self.unused = nn.Linear(4, 4), nn.Linear(4, 3), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.layer(self.layer(x).tanh()))
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.head = nn.Parameter(torch.ones(4)), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(x * self.scale)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, batch_first=True):
+        super().__init__()
+        self.tokens, self.lstm, self.head = nn.Embedding(11, 6), nn.LSTM(6, 5, batch_first=batch_first), nn.Linear(5, 3)
+
+    def forward(self, x):
+        return self.head(self.lstm(self.tokens(x))[0][:, -1])
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(11, 8), nn.Linear(8, 3)
+        self.block = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(5))
+
+    def forward(self, x):
+        return self.head(self.block(self.tokens(x), self.mask).mean(1))
+
+
+def frozen_base():
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+    model[0].requires_grad_(False)
+    return model
+
+
+def convolutions():
+    return nn.Sequential(
+        nn.Conv2d(2, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(100, 3)
+    )
+
+
+def time_first():
+    swap = Lambda(lambda x: x.transpose(0, 1))
+    return nn.Sequential(nn.Embedding(11, 6), swap, nn.Linear(6, 3), Lambda(lambda x: x.mean(0)))
+
+
+VECTORS, IMAGES, TOKENS = (4,), (2, 5, 5), "tokens"
+MODELS = {
+    "mlp": (lambda: nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.ReLU(), nn.Linear(8, 3)), VECTORS),
+    "convolutions": (convolutions, IMAGES),
+    "frozen base": (frozen_base, VECTORS),
+    "a layer used twice, and an unused head": (Twice, VECTORS),
+    "a bare parameter": (Scaled, VECTORS),
+    "a borrowed weight": (BorrowedWeight, VECTORS),
+    "tied weights": (Tied, TOKENS),
+    "positional embedding": (Positional, TOKENS),
+    "time first": (time_first, TOKENS),
+    "lstm": (Recurrent, TOKENS),
+    "masked attention": (Attention, TOKENS),
+}
+
+
+def records_for(shape, rows=13):
+    generator = torch.Generator().manual_seed(0)
+    tokens = shape == TOKENS
+    inputs = (
+        torch.randint(11, (rows, 5), generator=generator) if tokens else torch.randn(rows, *shape, generator=generator)
+    )
+    return TensorRecords(inputs, torch.randint(3, (rows,), generator=generator))
+
+
+def one_record_loop(module, records, clip, loss=nn.functional.cross_entropy):
+    """The definition of a clipped sum, with nothing of Tabir's in it."""
+    trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    total = {name: torch.zeros_like(p) for name, p in trainable.items()}
+    for x, y in zip(records.inputs, records.targets, strict=True):
+        module.zero_grad()
+        loss(module(x[None]), y[None]).backward()
+        used = {name: p.grad for name, p in trainable.items() if p.grad is not None}
+        norm = sum(gradient.square().sum() for gradient in used.values()).sqrt()
+        for name, gradient in used.items():
+            total[name] += gradient * min(1, clip / norm)
+    return total
