@@ -1,15 +1,18 @@
 """Builds the two halves of the training task from a job, for the coordinator and the sites to run."""
 
+from collections.abc import Iterable
+from itertools import islice
+
 import torch
 
 from tabir.plugins import load_aggregation, load_strategy
 from tabir.rehearsal import rehearse
-from tabir_client.training.clipping import Clipper
+from tabir_client.training.clipping import Clipper, forgetting
 from tabir_client.training.preflight import preflight
 from tabir_client.training.task import LocalTraining
 from tabir_core.agreement import Agreement
 from tabir_core.data.facts import Facts
-from tabir_core.data.records import Records, in_order
+from tabir_core.data.records import Batch, Records, in_order
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming
 from tabir_core.job.job import Job
@@ -40,26 +43,30 @@ class Training:
 
     def coordinator_half(self, test: Records | None) -> GlobalTraining:
         if test is not None:
-            _try_on(self._learner, test, "--test", every_record=False)
+            _try_on(self._learner, islice(in_order(test, 2), 1), "--test")
         return GlobalTraining(self._learner, self._strategy, test, Facts.of(self.job).target_unit)
 
     def site_half(self, site: str, records: Records) -> LocalTraining:
         settings, learner = self.job.settings, self._learner
+        first = records.take(torch.arange(1))
         if settings.private and self._clipper is None:
-            self._clipper = preflight(learner, records.take(torch.arange(1)), settings.privacy.clip)
-        # Under DP, a record that made a later step fail would show that it had been sampled.
-        _try_on(learner, records, site, every_record=settings.private)
+            self._clipper = preflight(learner, first, settings.privacy.clip)
+        # DP-SGD leaves out a record that the model fails on. Better to hear of it now, so all are tried.
+        _try_on(learner, in_order(records) if self._clipper else islice(in_order(records, 2), 1), site)
+        if self._clipper:
+            learner.module.train()
+            with blaming("Training on a batch of one record (does the model call squeeze() with no dimension?)"):
+                self._clipper.alone(learner.prepare(first))
         return LocalTraining(site, records, learner, self._clipper, self._strategy, settings.training)
 
 
 @torch.no_grad()
-def _try_on(learner: Learner, records: Records, source: object, *, every_record: bool) -> None:
+def _try_on(learner: Learner, batches: Iterable[Batch], source: object) -> None:
     learner.module.eval()
     with blaming(f"Running the model and its loss on the records of {source}"):
-        for batch in in_order(records, 256 if every_record else 2):
-            learner.mean_loss(learner.prepare(batch))
-            if not every_record:
-                break
+        for batch in batches:
+            with forgetting(learner.module):
+                learner.mean_loss(learner.prepare(batch))
 
 
 def _choose_device(name: str) -> torch.device:

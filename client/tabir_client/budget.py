@@ -43,6 +43,15 @@ class Budget:
         if others or self._cap.epsilon < self._account.epsilon:
             self._allowed = accounting.affordable_steps(others, self._account.plan, self._cap.epsilon, self._cap.delta)
 
+        if not self._private:
+            # Charged now, since even joining gives the exact row count away.
+            if not self._allowed:
+                raise InputError(
+                    f"This job runs without DP, but the site's ledger is capped at epsilon {self._cap.epsilon:g}. "
+                    "To give up that guarantee for good, pass --max-epsilon inf."
+                )
+            self.charge(digest, UNPROTECTED.steps)
+
     @property
     def spent(self) -> float:
         """This job's epsilon so far; zero with DP off, where there is none to report."""
@@ -51,15 +60,12 @@ class Budget:
     def gate(self) -> Gate | None:
         """For one round's releases; None with DP off."""
         if not self._private:
-            self._require(UNPROTECTED.steps - self._steps)
             return None
         self._require(self._steps_a_round)
         return Gate(replace(self._account.plan, steps=self._steps_a_round), self.weight)
 
     def charge(self, release: str, steps: int) -> None:
         """Call before anything that came of these steps leaves the site. Charging a release again costs nothing."""
-        if not self._private:
-            release, steps = self._account.digest, UNPROTECTED.steps - self._steps
         if steps and not self._ledger.has(release):
             self._require(steps)
             self._ledger.charge(self._account.digest, release, steps)
@@ -71,7 +77,7 @@ class Budget:
         if self._steps + steps > self._allowed:
             raise BudgetError(
                 f"another round would take this site's total over all jobs past its cap of epsilon "
-                f"{self._cap.epsilon:g}. To allow it, raise --max-epsilon{'' if self._private else ' to inf'}."
+                f"{self._cap.epsilon:g}. To allow it, raise --max-epsilon."
             )
 
     def _plan(self, digest: str, settings: Settings, task: SiteTask, public_rows: int | None) -> Account:

@@ -65,8 +65,10 @@ class GlobalTraining(CoordinatorTask):
 
     def _score(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Means over a batch. The root of `rmse` is taken once all batches are in."""
-        scores = {}
-        if targets.is_floating_point() and outputs.numel() == targets.numel():
+        scores: dict[str, Tensor] = {}
+        if not isinstance(outputs, Tensor):
+            pass  # only the job's own loss knows what they mean
+        elif targets.is_floating_point() and outputs.numel() == targets.numel():
             error = errors(outputs, targets).double() * self._target_unit
             scores = {"rmse": error.square().mean(), "mae": error.abs().mean()}
         elif not targets.is_floating_point() and outputs.numel() == targets.numel():

@@ -1,4 +1,5 @@
 import io
+from contextlib import suppress
 
 import pandas as pd
 import pytest
@@ -105,6 +106,21 @@ def test_each_row_is_encoded_by_itself(tmp_path):
     assert_close(torch.cat([read(tmp_path, header + row).inputs for row in rows]), torch.tensor(INPUTS))
 
 
+@pytest.mark.parametrize(
+    ("separator", "usual", "odd"),
+    [
+        (",", "1.037,NA,", '"2,5",NA,'),
+        (";", "2.037,NA,", "1,NA,13/13/2020"),
+        (",", "1,NA,05/01/2020", "1,NA,01/13/2020"),
+    ],
+)
+def test_one_odd_row_never_changes_how_the_others_are_read(tmp_path, separator, usual, odd):
+    rows = "".join([CLEAN.splitlines(True)[0], *[f"p,{usual},0\n"] * 100])
+    before = read(tmp_path, rows.replace(",", separator)).inputs
+    with suppress(InputError):
+        assert_close(read(tmp_path, f"{rows}q,{odd},0".replace(",", separator)).inputs[:100], before)
+
+
 def test_a_few_odd_values_are_counted_for_the_operator(tmp_path, caplog):
     rows = CLEAN + "".join(f"p{index},1,NA,,0\n" for index in range(30)) + "e,1,Mars,,1\nf,1,NA,,\n"
     records = read(tmp_path, rows)
@@ -130,6 +146,7 @@ def test_a_few_odd_values_are_counted_for_the_operator(tmp_path, caplog):
         (CLEAN.replace("disease", "disease,Dose"), "more than one column named 'dose'"),
         (CLEAN.partition("\n")[2], "header = false"),
         (CLEAN.replace("1500.5", "1500,5"), "row 2 has 6 cells where 5 are expected"),
+        (CLEAN.replace("b,,", '"b,,'), "row 3 has a quote that is not closed"),
         (CLEAN + "e,1\n", "row 6 has 2 cells"),
         (CLEAN.splitlines()[0], "a header but no rows"),
         ("", "has no rows"),

@@ -5,13 +5,14 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from support.models import MODELS, VECTORS, one_record_loop, records_for
-from tabir_client.training.clipping import OneByOne, OpacusHooks
+from support.models import MODELS, TOKENS, VECTORS, Lambda, one_record_loop, records_for
+from tabir_client.training.clipping import Clipper
 from tabir_client.training.preflight import preflight
 from tabir_core.data.records import TensorRecords
 from tabir_core.models.learner import Learner
 
 EVERY = torch.arange(13)
+ONE_BY_ONE = {"control flow"}
 
 
 def clipper_for(module, records, clip, device="cpu", **loss):
@@ -20,7 +21,7 @@ def clipper_for(module, records, clip, device="cpu", **loss):
 
 @pytest.mark.parametrize("clip", [0.1, 2.0, 1000.0])
 @pytest.mark.parametrize("model", MODELS)
-def test_clipped_sums_match_a_one_record_loop(model, clip, device):
+def test_clipped_sums_match_a_one_record_loop(model, clip, device, caplog):
     torch.manual_seed(0)
     build, shape = MODELS[model]
     module, records = build(), records_for(shape)
@@ -28,12 +29,91 @@ def test_clipped_sums_match_a_one_record_loop(model, clip, device):
 
     for clipper.micro_batch in (1, 5, 64):
         assert_close(dict(clipper.clipped_sum(records, EVERY)), expected, atol=2e-5, rtol=1e-4, check_device=False)
+    assert "one record at a time" not in caplog.text or model in ONE_BY_ONE
 
 
-@pytest.mark.parametrize("model", ["mlp", "convolutions", "frozen base", "tied weights"])
-def test_ordinary_models_do_not_fall_back_to_the_loop(model):
+@pytest.mark.parametrize(
+    ("model", "copied"),
+    [
+        *((name, set()) for name in ["mlp", "convolutions", "odd convolutions", "positional embedding", "lstm", "gru"]),
+        ("a bare parameter", {"scale"}),
+        ("a borrowed weight", {"layer.weight", "layer.bias"}),
+    ],
+)
+def test_only_parameters_without_a_rule_are_copied_for_each_record(model, copied):
     build, shape = MODELS[model]
-    assert not isinstance(clipper_for(build(), records_for(shape), 1.0), OneByOne)
+    clipper = clipper_for(build(), records_for(shape), 1.0)
+    clipper.clipped_sum(records_for(shape), EVERY)
+
+    assert clipper.batched.copied == copied
+
+
+def test_dropout_differs_from_record_to_record():
+    records = TensorRecords(torch.ones(200, 300), torch.zeros(200, dtype=torch.long))
+    clipper = clipper_for(nn.Sequential(nn.Dropout(0.5), nn.Linear(300, 3)), records, 1.0)
+
+    assert clipper.batched
+    assert clipper.clipped_sum(records, torch.arange(200))["1.weight"].all()
+
+
+class LateMemory(nn.Module):
+    """Remembers only what no dummy record holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+        self.shift = 0
+
+    def forward(self, x):
+        if x.max() > 10:
+            self.seen += 1
+            self.shift = x.detach().mean()
+        return x + self.seen + self.shift
+
+
+def fragile(x):
+    if x.max() > 10:
+        raise ValueError("this one record")
+    return x
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Lambda(lambda x: x / 255 if x.max() > 10 else x),
+        Lambda(lambda x: x + (large := x.clamp(17, 900)) - large.mean(0)),
+        Lambda(fragile),
+        LateMemory(),
+    ],
+)
+def test_one_record_moves_the_sum_by_at_most_the_clip_even_where_the_preflight_sees_nothing(layer):
+    records = records_for(VECTORS)
+    clipper = clipper_for(nn.Sequential(layer, nn.Linear(4, 3)), records, 0.1)
+    without = clipper.clipped_sum(records, EVERY[1:])
+    records.inputs[0] = 500
+
+    assert sum(t.square().sum() for t in (clipper.clipped_sum(records, EVERY) - without).values()) ** 0.5 <= 0.10001
+
+
+def test_large_terms_that_cancel_do_not_slip_past_the_ghost_norm():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 8, bias=False), Lambda(lambda x: x[:, 0] - x[:, 1]))
+    first = 1e5 * torch.randn(200, 1, 16)
+    records = TensorRecords(torch.cat([first, first + torch.randn(200, 1, 16)], 1), torch.arange(200) % 8)
+    clipper = clipper_for(model, records, 0.1)
+
+    assert max(clipper.clipped_sum(records, row)["0.weight"].norm() for row in torch.arange(200).split(1)) <= 0.1001
+
+
+def test_a_model_that_rejects_dummy_records_still_trains(caplog):
+    records = records_for(TOKENS)
+    records.inputs.clamp_(min=2)
+    model = nn.Sequential(Lambda(lambda x: x - 2), nn.Embedding(9, 3), Lambda(lambda x: x.mean(1)))
+
+    assert_close(
+        dict(clipper_for(model, records, 0.1).clipped_sum(records, EVERY)), one_record_loop(model, records, 0.1)
+    )
+    assert "rejects dummy records" in caplog.text
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -49,15 +129,17 @@ def test_a_users_loss_is_clipped_record_by_record(reduction):
     assert_close(dict(found), one_record_loop(module, records, 0.5, lambda *pair: focal(*pair).sum()))
 
 
-@pytest.mark.parametrize("kind", [OneByOne, OpacusHooks])
+@pytest.mark.parametrize("batched", [False, True])
 @pytest.mark.parametrize("poison", [float("nan"), float("inf"), 3e38])
-def test_a_record_whose_gradient_is_not_finite_adds_nothing(kind, poison):
+def test_a_record_whose_gradient_is_not_finite_adds_nothing(batched, poison):
     module, records = nn.Sequential(nn.Linear(4, 3)), records_for(VECTORS)
     nn.init.constant_(module[0].weight, 2.0)
     expected = one_record_loop(module, TensorRecords(records.inputs[1:], records.targets[1:]), 1.0)
     records.inputs[0] = poison
 
-    assert_close(dict(kind(Learner(module, private=True), 1.0, 8).clipped_sum(records, EVERY)), expected)
+    assert_close(
+        dict(Clipper(Learner(module, private=True), 1.0, 8, batched=batched).clipped_sum(records, EVERY)), expected
+    )
 
 
 def test_an_empty_sample_sums_to_zero():
@@ -78,9 +160,9 @@ def test_half_precision_never_lets_a_record_past_the_clip(dtype):
 
 def test_the_micro_batch_shrinks_as_the_model_grows():
     records = records_for(VECTORS)
-    small, large = (clipper_for(nn.Sequential(nn.Linear(4, w), nn.Linear(w, 3)), records, 1.0) for w in (8, 200_000))
+    small, large = (clipper_for(nn.Sequential(nn.Linear(4, w), nn.Linear(w, 3)), records, 1.0) for w in (8, 1_500_000))
     sizes = []
-    large.learner.module.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    large.together = lambda batch: sizes.append(len(batch)) or {}
     large.clipped_sum(records, EVERY)
 
     assert max(sizes) == large.micro_batch < len(EVERY) < small.micro_batch

@@ -164,8 +164,10 @@ def test_a_job_that_released_nothing_sets_no_cap(tmp_path):
 
 def test_a_job_without_dp_needs_the_operators_word_and_leaves_the_total_unbounded(tmp_path):
     another_job(tmp_path, "a", PRIVATE)
-    assert another_job(tmp_path, "b", {"mode": "off"}).stop_reason == "budget"
-    assert another_job(tmp_path, "b", {"mode": "off"}, max_epsilon=math.inf).stop_reason == "completed"
+    with pytest.raises(InputError, match="pass --max-epsilon inf"):
+        another_job(tmp_path, "b", {"mode": "off"})
+    Ledger(tmp_path / "site-0").set_max_epsilon(math.inf)
+    assert another_job(tmp_path, "b", {"mode": "off"}).stop_reason == "completed"
 
     assert json.loads(tabir("budget", tmp_path / "site-0", "--json").out)["epsilon"] is None
     assert "Total: unbounded" in tabir("budget", tmp_path / "site-0").out

@@ -37,6 +37,17 @@ class Remembers(nn.Module):
         return x + last
 
 
+class SetByFirstBatch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", None)
+
+    def forward(self, x):
+        if self.mean is None:
+            self.mean = x.detach().mean(0)
+        return x - self.mean
+
+
 class FixedBatchNorm(nn.BatchNorm1d):
     def train(self, mode=True):
         return super().train(False)
@@ -85,6 +96,7 @@ def test_a_recurrent_layer_that_runs_along_the_batch_is_named():
     [
         (RunningMean(persistent=True), "Layer '1' .* keeps statistics.*'mean'"),
         (RunningMean(persistent=False), "Layer '1' .* keeps statistics.*'mean'"),
+        (SetByFirstBatch(), "Layer '1' .* remembers earlier records"),
         (Remembers(), "Layer '1' .* remembers earlier records"),
         (nn.Sequential(nn.Unflatten(1, (2, 2)), nn.InstanceNorm1d(2, track_running_stats=True)), "track_running_stats"),
     ],
@@ -101,7 +113,7 @@ def test_an_embedding_that_rewrites_the_rows_it_looks_up_is_refused(max_norm):
 
 
 def test_a_loss_that_weighs_records_against_each_other_is_refused():
-    weights = torch.tensor([1.0, 5.0, 2.0])
+    weights = torch.tensor([1.0, 1.0, 5.0])
     check(nn.Linear(4, 3), loss=nn.CrossEntropyLoss(weights, reduction="none"))
     with pytest.raises(InputError, match='reduction="none"'):
         check(nn.Linear(4, 3), loss=nn.CrossEntropyLoss(weights))

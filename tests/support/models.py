@@ -95,6 +95,46 @@ def convolutions():
     )
 
 
+def odd_convolutions():
+    return nn.Sequential(
+        nn.Conv2d(2, 6, (2, 3), padding="same", dilation=(1, 2), groups=2),
+        nn.Conv2d(6, 12, 3, stride=(2, 3), padding=1, padding_mode="circular", groups=3, bias=False),
+        nn.Unflatten(1, (4, 3)),
+        nn.Conv3d(4, 8, 2, padding="valid"),
+        nn.Flatten(2),
+        nn.Conv1d(8, 16, 3),
+        nn.ConvTranspose1d(16, 2, 1).requires_grad_(False),
+        nn.Flatten(),
+    )
+
+
+def frames():
+    """Each record is two images, which the model folds into the batch."""
+    return nn.Sequential(
+        Lambda(lambda x: x.reshape(-1, 1, 5, 5)),
+        nn.Conv2d(1, 4, 3),
+        nn.GroupNorm(2, 4),
+        Lambda(lambda x: x.reshape(-1, 72)),
+        nn.Linear(72, 3),
+    )
+
+
+def in_place():
+    layers = [nn.Embedding(4, 2), nn.Linear(2, 30), nn.LayerNorm(30), nn.Linear(30, 30), nn.GroupNorm(1, 5)]
+    after_each = [part for layer in layers for part in (layer, nn.LeakyReLU(inplace=True))]
+    return nn.Sequential(Lambda(lambda x: x % 4), *after_each, nn.Flatten())
+
+
+class Stacked(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.tokens, self.rnn = nn.Embedding(40, 6), kind(6, 9, num_layers=2, bidirectional=True, bias=kind is nn.GRU)
+
+    def forward(self, x):
+        outputs, state = self.rnn(self.tokens(x).transpose(0, 1))
+        return torch.cat([outputs[1], *(torch.cat(state) if isinstance(state, tuple) else state)], 1)
+
+
 def time_first():
     swap = Lambda(lambda x: x.transpose(0, 1))
     return nn.Sequential(nn.Embedding(11, 6), swap, nn.Linear(6, 3), Lambda(lambda x: x.mean(0)))
@@ -104,6 +144,15 @@ VECTORS, IMAGES, TOKENS = (4,), (2, 5, 5), "tokens"
 MODELS = {
     "mlp": (lambda: nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.ReLU(), nn.Linear(8, 3)), VECTORS),
     "convolutions": (convolutions, IMAGES),
+    "odd convolutions": (odd_convolutions, IMAGES),
+    "several images to a record": (frames, IMAGES),
+    "changes in place": (in_place, TOKENS),
+    "control flow": (
+        lambda: nn.Sequential(nn.Linear(4, 3), Lambda(lambda x: x if x.isfinite().all() else -x)),
+        VECTORS,
+    ),
+    "stacked lstm": (lambda: Stacked(nn.LSTM), TOKENS),
+    "gru": (lambda: Stacked(nn.GRU), TOKENS),
     "frozen base": (frozen_base, VECTORS),
     "a layer used twice, and an unused head": (Twice, VECTORS),
     "a bare parameter": (Scaled, VECTORS),

@@ -3,6 +3,7 @@
 import re
 import warnings
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -38,20 +39,26 @@ def read_column(sheet: Sheet, schema: Schema, name: str) -> Values:
         return f"{sheet.path}, row {row}, column {name!r}: {texts[position]!r:.60}"
 
     if column.type == "category":
-        readings = [np.array([known.get(key, np.nan) for key in keys], dtype=float)]
-    elif column.type == "datetime":
-        readings = _moments(texts, column)
+        values = np.array([known.get(key, np.nan) for key in keys], dtype=float)
     else:
-        readings = _numbers(texts, sheet.may_use_decimal_commas)
-    readings = _likeliest([np.where(is_gap, np.nan, reading) for reading in readings], column)
-    if (disputed := np.flatnonzero(~np.isclose(readings[0], readings[-1], rtol=0, atol=0, equal_nan=True))).size:
-        fix = (
-            'give the column a format in the schema, such as format = "%d/%m/%Y"'
-            if column.type == "datetime"
-            else "save the file with commas between cells, a decimal point and no thousands separators"
+        is_date = column.type == "datetime"
+        one, other = _moments(texts, column) if is_date else (_numbers_with(".", texts), _numbers_with(",", texts))
+        one[is_gap] = other[is_gap] = np.nan
+        disputed = np.isfinite(one) & np.isfinite(other) & (one != other)
+        is_usual = not (
+            is_date or sheet.may_use_decimal_commas or any("," in text for text in compress(texts, disputed))
         )
-        raise InputError(f"{locate(disputed[0])} can be read in two ways. To settle it, {fix}.")
-    unreadable = np.isnan(readings[0]) & ~is_gap
+        chosen = _settle(one[which], other[which], column, is_usual) if disputed.any() else 0
+        if chosen is None:
+            fix = (
+                'give the column a format in the schema, such as format = "%d/%m/%Y"'
+                if is_date
+                else "save the file with commas between cells, a decimal point and no thousands separators"
+            )
+            raise InputError(f"{locate(int(np.argmax(disputed)))} can be read in two ways. To settle it, {fix}.")
+        values = np.where(disputed, (one, other)[chosen], np.fmax(one, other))
+    values[is_gap] = np.nan
+    unreadable = np.isnan(values) & ~is_gap
     count = int(unreadable[which].sum())
     if count > MOST_UNREADABLE * len(cells):
         wanted = f"one of {', '.join(column.categories):.200}" if known else f"of type {column.type}"
@@ -59,21 +66,23 @@ def read_column(sheet: Sheet, schema: Schema, name: str) -> Values:
             f"{locate(int(np.argmax(unreadable)))} is not {wanted}, and {count} of the {len(cells)} rows are like it. "
             "Mend the file, or add the spelling to the schema (to `missing`, if it means no value)."
         )
-    return Values(readings[0][which], count)
+    return Values(values[which], count)
 
 
-def _likeliest(readings: list[Floats], column: Column) -> list[Floats]:
-    """A column is spelled one way throughout. Keeps the readings that explain most of it, within its bounds."""
-    if len(readings) == 1:
-        return readings
+def _settle(one: Floats, other: Floats, column: Column, one_is_usual: bool) -> int | None:
+    """Which reading holds for the cells that have two, going by the rows that make sense in only one.
+
+    Between the two verdicts lies None, so no single row can change how the others are read.
+    """
     low, high = column.bounds
-    merits = [(int(np.isfinite(r).sum()), bool(((r >= low) & (r <= high))[np.isfinite(r)].all())) for r in readings]
-    return [reading for reading, merit in zip(readings, merits, strict=True) if merit == max(merits)]
-
-
-def _numbers(texts: list[str], may_use_decimal_commas: bool) -> list[Floats]:
-    marks = ".," if may_use_decimal_commas or any("," in text for text in texts) else "."
-    return [_numbers_with(mark, texts) for mark in marks]
+    fits_one, fits_other = ((reading >= low) & (reading <= high) for reading in (one, other))
+    for_one, for_other = int((fits_one & ~fits_other).sum()), int((fits_other & ~fits_one).sum())
+    enough = MOST_UNREADABLE * (np.isfinite(one + other) & (one != other)).sum()
+    if for_other <= MOST_UNREADABLE * for_one and (one_is_usual or for_one > enough):
+        return 0
+    if for_one <= MOST_UNREADABLE * for_other and for_other > max(enough, one_is_usual):
+        return 1
+    return None
 
 
 def _numbers_with(mark: str, texts: list[str]) -> Floats:
@@ -85,11 +94,12 @@ def _numbers_with(mark: str, texts: list[str]) -> Floats:
     values: Floats = np.array(
         [float(re.sub(group, "", t).replace(mark, ".")) if number.fullmatch(t) else np.nan for t in signed]
     )
-    values[np.isinf(values)] = np.nan
-    return values
+    return np.nan_to_num(values, nan=np.nan, posinf=np.nan, neginf=np.nan)
 
 
 def _moments(texts: list[str], column: Column) -> list[Floats]:
+    """Read month first, and day first."""
+
     def seconds(spelling: str, *, dayfirst: bool = False) -> Floats:
         with warnings.catch_warnings(action="ignore"):
             moments = pd.to_datetime(pd.Series(texts), format=spelling, dayfirst=dayfirst, errors="coerce", utc=True)
@@ -97,9 +107,9 @@ def _moments(texts: list[str], column: Column) -> list[Floats]:
 
     iso = seconds("ISO8601")
     if column.format:
-        return [np.where(np.isnan(given := seconds(column.format)), iso, given)]
+        return [np.where(np.isnan(given := seconds(column.format)), iso, given)] * 2
     if np.isfinite(iso).all():
-        return [iso]
+        return [iso.copy()] * 2
     # pandas swaps day and month where the order asked for is impossible, which here is evidence against that order.
     parts = pd.Series(texts).str.extract(r"^(\d{1,2})[./-](\d{1,2})[./-]").astype(float).to_numpy()
     has_date = np.array([len(re.findall(r"\d+|[^\W\d]{3,}", text)) >= 3 for text in texts])

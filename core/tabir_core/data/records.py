@@ -21,7 +21,7 @@ class Batch:
     def __len__(self) -> int:
         return len(self.targets)
 
-    def __getitem__(self, rows: slice | Tensor) -> "Batch":
+    def __getitem__(self, rows: slice | Tensor | tuple[slice, None]) -> "Batch":
         return Batch(tree_map(lambda tensor: tensor[rows], self.inputs), self.targets[rows])
 
     def to(self, device: torch.device) -> "Batch":

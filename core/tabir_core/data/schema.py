@@ -14,7 +14,7 @@ from tabir_core.job.toml import Table
 
 Spelling = str | bool | int | float
 
-_DECIMAL = re.compile(r"[+-]?(0|[1-9]\d*)([.,]0+|\.\d+)?")
+_DECIMAL = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d+|,00?)?")
 
 
 def fold(text: str) -> str:

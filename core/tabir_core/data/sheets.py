@@ -38,7 +38,8 @@ class Sheet:
 class _Reading:
     """One way to see a file as rows: by one separator, or one worksheet."""
 
-    rows: Callable[[], Iterable[Row]]
+    # Given whether to insist on balanced quotes, which a wrong separator would break.
+    rows: Callable[[bool], Iterable[Row]]
     separator: str | None = None
 
 
@@ -48,7 +49,7 @@ def read_sheet(path: Path, schema: Schema) -> Sheet:
         score, start, reading = max(matches, key=lambda match: match[0])
         if reading.separator is None and sum(match[0] == len(schema.columns) for match in matches) > 1:
             raise InputError(f"{path}: several worksheets hold the schema's columns. Keep one.")
-        rows = [(line, row) for line, row in enumerate(reading.rows(), 1) if line > start and "".join(row).strip()]
+        rows = [(line, row) for line, row in enumerate(reading.rows(True), 1) if line > start and "".join(row).strip()]
     except (csv.Error, ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} cannot be read as a table: {error}.") from error
     if not rows:
@@ -77,7 +78,7 @@ def _readings(path: Path) -> list[_Reading]:
         case ".parquet":
             frame = pd.read_parquet(io.BytesIO(content))
             frame = frame.reset_index(drop=not any(frame.index.names))
-            return [_Reading(lambda: [list(map(str, frame.columns)), *_as_text(frame)])]
+            return [_Reading(lambda _: [list(map(str, frame.columns)), *_as_text(frame)])]
         case ".xlsx":
             sheets = pd.read_excel(io.BytesIO(content), None, header=None, dtype=object, na_filter=False)
             return [_Reading(partial(_as_text, sheet)) for sheet in sheets.values()]
@@ -87,11 +88,18 @@ def _readings(path: Path) -> list[_Reading]:
     return [_Reading(partial(_split, str(decoded), separator), separator) for separator in SEPARATORS]
 
 
-def _split(text: str, separator: str) -> Iterator[Row]:
-    return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+def _split(text: str, separator: str, strict: bool) -> Iterator[Row]:
+    done = 0
+    try:
+        for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict):
+            done += 1
+            yield row
+    except csv.Error as error:
+        if strict:
+            raise csv.Error(f"row {done + 1} has a quote that is not closed where its cell ends ({error})") from error
 
 
-def _as_text(frame: pd.DataFrame) -> Iterator[Row]:
+def _as_text(frame: pd.DataFrame, strict: bool = False) -> Iterator[Row]:
     def spell(cell: Any) -> str:
         return "" if pd.isna(cell) is True else str(cell)
 
@@ -109,7 +117,7 @@ def _best_start(reading: _Reading, schema: Schema) -> tuple[int, int]:
         fits = len(row) >= len(wanted) and not "".join(row[len(wanted) :]).strip()
         return len(wanted) if fits and not is_title else 0
 
-    scores = [score(row) for row in islice(reading.rows(), HEADER_WITHIN)] or [0]
+    scores = [score(row) for row in islice(reading.rows(False), HEADER_WITHIN)] or [0]
     return max(scores), scores.index(max(scores))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.utils._pytree import tree_map
 
 from tabir_core.data.facts import Facts
@@ -29,7 +30,10 @@ class Learner:
         self.loss = loss
         self.manifest = Manifest.of(module, share_buffers=not private)
         self._arguments = list(inspect.signature(module.forward).parameters.values())
-        self._takes_token_ids = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
+        # Integer inputs may be ids, unless the model is a chain of layers whose first one with weights wants numbers.
+        first = next(layer for layer in module.modules() if layer._parameters)
+        is_chain = all(type(layer).__module__.startswith("torch.nn") for layer in module.modules())
+        self._takes_numbers = is_chain and not isinstance(first, nn.Embedding | nn.EmbeddingBag)
 
     @classmethod
     def of(cls, job: Job) -> "Learner":
@@ -53,6 +57,11 @@ class Learner:
     @property
     def device(self) -> torch.device:
         return next(self.module.parameters()).device
+
+    @property
+    def precision(self) -> float:
+        """The relative rounding error of the model's arithmetic."""
+        return max(torch.finfo(parameter.dtype).eps for parameter in self.parameters().values())
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: self.module.get_parameter(name) for name in self.manifest.trainable}
@@ -84,19 +93,26 @@ class Learner:
         like = next(self.module.parameters())
 
         def convert(tensor: Tensor) -> Tensor:
-            is_number = tensor.is_floating_point() or (tensor is batch.inputs and not self._takes_token_ids)
+            is_number = tensor.is_floating_point() or (self._takes_numbers and tensor is batch.inputs)
             return tensor.to(like.device, like.dtype if is_number else None)
 
         return Batch(tree_map(convert, batch.inputs), convert(batch.targets))
 
-    def predict(self, inputs: Any) -> Tensor:
-        """Several inputs go to a `forward` of several parameters, and whole to one that has a single parameter."""
+    def predict(self, inputs: Any, in_place_of: Mapping[str, Tensor] | None = None) -> Tensor:
+        """`in_place_of` replaces some of the parameters, by name, for this call."""
+        # Several inputs go to a `forward` of several parameters, and whole to one that has a single parameter.
         first, *others = self._arguments
         whole = not others and first.kind is first.POSITIONAL_OR_KEYWORD
-        forward: Callable[..., Tensor] = self.module
+        args: tuple[Any, ...] = tuple(inputs) if isinstance(inputs, list | tuple) and not whole else (inputs,)
+        kwargs: dict[str, Any] = {}
         if isinstance(inputs, Mapping) and (not whole or first.name in inputs):
-            return forward(**inputs)
-        return forward(*inputs) if isinstance(inputs, list | tuple) and not whole else forward(inputs)
+            args, kwargs = (), dict(inputs)
+        outputs: Tensor = (
+            functional_call(self.module, dict(in_place_of), args, kwargs)
+            if in_place_of
+            else self.module(*args, **kwargs)
+        )
+        return outputs
 
     def mean_loss(self, batch: Batch) -> Tensor:
         return self.loss(self.predict(batch.inputs), batch.targets).mean()

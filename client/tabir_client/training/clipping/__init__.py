@@ -1,0 +1,103 @@
+"""The sum of per-record gradients, each scaled down to a norm of at most `clip`.
+
+Whichever way it is computed, the model is shown one record at a time and keeps nothing from it. So one record moves
+the sum by at most `clip` whatever the model does, and whatever weights the coordinator chose.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from tabir_client.training.clipping.gradients import Explicit, RecordGradients
+from tabir_client.training.clipping.tape import BatchedPass
+from tabir_core.data.records import Batch, Records
+from tabir_core.models.learner import Learner
+from tabir_core.models.manifest import widen
+from tabir_core.tensors import Tensors
+
+log = logging.getLogger(__name__)
+
+
+class Clipper:
+    def __init__(self, learner: Learner, clip: float, micro_batch: int, *, batched: bool = True) -> None:
+        self.learner = learner
+        self.clip = clip
+        # Records taken at once. It bounds memory, and changes nothing else.
+        self.micro_batch = micro_batch
+        self.batched = BatchedPass(learner) if batched else None
+        self._parameters = learner.parameters()
+        self._has_warned = False
+
+    def clipped_sum(self, records: Records, positions: Tensor) -> Tensors:
+        total = Tensors()
+        for part in positions.split(self.micro_batch) if len(positions) else ():
+            for clipped in self._clipped_parts(records, part):
+                total.update({name: total[name].add_(t) if name in total else t for name, t in clipped.items()})
+        return self.completed(total)
+
+    def completed(self, total: Mapping[str, Tensor]) -> Tensors:
+        """With zeros for the parameters that no record used."""
+        return Tensors({n: total[n] if n in total else torch.zeros_like(widen(p)) for n, p in self._parameters.items()})
+
+    def together(self, batch: Batch) -> Tensors:
+        """From one pass over the whole batch (book-keeping; Bu et al., 2023)."""
+        assert self.batched is not None
+        with forgetting(self.learner.module):
+            return self._clip(self.batched.gradients(batch))
+
+    def alone(self, record: Batch) -> Tensors:
+        """From a pass over a single record: slow, but possible for any model, and the measure of the other way."""
+        with forgetting(self.learner.module):
+            gradient = self.learner.gradient(self.learner.mean_loss(record))
+        return self._clip({name: Explicit(widen(tensor)[None]) for name, tensor in gradient.items()})
+
+    def _clipped_parts(self, records: Records, positions: Tensor) -> Iterator[Tensors]:
+        """An error that ended the round would show that a certain record was sampled, so that record adds nothing."""
+        if self.batched:
+            try:
+                yield self.together(self.learner.prepare(records.take(positions)))
+                return
+            except Exception as error:
+                self._warn("A batch is clipped one record at a time", error)
+        for position in positions.split(1):
+            try:
+                yield self.alone(self.learner.prepare(records.take(position)))
+            except Exception as error:
+                self._warn("A record is left out of a step", error)
+
+    @torch.no_grad()
+    def _clip(self, gradients: Mapping[str, RecordGradients]) -> Tensors:
+        if not gradients:
+            return Tensors()
+        squares = torch.stack([gradient.squared_norms().double() for gradient in gradients.values()]).sum(0)
+        scales = (self.clip * squares.rsqrt()).clamp(max=1).nan_to_num(0)
+        # A record whose gradient is not finite has a scale of zero, which would not yet cancel a NaN.
+        # A GPU is not asked whether there is one, since the answer would stall it.
+        if squares.is_cuda or not squares.isfinite().all():
+            gradients = {name: gradient.finite() for name, gradient in gradients.items()}
+        return Tensors({n: g.weighted_sum(scales).reshape(self._parameters[n].shape) for n, g in gradients.items()})
+
+    def _warn(self, what: str, error: Exception) -> None:
+        if not self._has_warned:
+            log.warning("%s, after %s: %s. Further cases are not logged.", what, type(error).__name__, error)
+        self._has_warned = True
+
+
+@contextmanager
+def forgetting(module: nn.Module) -> Iterator[None]:
+    """Undoes whatever a pass assigns to a layer or writes to a buffer."""
+    layers = list(module.modules())
+    tables = [(table, table.copy()) for layer in layers for table in (vars(layer), layer._buffers)]
+    buffers = [(b, b._version, b.clone()) for layer in layers for b in layer._buffers.values() if b is not None]
+    try:
+        yield
+    finally:
+        for table, before in tables:
+            table.clear()
+            table.update(before)
+        for buffer, version, values in buffers:
+            if buffer._version != version:
+                buffer.detach().copy_(values)

@@ -1,0 +1,138 @@
+"""Every record's gradient from one forward and one backward pass.
+
+The model runs under vmap, which shows it each record as a batch of one, so no code of the user's can mix them. Calls
+of the functions that have a rule are noted on a tape, and run on the whole batch at ordinary speed.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from tabir_client.training.clipping.gradients import Explicit, RecordGradients, combined
+from tabir_client.training.clipping.recurrent import UNROLLED
+from tabir_client.training.clipping.rules import RULES, Applied, Backward
+from tabir_core.data.records import Batch
+from tabir_core.models.learner import Learner
+from tabir_core.models.losses import default_loss
+from tabir_core.models.manifest import widen
+
+
+class BatchedPass:
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self._parameters = learner.parameters()
+        # The parameters that are used where no rule sees it. Each record gets a copy, whose gradient is its own.
+        self.copied: set[str] = set()
+
+    def gradients(self, batch: Batch) -> dict[str, RecordGradients]:
+        shared = {name: p for name, p in self._parameters.items() if name not in self.copied}
+        copies = {
+            n: p.detach().expand(len(batch), *p.shape).requires_grad_()
+            for n, p in self._parameters.items()
+            if n in self.copied
+        }
+        tape = _Tape({id(parameter): name for name, parameter in shared.items()})
+        loss = self._total_loss(batch, copies, tape)
+        # The rules work on stand-ins. So a gradient that reaches a parameter itself came by a way that they missed.
+        wanted: list[Any] = [*shared.values(), *copies.values(), *(entry.output for entry in tape.entries)]
+        found = iter(torch.autograd.grad(loss, wanted, allow_unused=True))
+        if missed := {name for name in shared if next(found) is not None}:
+            self.copied |= missed
+            return self.gradients(batch)
+        uses: dict[str, list[RecordGradients]] = defaultdict(list)
+        for name in copies:
+            if (gradient := next(found)) is not None:
+                uses[name].append(Explicit(widen(gradient)))
+        with torch.no_grad():
+            for entry, backprop in zip(tape.entries, found, strict=True):
+                for owner, use in (
+                    zip(entry.owners, entry.backward(widen(backprop)), strict=True) if backprop is not None else ()
+                ):
+                    if owner and use:
+                        uses[owner].append(use)
+            return {name: combined(parts) for name, parts in uses.items()}
+
+    def _total_loss(self, batch: Batch, copies: dict[str, Tensor], tape: "_Tape") -> Tensor:
+        learner, is_own_loss = self._learner, self._learner.loss is not default_loss
+
+        def one_record(inputs: Any, targets: Tensor, own: dict[str, Tensor]) -> Tensor:
+            with tape.recording(targets):
+                outputs = learner.predict(inputs, own)
+            return learner.loss(outputs, targets).mean() if is_own_loss else outputs
+
+        singles = batch[:, None]
+        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():  # fused attention has no rule for vmap
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            each: Tensor = torch.vmap(one_record, randomness="different")(singles.inputs, singles.targets, copies)
+        # The default loss is known to keep records apart, and is quicker outside.
+        return (each if is_own_loss else default_loss(each.squeeze(1), batch.targets)).sum()
+
+
+@dataclass(frozen=True)
+class _Entry:
+    output: GradientEdge
+    backward: Backward
+    # The names of the weight and the bias, where they are trainable.
+    owners: tuple[str | None, str | None]
+
+
+class _Tape(TorchFunctionMode):
+    def __init__(self, names: Mapping[int, str]) -> None:
+        super().__init__()
+        self._names = names
+        self.entries: list[_Entry] = []
+
+    def recording(self, any_batched: Tensor) -> "_Tape":
+        self._any_batched = any_batched
+        return self
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in UNROLLED:
+            with self:
+                return UNROLLED[function](*args, **kwargs)
+        if function not in RULES:
+            return function(*args, **kwargs)
+        rule, names = RULES[function]
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        parameters = {key: arguments[key] for key in ("weight", "bias") if arguments.get(key) is not None}
+        owners = self._names.get(id(parameters.get("weight"))), self._names.get(id(parameters.get("bias")))
+        if not (
+            any(owners) and "weight" in parameters and all(isinstance(p, nn.Parameter) for p in parameters.values())
+        ):
+            return function(*args, **kwargs)
+
+        def apply(stacked: Tensor) -> Tensor:
+            stand_ins = {key: parameter.detach().requires_grad_() for key, parameter in parameters.items()}
+            applied: Applied = rule(**arguments | stand_ins | {"input": stacked})
+            output, shape, backward = applied
+            if output.requires_grad:
+                self.entries.append(_Entry(get_gradient_edge(output), backward, owners))
+            return output.view(shape)
+
+        return _OnWholeBatch.apply(apply, arguments["input"], self._any_batched)  # type: ignore[no-untyped-call]
+
+
+class _OnWholeBatch(torch.autograd.Function):
+    """Steps out of vmap for one call, which gets every record's input, stacked."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> Tensor:
+        raise NotImplementedError("for use under vmap only")
+
+    @staticmethod
+    def setup_context(*arguments: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, call: Callable[[Tensor], Tensor], input: Tensor, _: Tensor) -> tuple[Tensor, int]:
+        # An input that all records share, such as positions, still has a gradient for each.
+        return call(input.expand(info.batch_size, *input.shape) if dims[1] is None else input.movedim(dims[1], 0)), 0
