@@ -147,6 +147,7 @@ def test_a_few_odd_values_are_counted_for_the_operator(tmp_path, caplog):
         (CLEAN.partition("\n")[2], "header = false"),
         (CLEAN.replace("1500.5", "1500,5"), "row 2 has 6 cells where 5 are expected"),
         (CLEAN.replace("b,,", '"b,,'), "row 3 has a quote that is not closed"),
+        (CLEAN + "Total,10750.5,,,3\n", "row 6 looks like a total"),
         (CLEAN + "e,1\n", "row 6 has 2 cells"),
         (CLEAN.splitlines()[0], "a header but no rows"),
         ("", "has no rows"),

@@ -1,5 +1,6 @@
 """What the cells of one column mean: a number, a moment or a category's position, with NaN for none."""
 
+import math
 import re
 import warnings
 from dataclasses import dataclass
@@ -91,10 +92,8 @@ def _numbers_with(mark: str, texts: list[str]) -> Floats:
     whole = rf"(\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)"
     number = re.compile(rf"[+-]?({whole}({point}\d*)?|{point}\d+)([eE][+-]?\d+)?")
     signed = (text.replace("\N{MINUS SIGN}", "-") for text in texts)
-    values: Floats = np.array(
-        [float(re.sub(group, "", t).replace(mark, ".")) if number.fullmatch(t) else np.nan for t in signed]
-    )
-    return np.nan_to_num(values, nan=np.nan, posinf=np.nan, neginf=np.nan)
+    values = [float(re.sub(group, "", t).replace(mark, ".")) if number.fullmatch(t) else math.nan for t in signed]
+    return np.array([value if math.isfinite(value) else math.nan for value in values])
 
 
 def _moments(texts: list[str], column: Column) -> list[Floats]:

@@ -20,6 +20,7 @@ from tabir_core.storage import read_file
 SEPARATORS = ",;\t|"
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 HEADER_WITHIN = 50
+TOTALS = {"total", "totals", "grand_total", "sum"}
 
 Row = Sequence[str]
 
@@ -67,6 +68,9 @@ def read_sheet(path: Path, schema: Schema) -> Sheet:
         positions = {name: position for position, name in enumerate(schema.columns)}
     if not rows:
         raise InputError(f"{path} has a header but no rows.")
+    last = [column_key(cell) for cell in rows[-1][1]]
+    if last[0] in TOTALS and all(column_key(row[0]) != last[0] for _, row in rows[:-1]):
+        raise InputError(f"{path}, row {rows[-1][0]} looks like a total, not a record. Remove it.")
     _check_widths(path, rows, max(positions.values()) + 1, len(first) if schema.header else len(positions))
     columns = {name: [row[position].strip() for _, row in rows] for name, position in positions.items()}
     return Sheet(path, pd.DataFrame(columns, index=[line for line, _ in rows], dtype=object), reading.separator == ";")
