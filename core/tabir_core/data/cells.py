@@ -102,7 +102,7 @@ def _moments(texts: list[str], column: Column) -> list[Floats]:
     def seconds(spelling: str, *, dayfirst: bool = False) -> Floats:
         with warnings.catch_warnings(action="ignore"):
             moments = pd.to_datetime(pd.Series(texts), format=spelling, dayfirst=dayfirst, errors="coerce", utc=True)
-        return (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(dtype=float)
+        return (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(dtype=float).astype(np.float64)
 
     iso = seconds("ISO8601")
     if column.format:
