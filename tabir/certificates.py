@@ -1,47 +1,178 @@
-"""Provisions a federation's identities."""
+"""Provisions a federation's identities. No key is ever replaced."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from tabir_core.errors import InputError
-from tabir_core.network.authority import DEFAULT_DAYS, Authority, alternative_names, subject
-from tabir_core.network.identity import AUTHORITY, Identity
-from tabir_core.storage import locked
+from cryptography import x509
+
+from tabir_core.errors import InputError, ProtocolError
+from tabir_core.network import pem
+from tabir_core.network.authority import DEFAULT_DAYS, SERVER_NAME, Authority, host_names, new_key, request_for, subject
+from tabir_core.network.peer import Claim, Role, hosts_of, key_of, name_of, roles_of
+from tabir_core.network.pem import AUTHORITY, CERTIFICATE, KEY, REQUEST, REVOKED
+from tabir_core.storage import locked, read_file, write_file, writing
+
+ISSUED = "issued.pem"
+
+
+def request(folder: Path, hosts: Sequence[str], site: str | None) -> x509.CertificateSigningRequest:
+    """On the machine where the key will stay."""
+    role, name = _one_party(hosts, site)
+    with locked(folder, mode=0o700):
+        if not (folder / KEY).exists():
+            pem.save_key(folder / KEY, new_key())
+        made = request_for(pem.load_key(folder / KEY), role, name, hosts)
+        write_file(folder / REQUEST, made.public_bytes(pem.PEM))
+    return made
 
 
 def issue(folder: Path, hosts: Sequence[str], sites: Sequence[str], days: int = DEFAULT_DAYS) -> list[Path]:
-    """Makes the identities that `folder` lacks, and returns their folders. No key is ever replaced."""
+    """Makes the identities that `folder` lacks, keys included, and returns their folders."""
     if not hosts and not sites:
         raise InputError("Name what to issue: --host for the coordinator's address, and --site for each site.")
     if len({site.casefold() for site in sites}) < len(sites):
         raise InputError("Two sites have the same name, or names that differ only in letter case. Give each its own.")
     for site in sites:
         subject(site)
-    names = alternative_names(hosts)
-    with locked(folder):
-        authority, written = _authority(folder), []
-        server = folder / "server"
-        if hosts and not (server / AUTHORITY).exists():
-            authority.server(hosts, days).save(server)
-            written.append(server)
-        elif hosts:
-            old = Identity.load(server, "server")
-            if names not in [extension.value for extension in old.chain[0].extensions]:
-                renewed = authority.sign(old.key.public_key(), "server", old.name, hosts, days)
-                Identity(old.key, (renewed,), old.authority).save(server)
-                written.append(server)
-        for site in sites:
-            if not (folder / "sites" / site / AUTHORITY).exists():
-                authority.site(site, days).save(folder / "sites" / site)
-                written.append(folder / "sites" / site)
-    return written
+    hosts = host_names(hosts)
+    with _Registry.open(folder, create=True) as registry:
+        written = []
+        if hosts and (old := registry.newest("server", SERVER_NAME)) is None:
+            written.append(registry.with_new_key("server", SERVER_NAME, hosts, days))
+        elif hosts and old and hosts_of(old) != hosts:
+            written.append(registry.certify(old, "server", SERVER_NAME, hosts, days))
+        lacking = [site for site in sites if registry.newest("site", site) is None]
+        return written + [registry.with_new_key("site", site, (), days) for site in lacking]
 
 
-def _authority(folder: Path) -> Authority:
-    if (folder / "authority" / AUTHORITY).exists():
-        return Authority.load(folder / "authority")
-    if (folder / "server").exists() or (folder / "sites").exists():
-        raise InputError(f"{folder} holds identities but not their authority. Put {folder / 'authority'} back first.")
-    authority = Authority.create()
-    authority.save(folder / "authority")
-    return authority
+def sign(folder: Path, path: Path, hosts: Sequence[str], site: str | None, days: int = DEFAULT_DAYS) -> Path:
+    """The signer says whom the request is from, so that no party can ask for another's name or role."""
+    role, name = _one_party(hosts, site)
+    path = path / REQUEST if path.is_dir() else path
+    try:
+        asked = x509.load_pem_x509_csr(read_file(path))
+        key_of(asked)
+    except ValueError:
+        raise InputError(f"{path} is not a request in PEM form. Make one with `tabir certs request`.") from None
+    except ProtocolError as error:
+        raise InputError(f"{path}: {error}.") from None
+    if not asked.is_signature_valid:
+        raise InputError(f"{path} was altered after it was made. Ask for it again.")
+    if (set(hosts_of(asked)) != set(host_names(hosts))) or (site and name_of(asked) != site):
+        wanted = f"--host {' --host '.join(hosts_of(asked))}" if hosts_of(asked) else f"--site {name_of(asked)}"
+        raise InputError(f"{path} asks for {wanted!r}. Sign it as that, if that is who sent it.")
+    with _Registry.open(folder, create=True) as registry:
+        old = registry.newest(role, name)
+        if old and old.public_key() != asked.public_key():
+            if site:
+                raise InputError(f"{site} already has another key. Withdraw that first, with `tabir certs revoke`.")
+            registry.set_aside(old)
+        return registry.certify(asked, role, name, hosts, days)
+
+
+def renew(folder: Path, sites: Sequence[str], server: bool, days: int = DEFAULT_DAYS) -> list[Path]:
+    """New certificates for the same keys, so pins stay valid. With no party named, for all."""
+    with _Registry.open(folder) as registry:
+        named = [registry.require("server", SERVER_NAME)] if server else []
+        named += [registry.require("site", site) for site in sites]
+        return [registry.certify(old, *_party(old), hosts_of(old), days) for old in named or registry.current()]
+
+
+def revoke(folder: Path, sites: Sequence[str]) -> Path:
+    """Every certificate that these sites were ever given. Returns the list, which every party should get."""
+    with _Registry.open(folder) as registry:
+        leaving = [registry.require("site", site) for site in dict.fromkeys(sites)]
+        registry.revoke([old for old in registry.issued if _party(old) in map(_party, leaving)])
+        for old in leaving:
+            registry.set_aside(old)
+    return folder / "authority" / REVOKED
+
+
+class _Registry:
+    """An authority in DIR/authority, with its record of what it signed, and a folder beside it for each party."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._home = folder, folder / "authority"
+        self._authority = Authority.load(self._home)
+        self.issued = list(pem.load_certificates(self._home / ISSUED)) if (self._home / ISSUED).exists() else []
+        path, own = self._home / REVOKED, [self._authority.certificate]
+        self._revoked = list(pem.load_revocations(path, own)) if path.exists() else []
+
+    @classmethod
+    @contextmanager
+    def open(cls, folder: Path, *, create: bool = False) -> Iterator["_Registry"]:
+        home = folder / "authority"
+        is_used = (folder / "server").exists() or (folder / "sites").exists()
+        if not (home / AUTHORITY).exists() and is_used:
+            raise InputError(f"{folder} holds identities but not their authority. Put {home} back first.")
+        if not (home / AUTHORITY).exists() and not create:
+            raise InputError(f"{folder} holds no authority. Give the folder that `tabir certs issue` or `sign` wrote.")
+        with locked(folder):
+            if not (home / AUTHORITY).exists():
+                Authority.create().save(home)
+            yield cls(folder)
+
+    def current(self) -> list[x509.Certificate]:
+        """Each party's newest certificate, unless it is revoked."""
+        revoked = {entry.serial_number for entry in self._revoked}
+        return [c for c in {_party(c): c for c in self.issued}.values() if c.serial_number not in revoked]
+
+    def newest(self, role: Role, name: str) -> x509.Certificate | None:
+        alike = [c for c in self.current() if _party(c)[0] == role and name_of(c).casefold() == name.casefold()]
+        if alike and name_of(alike[0]) != name:
+            raise InputError(f"{name} differs from the site {name_of(alike[0])} only in letter case. Use that name.")
+        return alike[0] if alike else None
+
+    def require(self, role: Role, name: str) -> x509.Certificate:
+        if (certificate := self.newest(role, name)) is None:
+            known = ", ".join(name_of(other) for other in self.current()) or "none"
+            raise InputError(f"{self._folder} has no valid certificate for {name}. It has: {known}.")
+        return certificate
+
+    def with_new_key(self, role: Role, name: str, hosts: Sequence[str], days: int) -> Path:
+        place = self._place(role, name)
+        return self.certify(request(place, hosts, name if role == "site" else None), role, name, hosts, days)
+
+    def certify(self, claim: Claim, role: Role, name: str, hosts: Sequence[str], days: int) -> Path:
+        certificate, place = self._authority.sign(key_of(claim), role, name, hosts, days), self._place(role, name)
+        # On record first: a certificate that is not could never be revoked.
+        self.issued.append(certificate)
+        write_file(self._home / ISSUED, pem.certificates_pem(self.issued))
+        write_file(place / CERTIFICATE, pem.certificates_pem([certificate]))
+        write_file(place / AUTHORITY, pem.certificates_pem([self._authority.certificate]))
+        (place / REQUEST).unlink(missing_ok=True)
+        if self._revoked:
+            write_file(place / REVOKED, read_file(self._home / REVOKED))
+        return place
+
+    def revoke(self, certificates: Sequence[x509.Certificate]) -> None:
+        listed = self._authority.revoke(certificates, self._revoked)
+        self._revoked = list(listed)
+        places = [self._place(*_party(certificate)) for certificate in self.current()]
+        for place in [self._home, *filter(Path.exists, places)]:
+            write_file(place / REVOKED, listed.public_bytes(pem.PEM))
+
+    def set_aside(self, certificate: x509.Certificate) -> None:
+        """Frees the party's folder for a new key."""
+        place = self._place(*_party(certificate))
+        aside = self._folder / "former" / f"{place.name}-{certificate.serial_number:x}"
+        if place.exists():
+            with writing(aside):
+                aside.parent.mkdir(exist_ok=True)
+                place.rename(aside)
+
+    def _place(self, role: Role, name: str) -> Path:
+        return self._folder / "server" if role == "server" else self._folder / "sites" / name
+
+
+def _party(certificate: x509.Certificate) -> tuple[Role, str]:
+    return "server" if "server" in roles_of(certificate) else "site", name_of(certificate)
+
+
+def _one_party(hosts: Sequence[str], site: str | None) -> tuple[Role, str]:
+    if bool(hosts) == (site is not None):
+        raise InputError("Give --site NAME for a site, or --host NAME for the coordinator; one or the other.")
+    host_names(hosts)
+    subject(SERVER_NAME if site is None else site)
+    return ("server", SERVER_NAME) if site is None else ("site", site)

@@ -1,10 +1,13 @@
 """Runs a coordinator in its folder: the part that `tabir server` and `tabir simulate` have in common."""
 
 import logging
+import statistics
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tabir.monitoring.status import CoordinatorStatus, publishing
 from tabir.report import write_report
 from tabir.training import Training
 from tabir_core.data.records import Records
@@ -12,14 +15,21 @@ from tabir_core.errors import InputError
 from tabir_core.job.settings import Settings
 from tabir_core.network.identity import Identity
 from tabir_core.storage import locked, write_file
+from tabir_core.summary import Summary
+from tabir_server.checkpoints import RoundRecord
 from tabir_server.coordinator import Coordinator
-from tabir_server.run_folder import RoundRecord, RunFolder
-from tabir_server.service import Service, serving
+from tabir_server.doorkeeper import Doorkeeper
+from tabir_server.listener import serving
+from tabir_server.run_folder import RunFolder
+from tabir_server.service import Service
 from tabir_server.switchboard import Switchboard
+from tabir_server.transport import Transport
 
 log = logging.getLogger(__name__)
 
 OnRound = Callable[[RoundRecord], None]
+
+PACE_ROUNDS = 20
 
 
 @contextmanager
@@ -46,12 +56,55 @@ def coordinating(training: Training, identity: Identity, test: Records | None, o
 
 @contextmanager
 def listening(
-    coordinator: Coordinator, listen: str, identity: Identity, out: Path
+    coordinator: Coordinator, listen: str, identity: Identity, revocations: Path | None = None
 ) -> Iterator[tuple[Switchboard, int]]:
     """The gRPC transport and its port."""
     switchboard = Switchboard(coordinator.roster)
-    with serving(Service(switchboard, out), listen, identity) as port:
+    service = Service(switchboard, Doorkeeper(identity, revocations), coordinator.folder.path)
+    with serving(service, listen, identity) as port:
         yield switchboard, port
+
+
+class WatchedRun:
+    """A coordinator on a transport, with its status on show."""
+
+    def __init__(self, coordinator: Coordinator, transport: Transport) -> None:
+        self._coordinator, self._transport = coordinator, transport
+        self._seconds = deque[float](maxlen=PACE_ROUNDS)
+        self._pace: float | None = None
+        self._metrics: dict[str, float] = {}
+
+    def run(self, on_round: OnRound) -> Summary:
+        def note(record: RoundRecord) -> None:
+            self._seconds.append(record.seconds)
+            self._pace, self._metrics = statistics.median(self._seconds), record.metrics or self._metrics
+            on_round(record)
+
+        with publishing(self._coordinator.folder.path, self.status):
+            return self._coordinator.run(self._transport, note)
+
+    def status(self) -> CoordinatorStatus:
+        coordinator, board = self._coordinator, self._transport
+        settings, progress = coordinator.settings, coordinator.progress
+        status = CoordinatorStatus(
+            rounds=settings.training.rounds,
+            rounds_completed=progress.round,
+            epsilon=coordinator.roster.largest_epsilon if settings.private else None,
+            metrics=self._metrics,
+            last_round_seconds=progress.last.seconds if progress.last else None,
+            remaining_seconds=self._pace and self._pace * (settings.training.rounds - progress.round),
+            failed_attempts=coordinator.failed_attempts,
+            sites=settings.federation.sites,
+            quorum=settings.quorum,
+        )
+        if isinstance(board, Switchboard):
+            exchange = board.exchange
+            deadline = board.deadline if exchange else coordinator.waiting_until
+            status.connected, status.absent = board.connected(), coordinator.absent(board)
+            status.awaited = sorted(exchange.awaited.copy()) if exchange else []
+            status.deadline_seconds = deadline and deadline - board.now()
+            status.traffic = dict(board.traffic)
+        return status
 
 
 def describe(settings: Settings) -> str:

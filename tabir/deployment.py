@@ -1,11 +1,14 @@
 """A coordinator or a site as a process of its own."""
 
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from tabir.coordinating import OnRound, coordinating, listening
+from tabir.coordinating import OnRound, WatchedRun, coordinating, listening
+from tabir.monitoring.metrics import exporting
+from tabir.monitoring.status import SiteStatus, publishing
 from tabir.training import Training
 from tabir_client.connection import Connection, UnreachableError
 from tabir_client.site import Site
@@ -14,6 +17,7 @@ from tabir_core.data.records import Records
 from tabir_core.job.job import Job
 from tabir_core.network.channel import split_address
 from tabir_core.network.identity import Identity
+from tabir_core.network.pem import REVOKED
 from tabir_core.storage import locked
 from tabir_core.summary import Summary
 
@@ -24,37 +28,52 @@ AFTERWARDS_SECONDS = 30.0
 
 
 def run_server(
-    job: Job, listen: str, identity_folder: Path, test: Path | None, out: Path, on_round: OnRound
+    job: Job, listen: str, identity_folder: Path, test: Path | None, out: Path, metrics: str | None, on_round: OnRound
 ) -> Summary:
-    split_address(listen, "--listen")
-    identity = Identity.load(identity_folder, "server")
+    host, _ = split_address(listen, "--listen")
+    identity = Identity.load(identity_folder, "server", job.settings.federation.pins)
     records = load_records(job, test, for_training=False) if test else None
     with (
         coordinating(Training(job), identity, records, out) as coordinator,
-        listening(coordinator, listen, identity, out) as (transport, port),
+        listening(coordinator, listen, identity, identity_folder / REVOKED) as (switchboard, port),
+        exporting(metrics, (watched := WatchedRun(coordinator, switchboard)).status),
     ):
-        log.info("Listening on %s:%d.", split_address(listen, "--listen")[0], port)
-        return coordinator.run(transport, on_round)
+        log.info("Listening on %s:%d.", host, port)
+        return watched.run(on_round)
 
 
-def run_site(
-    job: Job,
-    server: str,
-    identity: Identity,
-    records: Records,
-    state: Path,
-    device: str = "auto",
-    max_epsilon: float | None = None,
-    public_rows: int | None = None,
-) -> Summary:
+@dataclass(frozen=True)
+class SiteOptions:
+    """What a site's operator decides, whatever the job says."""
+
+    device: str = "auto"
+    max_epsilon: float | None = None
+    public_rows: int | None = None
+    metrics: str | None = None
+
+
+def run_site(job: Job, server: str, identity: Identity, records: Records, state: Path, options: SiteOptions) -> Summary:
     split_address(server, "--server")
-    training = Training(job, device)
+    training, settings = Training(job, options.device), job.settings
+
+    def status() -> SiteStatus:
+        return SiteStatus(
+            name=identity.name,
+            server=server,
+            connected=connection.is_admitted,
+            round=site.round,
+            rounds=settings.training.rounds,
+            epsilon=site.spent if settings.private else None,
+        )
+
     with locked(state, mode=0o700):
         task = training.site_half(identity.name, records)
-        site = Site(training.agreement, task, identity, state, max_epsilon, public_rows)
-        earlier, patience = _completed_run(site), job.settings.federation.patience
+        site = Site(training.agreement, task, identity, state, options.max_epsilon, options.public_rows)
+        earlier, patience = _completed_run(site), settings.federation.patience
+        connection = Connection(site, server, patience, min(patience, AFTERWARDS_SECONDS) if earlier else patience)
         try:
-            return Connection(site, server, patience, min(patience, AFTERWARDS_SECONDS) if earlier else patience).work()
+            with publishing(state, status), exporting(options.metrics, status):
+                return connection.work()
         except UnreachableError as error:
             if earlier is None or error.was_admitted:
                 raise
@@ -67,4 +86,4 @@ def _completed_run(site: Site) -> Summary | None:
         summary = Summary.model_validate_json((site.folder / "summary.json").read_bytes())
     except (OSError, ValidationError):
         return None
-    return summary if (summary.job_digest, summary.stop_reason) == (site.agreement.digest, "completed") else None
+    return summary if summary.job_digest == site.agreement.digest and summary.is_final else None

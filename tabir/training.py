@@ -44,7 +44,18 @@ class Training:
     def coordinator_half(self, test: Records | None) -> GlobalTraining:
         if test is not None:
             _try_on(self._learner, islice(in_order(test, 2), 1), "--test")
-        return GlobalTraining(self._learner, self._strategy, test, Facts.of(self.job).target_unit)
+        task = GlobalTraining(self._learner, self._strategy, test, Facts.of(self.job).target_unit)
+        training = self.job.settings.training
+        if training.early_stopping and test is None:
+            raise InputError("training.early_stopping goes by the coordinator's test set. Give one with --test.")
+        if training.early_stopping and training.early_stopping_metric not in (
+            known := task.evaluate(task.initial_state())
+        ):
+            raise InputError(
+                f"training.early_stopping_metric is {training.early_stopping_metric}, but this model is scored by "
+                f"{', '.join(known) or 'nothing finite'}."
+            )
+        return task
 
     def site_half(self, site: str, records: Records) -> LocalTraining:
         settings, learner = self.job.settings, self._learner

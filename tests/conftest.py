@@ -8,10 +8,11 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def logs_reach_caplog():
+def logs_reach_caplog(monkeypatch):
     """Undoes the logging set-up of any command that a test ran in this process."""
-    from tabir.cli.terminal import PACKAGES
+    from tabir.cli.logs import PACKAGES
 
+    monkeypatch.setenv("TABIR_LOG_FORMAT", "text")
     for package in PACKAGES:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [], True

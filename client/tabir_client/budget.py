@@ -57,16 +57,14 @@ class Budget:
         """This job's epsilon so far; zero with DP off, where there is none to report."""
         return accounting.spent_so_far(self._account.plan, self._steps, self._account.delta) if self._private else 0.0
 
-    def gate(self) -> Gate | None:
-        """For one round's releases; None with DP off."""
-        if not self._private:
-            return None
+    def gate(self) -> Gate:
+        """For one round's releases."""
         self._require(self._steps_a_round)
         return Gate(replace(self._account.plan, steps=self._steps_a_round), self.weight)
 
     def charge(self, release: str, steps: int) -> None:
         """Call before anything that came of these steps leaves the site. Charging a release again costs nothing."""
-        if steps and not self._ledger.has(release):
+        if not self._ledger.has(release):
             self._require(steps)
             self._ledger.charge(self._account.digest, release, steps)
             self._steps += steps

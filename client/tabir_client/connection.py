@@ -9,11 +9,11 @@ from typing import Any
 
 import grpc
 
+from tabir_client.dialling import Diagnosis, open_channel
 from tabir_client.site import Site
-from tabir_core.errors import InputError, ProtocolError, RunError, TabirError
+from tabir_core.errors import ProtocolError, RunError
 from tabir_core.network import channel
 from tabir_core.network.frames import Assembler, MemorySink, to_frames
-from tabir_core.network.identity import certificates_pem, key_pem
 from tabir_core.network.message import Message, parse
 from tabir_core.summary import Summary
 from tabir_core.tensors import Layout
@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 
 Code = grpc.StatusCode
 
-REFUSALS = (Code.FAILED_PRECONDITION, Code.PERMISSION_DENIED, Code.ALREADY_EXISTS, Code.ABORTED)
 # For a last word, which the coordinator may no longer be there to hear.
 PARTING_SECONDS = 5.0
 
@@ -31,10 +30,10 @@ PARTING_SECONDS = 5.0
 class UnreachableError(RunError):
     """The coordinator stayed out of reach for longer than the site's patience."""
 
-    def __init__(self, address: str, seconds: float, was_admitted: bool) -> None:
+    def __init__(self, address: str, seconds: float, obstacle: str, was_admitted: bool) -> None:
         super().__init__(
-            f"No coordinator at {address} for {seconds:g} s. Check the address and that `tabir server` is running, "
-            "then start this site again."
+            f"No coordinator at {address} for {seconds:g} s ({obstacle}). Check the address and that `tabir server` "
+            "is running, then start this site again."
         )
         self.was_admitted = was_admitted
 
@@ -44,25 +43,15 @@ class Connection:
         """Gives up after `first_patience` seconds without ever being admitted, or `patience` since it last was."""
         self._site, self._address = site, address
         self._patience, self._first_patience = patience, first_patience
-        identity = site.identity
-        credentials = grpc.ssl_channel_credentials(
-            certificates_pem(identity.authority), key_pem(identity.key), certificates_pem(identity.chain)
-        )
-        options = [
-            *channel.OPTIONS,
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", int(channel.LONGEST_BACKOFF_SECONDS * 500)),
-            ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.enable_retries", 0),  # or gRPC would keep a copy of each upload
-        ]
-        self._channel = grpc.secure_channel(address, credentials, options)
+        self._hello = site.hello()
+        self._channel, self._route = open_channel(address, site.identity)
         self._attend: Any = self._channel.unary_stream(f"/{channel.SERVICE}/Attend")
         self._answer: Any = self._channel.stream_unary(f"/{channel.SERVICE}/Answer")
         self._news = threading.Condition()
         self._closed = threading.Event()
         # Only the newest request matters: the coordinator no longer waits for any before it.
         self._newest: Message | BaseException | None = None
-        self._holding = ""
+        self.is_admitted = False
 
     def work(self) -> Summary:
         """Answers requests until the run ends."""
@@ -110,7 +99,7 @@ class Connection:
                 self._news.wait_for(lambda: self._newest is not None, backoff.next())
 
     def _upload(self, answer: Message, timeout: float | None) -> None:
-        ack = self._answer((frame.SerializeToString() for frame in to_frames(answer)), timeout=timeout)
+        ack = self._answer(to_frames(answer), timeout=timeout)
         if parse(wire.Ack, ack).outcome != wire.OUTCOME_ACCEPTED:
             log.info("The coordinator no longer needed this answer.")
 
@@ -127,32 +116,28 @@ class Connection:
 
     def _redial(self) -> None:
         backoff, reached_at, ever_admitted, told = _Backoff(), time.monotonic(), False, False
+        diagnosis = Diagnosis(self._address)
         while not self._closed.is_set():
-            hello, admitted = self._site.hello(), False
-            hello.holding = self._holding
-            call = self._attend(hello.SerializeToString())
+            call, obstacle = self._attend(self._hello.SerializeToString()), ""
             try:
-                if admitted := channel.ADMITTED in dict(call.initial_metadata() or ()):
-                    log.log(
-                        logging.DEBUG if ever_admitted and not told else logging.INFO, "Connected to %s.", self._address
-                    )
-                    backoff, ever_admitted, told = _Backoff(), True, False
+                if channel.ADMITTED in dict(call.initial_metadata() or ()):
+                    level = logging.DEBUG if ever_admitted and not told else logging.INFO
+                    log.log(level, "Connected to %s.", self._route)
+                    backoff, self.is_admitted, ever_admitted, told = _Backoff(), True, True, False
                 self._receive(call)
             except grpc.RpcError as error:
-                if fatal := self._fatal(error, ever_admitted):
-                    raise fatal from error
+                obstacle = diagnosis.obstacle(error, ever_admitted)
             except ProtocolError as error:
                 raise RunError(f"The coordinator at {self._address} broke the protocol: {error}.") from error
             finally:
                 call.cancel()
-            if admitted:
-                reached_at = time.monotonic()
-            elif time.monotonic() - reached_at > (
-                patience := self._patience if ever_admitted else self._first_patience
-            ):
-                raise UnreachableError(self._address, patience, ever_admitted)
+            patience = self._patience if ever_admitted else self._first_patience
+            if self.is_admitted:
+                reached_at, self.is_admitted = time.monotonic(), False
+            elif time.monotonic() - reached_at > patience:
+                raise UnreachableError(self._route, patience, obstacle, ever_admitted)
             elif not told and not self._closed.is_set() and not self._site.summary:
-                log.info("Waiting for the coordinator at %s.", self._address)
+                log.info("Waiting for the coordinator at %s (%s).", self._route, obstacle)
                 told = True
             self._closed.wait(backoff.next())
 
@@ -163,29 +148,10 @@ class Connection:
 
         assembler = Assembler(admit)
         for data in call:
-            if request := assembler.feed(parse(wire.Frame, data)):
-                self._holding, assembler = request.envelope.id, Assembler(admit)
+            if request := assembler.feed(data):
+                self._hello.holding, assembler = request.envelope.id, Assembler(admit)
                 self._post(request)
                 del request
-
-    def _fatal(self, error: grpc.RpcError, ever_admitted: bool) -> TabirError | None:
-        """The error to end with, unless redialling may help."""
-        details = "".join(c if c.isprintable() else "?" for c in error.details() or "")
-        if error.code() in REFUSALS:
-            return (RunError if ever_admitted else InputError)(f"The coordinator refused this site: {details}.")
-        if ever_admitted:
-            return None
-        host, _ = channel.split_address(self._address, "--server")
-        causes = {
-            "Hostname Verification Check failed": f"its certificate was not issued for {host!r}. Dial a name that was "
-            "given to `tabir certs issue --host`, or issue it again with this one",
-            "certificate has expired": "its certificate has expired. Its operator must renew it",
-            "CERTIFICATE_VERIFY_FAILED": "its certificate is not from this site's authority. Use identities from "
-            "one and the same authority",
-            "WRONG_VERSION_NUMBER": "it does not speak TLS, so it is not a Tabir coordinator. Check the port",
-        }
-        cause = next((cause for sign, cause in causes.items() if sign in details), None)
-        return InputError(f"Cannot trust the server at {self._address}: {cause}.") if cause else None
 
 
 class _Backoff:

@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -48,21 +49,34 @@ class Site:
     ) -> None:
         self.agreement, self.identity, self.folder = agreement, identity, folder
         self._task = task
-        self._ledger = Ledger(folder)
-        if max_epsilon is not None:
-            self._ledger.set_max_epsilon(max_epsilon)
-        self._budget = Budget(self._ledger, agreement.digest, agreement.settings, task, public_rows)
+        self._max_epsilon, self._public_rows = max_epsilon, public_rows
+        self._private = agreement.settings.private
         self._attempt: _OpenAttempt | None = None
+        # The latest round that the site was asked to take part in, and the epsilon that it last reported.
+        self.round, self.spent = 0, 0.0
         # Set when the run ends.
         self.summary: Summary | None = None
 
+    # Opened on first use. A large simulation without DP sends no hello, and so keeps nothing on disk for most sites.
+    @cached_property
+    def _ledger(self) -> Ledger:
+        ledger = Ledger(self.folder)
+        if self._max_epsilon is not None:
+            ledger.set_max_epsilon(self._max_epsilon)
+        return ledger
+
+    @cached_property
+    def _budget(self) -> Budget:
+        return Budget(self._ledger, self.agreement.digest, self.agreement.settings, self._task, self._public_rows)
+
+    @property
+    def _weight(self) -> int:
+        return self._budget.weight if self._private else self._task.rows
+
     def hello(self) -> wire.Hello:
-        return wire.Hello(
-            protocol=wire.PROTOCOL_VERSION,
-            terms=self.agreement.terms,
-            rows=self._budget.weight,
-            state_id=self._ledger.id,
-        )
+        self.spent = self._budget.spent
+        terms, state_id = self.agreement.terms, self._ledger.id
+        return wire.Hello(protocol=wire.PROTOCOL_VERSION, terms=terms, rows=self._weight, state_id=state_id)
 
     def check(self, envelope: wire.Envelope, layout: Layout) -> None:
         """What can be refused from the envelope alone, before any tensor is received."""
@@ -108,27 +122,28 @@ class Site:
             or not settings.quorum <= len(cohort) == len(opening.cohort) <= settings.cohort
         ):
             raise ProtocolError("the cohort lacks this site, repeats a name, or is not of the size that the job allows")
-        if not 1 <= opening.round <= settings.training.rounds or opening.cohort_weight < self._budget.weight:
+        if not 1 <= opening.round <= settings.training.rounds or opening.cohort_weight < self._weight:
             raise ProtocolError("the round's number or the cohort's weight is impossible")
+        self.round = opening.round
         receipt, contribution = self._contribution(opening, broadcast)
         if name := first_non_finite(contribution):
             raise UnfitError(
                 f"{name} is not finite in round {opening.round}. Lower the learning rate, or scale the data."
             )
         attempt = self.agreement.attempt(opening, broadcast, self.identity)
-        protocol = self.agreement.aggregation.protect(attempt, contribution, self._budget.weight)
+        protocol = self.agreement.aggregation.protect(attempt, contribution, self._weight)
         return _OpenAttempt(opening.attempt, receipt, protocol)
 
     def _contribution(self, opening: wire.Open, broadcast: Broadcast) -> tuple[str, Tensors]:
         """A receipt and what it stands for, already charged. A retry gets the stored update, and costs nothing."""
-        if not (self.agreement.settings.private or self._task.keeps_state):
+        if not (self._private or self._task.keeps_state):
             receipt, update = "", self._compute(opening, broadcast, None)
         else:
             updates = Updates(self.folder, self._ledger.id, self.agreement.digest, opening.run)
             counted = updates.counted(opening.last_counted)
             if counted:
                 # A coordinator that lies may name an update that was never sent, to learn of its state for nothing.
-                self._budget.charge(counted.release, counted.steps)
+                self._charge(counted.release, counted.steps)
             receipt = receipt_for(opening.round, broadcast.fingerprint, opening.last_counted)
             # The parent is for a coordinator that must fall back one checkpoint.
             updates.keep_only(receipt, opening.last_counted, counted.parent if counted else "")
@@ -137,19 +152,23 @@ class Site:
                 updates.save(receipt, stored)
             update = stored
         # Stored first and charged second, so that a crash in between wastes no budget.
-        self._budget.charge(update.release, update.steps)
+        self._charge(update.release, update.steps)
         return receipt, update.contribution
 
     def _compute(self, opening: wire.Open, broadcast: Broadcast, state: Tensors | None) -> Update:
-        gate, release = self._budget.gate(), secrets.token_hex(16)
+        gate, release = self._budget.gate() if self._private else None, secrets.token_hex(16)
         try:
             contribution, state = self._task.contribute(broadcast.tensors, state, opening.round, gate)
             if layout_of(contribution) != self.agreement.shapes.contribution:
                 raise RunError("The strategy's contribution must have the same names, shapes and types every round.")
         except Exception:
-            self._budget.charge(release, gate.used.steps if gate else 0)  # that it failed is news of the noised steps
+            self._charge(release, gate.used.steps if gate else 0)  # that it failed is news of the noised steps
             raise
         return Update(contribution, state, release, gate.used.steps if gate else 0, opening.last_counted)
+
+    def _charge(self, release: str, steps: int) -> None:
+        if steps:
+            self._budget.charge(release, steps)
 
     def _step(self, request: Message) -> Message:
         step, attempt = request.envelope.step, self._attempt
@@ -179,5 +198,6 @@ class Site:
         declined: wire.Decline = wire.DECLINE_NONE,
     ) -> Message:
         payload = payload or Payload()
-        reply = wire.Reply(declined=declined, receipt=receipt, epsilon=self._budget.spent)
+        self.spent = self._budget.spent if self._private else 0.0
+        reply = wire.Reply(declined=declined, receipt=receipt, epsilon=self.spent)
         return Message(wire.Envelope(id=request.envelope.id, reply=reply, body=payload.body), payload.tensors)

@@ -1,5 +1,6 @@
 """Files that survive a crash: each is whole, or as it was before."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import filelock
 
 from tabir_core.errors import InputError, RunError
 
-SCRATCH = ".partial"
+SCRATCH, LOCK = ".partial", ".lock"
 
 
 @contextmanager
@@ -49,6 +50,14 @@ def write_file(path: Path, content: str | bytes, mode: int = 0o644) -> None:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def append_file(path: Path, text: str) -> None:
+    """A crash may leave part of the text, so the reader must be able to tell."""
+    with writing(path):
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text)
+        sync(path)
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -67,7 +76,7 @@ def read_file(path: Path) -> bytes:
 @contextmanager
 def locked(folder: Path, mode: int = 0o777) -> Iterator[None]:
     """Creates the folder and keeps other processes out of it. The system frees the lock if this one dies."""
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    lock = filelock.FileLock(folder / LOCK, timeout=0.3)  # `is_locked` holds it for an instant
     try:
         folder.mkdir(mode=mode, parents=True, exist_ok=True)
         lock.acquire()
@@ -79,3 +88,13 @@ def locked(folder: Path, mode: int = 0o777) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(folder: Path) -> bool:
+    """Needs no right to write there."""
+    try:
+        with (folder / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

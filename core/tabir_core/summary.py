@@ -4,10 +4,11 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-StopReason = Literal["completed", "budget", "quorum", "diverged", "interrupted"]
+StopReason = Literal["completed", "early_stopping", "budget", "quorum", "diverged", "interrupted"]
 
 MEANINGS: dict[StopReason, str] = {
     "completed": "All rounds were completed.",
+    "early_stopping": "The score on the test set stopped improving.",
     "budget": "Too few sites had privacy budget left for another round.",
     "quorum": "Too few sites took part for another round.",
     "diverged": "Training diverged: updates were not finite, or too large to sum.",
@@ -28,6 +29,8 @@ class Summary(BaseModel):
     run: str
     job_digest: str
     rounds_completed: int
+    # The round whose model is kept: the last, or with early stopping the best.
+    model_round: int
     stop_reason: StopReason
     metrics: dict[str, float]
     metric_sources: dict[str, str]
@@ -35,6 +38,11 @@ class Summary(BaseModel):
     aggregation: str
     # Each site's weight: its public row count under DP, its exact one otherwise.
     sites: dict[str, int]
+
+    @property
+    def is_final(self) -> bool:
+        """Whether resuming would add nothing."""
+        return self.stop_reason in ("completed", "early_stopping")
 
     @property
     def failed(self) -> bool:

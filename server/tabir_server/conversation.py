@@ -11,7 +11,8 @@ from tabir_core.job.settings import Settings
 from tabir_core.network.message import Message
 from tabir_core.tensors import Layout
 from tabir_protos import federation_pb2 as wire
-from tabir_server.transport import Exchange, Transport
+from tabir_server.roster import Roster
+from tabir_server.transport import Exchange, Transport, some_of
 
 log = logging.getLogger(__name__)
 
@@ -31,29 +32,27 @@ class CohortConversation:
         self,
         transport: Transport,
         settings: Settings,
+        roster: Roster,
         opening: wire.Open,
         broadcast: Broadcast,
-        weights: Mapping[str, int],
-        last_counted: Mapping[str, str],
         keep_singles: bool,
     ) -> None:
         self._transport = transport
         self._settings = settings
+        self._roster = roster
         self._opening = opening
         self._broadcast = broadcast
-        self._last_counted = last_counted
         self._phase = 0
-        self.weights = weights
+        self.weights = {site: roster[site].weight for site in opening.cohort}
         self.keep_singles = keep_singles
         self.receipts: dict[str, str] = {}
-        self.epsilons: dict[str, float] = {}
-        self.declined: dict[str, int] = {}
+        self.unfit: set[str] = set()
 
     def open(self, receive: Receiver, expect: Layout | None = None) -> list[str]:
         requests = {}
         for site in self._opening.cohort:
             envelope = wire.Envelope(open=self._opening)
-            envelope.open.last_counted = self._last_counted.get(site, "")
+            envelope.open.last_counted = self._roster[site].receipt
             requests[site] = Message(envelope, self._broadcast.tensors)
         return self._carry(requests, receive, expect)
 
@@ -70,9 +69,12 @@ class CohortConversation:
             reply = answer.envelope.reply
             if not 0 <= reply.epsilon < math.inf or len(reply.receipt) > MAX_RECEIPT:
                 raise ProtocolError("the reply's epsilon or receipt is impossible")
-            self.epsilons[site] = reply.epsilon
+            self._roster.note_spent(site, reply.epsilon)
+            if reply.declined == wire.DECLINE_BUDGET:
+                self._roster.withdrawn.add(site)
+            if reply.declined == wire.DECLINE_UNFIT:
+                self.unfit.add(site)
             if reply.declined:
-                self.declined[site] = reply.declined
                 log.warning("Round %d: %s %s.", self._opening.round, site, REASONS.get(reply.declined, "declined"))
                 return
             receive(site, Payload(answer.envelope.body, answer.tensors))
@@ -82,7 +84,7 @@ class CohortConversation:
         exchange = Exchange(requests, take, expect or {})
         self._transport.carry(exchange, self._settings.federation.round_timeout)
         if exchange.awaited:
-            log.warning("Round %d: no answer from %s.", self._opening.round, ", ".join(sorted(exchange.awaited)))
+            log.warning("Round %d: no answer from %s.", self._opening.round, some_of(sorted(exchange.awaited)))
         if len(answered) < self._settings.quorum:
             raise AttemptError(f"{len(answered)} sites answered, and the quorum is {self._settings.quorum}")
         return sorted(answered)

@@ -1,4 +1,11 @@
-"""Who belongs to a run."""
+"""Who belongs to a run, and what the coordinator knows of each. A round's work here follows its cohort's size."""
+
+import bisect
+import random
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple
 
 from tabir_core.agreement import Agreement
 from tabir_core.errors import ProtocolError
@@ -8,14 +15,33 @@ from tabir_protos.federation_pb2 import PROTOCOL_VERSION, Hello
 MAX_ROWS = 1 << 40
 
 
+class Standing(NamedTuple):
+    weight: int
+    # Of the site's latest contribution to a committed round.
+    receipt: str = ""
+    epsilon: float = 0.0
+
+
 class Roster:
     """The first `federation.sites` names that come with the same job keep their places for the whole run."""
 
-    def __init__(self, agreement: Agreement, weights: dict[str, int]) -> None:
+    def __init__(self, agreement: Agreement, standings: Mapping[str, Standing]) -> None:
         self._agreement = agreement
-        self.weights = dict(weights)
+        # Sites are admitted on the connections' thread.
+        self._lock = threading.Lock()
+        self._standings, self._names = dict(standings), sorted(standings)
+        self._changes: dict[str, Standing] = {}
+        self.total_weight = sum(standing.weight for standing in standings.values())
+        self.largest_epsilon = max((standing.epsilon for standing in standings.values()), default=0.0)
         # Sites at their privacy cap. One that joins again is asked again, since its operator may have raised it.
         self.withdrawn: set[str] = set()
+
+    def __getitem__(self, site: str) -> Standing:
+        return self._standings[site]
+
+    def standings(self) -> dict[str, Standing]:
+        with self._lock:
+            return {site: self._standings[site] for site in self._names}
 
     def admit(self, site: str, hello: Hello) -> None:
         if hello.protocol != PROTOCOL_VERSION:
@@ -25,14 +51,53 @@ class Roster:
             )
         if mismatch := differences(self._agreement.terms, hello.terms, "at the coordinator", "at the site"):
             raise ProtocolError(f"the two copies of the job differ: {mismatch}. Use the same job on both sides")
-        if not 0 < hello.rows <= MAX_ROWS:
-            raise ProtocolError(f"a site must have 1 to {MAX_ROWS} rows, not {hello.rows}")
-        places = self._agreement.settings.federation.sites
-        if site not in self.weights and len(self.weights) >= places:
-            raise ProtocolError(f"the job is for {places} sites, and others have taken every place")
-        if self.weights.setdefault(site, hello.rows) != hello.rows:
+        self.enrol(site, hello.rows)
+
+    def enrol(self, site: str, rows: int) -> None:
+        if not 0 < rows <= MAX_ROWS:
+            raise ProtocolError(f"a site must have 1 to {MAX_ROWS} rows, not {rows}")
+        with self._lock:
+            if site not in self._standings:
+                if len(self._names) >= (places := self._agreement.settings.federation.sites):
+                    raise ProtocolError(f"the job is for {places} sites, and others have taken every place")
+                self._standings[site] = self._changes[site] = Standing(rows)
+                bisect.insort(self._names, site)
+                self.total_weight += rows
+        if self[site].weight != rows:
             raise ProtocolError(
-                f"{site} joined this run with {self.weights[site]} rows and now has {hello.rows}. "
+                f"{site} joined this run with {self[site].weight} rows and now has {rows}. "
                 "Use the same data, or start a new run in another folder"
             )
         self.withdrawn.discard(site)
+
+    def draw(self, count: int, seed: int, is_available: Callable[[str], bool]) -> list[str]:
+        """A uniform sample of the available sites; all of them, if there are fewer than `count`."""
+        with self._lock:
+            return sorted(islice(filter(is_available, _shuffled(self._names, random.Random(seed))), count))
+
+    def note_spent(self, site: str, epsilon: float) -> None:
+        self._change(site, self[site]._replace(epsilon=epsilon))
+        self.largest_epsilon = max(self.largest_epsilon, epsilon)
+
+    def note_counted(self, site: str, receipt: str) -> None:
+        self._change(site, self[site]._replace(receipt=receipt))
+
+    def take_changes(self) -> dict[str, Standing]:
+        """Since the last call."""
+        with self._lock:
+            changes, self._changes = self._changes, {}
+        return changes
+
+    def _change(self, site: str, standing: Standing) -> None:
+        if standing != self[site]:
+            with self._lock:
+                self._standings[site] = self._changes[site] = standing
+
+
+def _shuffled(names: list[str], generator: random.Random) -> Iterator[str]:
+    """Fisher and Yates, one draw at a time, and without a copy of the list."""
+    moved: dict[int, str] = {}
+    for place in range(len(names)):
+        drawn = generator.randrange(place, len(names))
+        yield moved.get(drawn, names[drawn])
+        moved[drawn] = moved.get(place, names[place])

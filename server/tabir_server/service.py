@@ -1,37 +1,37 @@
-"""The gRPC service, over mutual TLS. Every connection is served by one event loop, on a thread beside the engine's."""
+"""The two calls that a site makes: Attend, on which it receives requests, and Answer."""
 
 import asyncio
 import logging
-import threading
+import math
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn
 
 import grpc
-from cryptography import x509
 
-from tabir_core.errors import InputError, ProtocolError
+from tabir_core.errors import ProtocolError
 from tabir_core.network import channel
-from tabir_core.network.frames import Assembler, to_frames
-from tabir_core.network.identity import Identity, Peer, certificates_pem, key_pem
+from tabir_core.network.frames import FRAME_DATA, Assembler, to_frames
 from tabir_core.network.message import parse
 from tabir_core.storage import writing
-from tabir_core.tensors import Layout
+from tabir_core.tensors import Layout, layout_bytes
 from tabir_protos import federation_pb2 as wire
+from tabir_server import limits
+from tabir_server.doorkeeper import Doorkeeper
 from tabir_server.spool import Spool
-from tabir_server.switchboard import NameTakenError, Switchboard
+from tabir_server.switchboard import Line, NameTakenError, Switchboard
 from tabir_server.transport import Exchange
 
 log = logging.getLogger(__name__)
 
+Code = grpc.StatusCode
 Context = grpc.aio.ServicerContext[bytes, bytes]
-Result = TypeVar("Result")
 
-MAX_REPLY_ENVELOPE = 2 << 20
-LONGEST_REFUSAL = 1500
+# How often a site that sits idle has its certificate checked again.
+RECHECK_SECONDS = 5.0
 
 
 class _NotAwaited(Exception):
@@ -39,52 +39,67 @@ class _NotAwaited(Exception):
 
 
 class Service:
-    def __init__(self, switchboard: Switchboard, spool_folder: Path) -> None:
-        self._switchboard = switchboard
-        self._spool_folder = spool_folder
+    def __init__(self, switchboard: Switchboard, doorkeeper: Doorkeeper, spool_folder: Path) -> None:
+        self._switchboard, self._doorkeeper, self._spool_folder = switchboard, doorkeeper, spool_folder
+        self._rate, self._lines, self._uploads = limits.CallRate(), limits.OneEach(), limits.OneEach()
+        self._sending, self._receiving = limits.Turns(), limits.Turns()
+        self._traffic = switchboard.traffic
 
     async def attend(self, request: bytes, context: Context) -> None:
         """Admits a site, then sends it each request that awaits its answer."""
-        site, news, loop = await _caller(context), asyncio.Event(), asyncio.get_running_loop()
+        site, news = await self._caller(context), asyncio.Event()
+        await self._throttle(site, context)
         try:
             hello = parse(wire.Hello, request)
-            line = self._switchboard.connect(site, hello, partial(_ring, loop, news))
+            line = self._switchboard.connect(site, hello, partial(_ring, asyncio.get_running_loop(), news))
         except ProtocolError as error:
-            log.warning("Refused %s: %s.", site, _printable(error))
-            taken = isinstance(error, NameTakenError)
-            await _abort(
-                context, grpc.StatusCode.ALREADY_EXISTS if taken else grpc.StatusCode.FAILED_PRECONDITION, error
-            )
+            code = Code.ALREADY_EXISTS if isinstance(error, NameTakenError) else Code.FAILED_PRECONDITION
+            await self._refuse(site, context, code, error)
         try:
-            await context.send_initial_metadata([(channel.ADMITTED, "1")])
-            sent = hello.holding
-            while not line.replaced:
-                news.clear()
-                sent = await self._send_request(site, sent, context)
-                await news.wait()
-            await _abort(context, grpc.StatusCode.ABORTED, f"another process has connected as {site}, with this state")
+            async with self._lines.hold(site):
+                await context.send_initial_metadata([(channel.ADMITTED, "1")])
+                sent = hello.holding
+                while True:
+                    news.clear()
+                    await self._caller(context, line)
+                    sent = await self._send_request(site, sent, context)
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(RECHECK_SECONDS):
+                            await news.wait()
+        except TimeoutError:
+            await context.abort(Code.ABORTED, f"another process has connected as {site}, with this state")
         finally:
-            line.closed_at = time.monotonic()
+            line.closed_at = line.closed_at or time.monotonic()
 
     async def _send_request(self, site: str, sent: str, context: Context) -> str:
         exchange = self._switchboard.exchange
         if exchange is None or site not in exchange.awaited or exchange.id == sent:
             return sent
-        for frame in to_frames(exchange.requests[site]):
-            await context.write(frame.SerializeToString())
+        async with AsyncExitStack() as turn:
+            if layout_bytes(exchange.requests[site].layout) > FRAME_DATA:
+                await turn.enter_async_context(self._sending.take())
+            for frame in to_frames(exchange.requests[site]):
+                await context.write(frame)
+                self._traffic["sent"] += len(frame)
         return exchange.id
 
     async def answer(self, frames: AsyncIterator[bytes], context: Context) -> bytes:
-        site, exchange = await _caller(context), self._switchboard.exchange
+        site, exchange, accepted = await self._caller(context), self._switchboard.exchange, False
         try:
-            accepted = exchange is not None and await self._receive(site, exchange, frames)
-        except _NotAwaited:
-            accepted = False
+            if exchange is not None and site in exchange.awaited:
+                async with self._uploads.hold(site), AsyncExitStack() as turn:
+                    accepted = await self._receive(site, exchange, frames, turn)
+        except (_NotAwaited, TimeoutError):
+            pass
         except ProtocolError as error:
-            await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, error)
+            self._traffic["refusals"] += 1
+            await context.abort(Code.INVALID_ARGUMENT, channel.printable(error))
+        if not accepted:
+            await self._throttle(site, context)
+            log.info("An answer from %s does not count: it was cut short, late or repeated.", site)
         return wire.Ack(outcome=wire.OUTCOME_ACCEPTED if accepted else wire.OUTCOME_NOT_AWAITED).SerializeToString()
 
-    async def _receive(self, site: str, exchange: Exchange, frames: AsyncIterator[bytes]) -> bool:
+    async def _receive(self, site: str, exchange: Exchange, frames: AsyncIterator[bytes], turn: AsyncExitStack) -> bool:
         def admit(envelope: wire.Envelope, layout: Layout) -> Spool:
             if not exchange.wants(site, envelope):
                 raise _NotAwaited
@@ -104,11 +119,15 @@ class Service:
             return self._switchboard.exchange is exchange and message is not None and exchange.submit(site, message)
 
         with ExitStack() as spools:
-            assembler, message, chore = Assembler(admit, MAX_REPLY_ENVELOPE), None, submit
+            assembler, message, chore, has_turn = Assembler(admit, limits.MAX_REPLY_ENVELOPE), None, submit, False
             try:
-                async for data in frames:
-                    if message := assembler.feed(parse(wire.Frame, data)):
+                async for frame in frames:
+                    self._traffic["received"] += len(frame)
+                    if message := assembler.feed(frame):
                         break
+                    if not has_turn:
+                        await turn.enter_async_context(self._receiving.take())
+                        has_turn = True
                     if self._switchboard.exchange is not exchange:
                         raise _NotAwaited
                 else:
@@ -121,75 +140,28 @@ class Service:
             verdict.add_done_callback(lambda _: done_with.close())
         return await asyncio.wrap_future(verdict)
 
-
-@contextmanager
-def serving(service: Service, listen: str, identity: Identity) -> Iterator[int]:
-    """Yields the port."""
-    channel.split_address(listen, "--listen")
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, name="tabir-service", daemon=True)
-    thread.start()
-
-    def call(coroutine: Coroutine[Any, Any, Result]) -> Result:
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
-
-    try:
-        server, port = call(_start(service, listen, identity))
+    async def _caller(self, context: Context, line: Line | None = None) -> str:
+        certificate, *_ = context.auth_context()["x509_pem_cert"]
         try:
-            yield port
-        finally:
-            call(_stop(server))
-    finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
+            return self._doorkeeper.site(certificate)
+        except ProtocolError as error:
+            if line:
+                line.closed_at = -math.inf  # no round is to wait for it
+            await self._throttle(certificate.hex(), context)
+            await self._refuse("a connection", context, Code.PERMISSION_DENIED, error)
 
+    async def _throttle(self, caller: str, context: Context) -> None:
+        if not self._rate.allows(caller):
+            self._traffic["refusals"] += 1
+            limit = f"{limits.BURST_OF_CALLS} at once and {limits.CALLS_A_SECOND} a second"
+            await context.abort(
+                Code.RESOURCE_EXHAUSTED, f"too many calls that no round asked for; the limit is {limit}"
+            )
 
-async def _start(service: Service, listen: str, identity: Identity) -> tuple[grpc.aio.Server, int]:
-    methods: dict[str, Any] = {
-        "Attend": grpc.unary_stream_rpc_method_handler(service.attend),
-        "Answer": grpc.stream_unary_rpc_method_handler(service.answer),
-    }
-    # With so_reuseport, a second coordinator would silently share the port.
-    server = grpc.aio.server(options=[*channel.OPTIONS, ("grpc.so_reuseport", 0)])
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(channel.SERVICE, methods)])
-    own = (key_pem(identity.key), certificates_pem(identity.chain))
-    credentials = grpc.ssl_server_credentials([own], certificates_pem(identity.authority), require_client_auth=True)
-    try:
-        port = server.add_secure_port(listen, credentials)
-    except RuntimeError:
-        raise InputError(
-            f"Cannot listen on {listen}: the port is taken, or that is not this machine's address."
-        ) from None
-    await server.start()
-    return server, port
-
-
-async def _stop(server: grpc.aio.Server) -> None:
-    await server.stop(grace=0.2)  # long enough for the last acknowledgements to leave
-    others = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in others:
-        task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)
-
-
-async def _caller(context: Context) -> str:
-    """TLS has checked who signed the certificate. This checks that it is a site's."""
-    pem, *_ = context.auth_context()["x509_pem_cert"]
-    try:
-        return Peer.of(x509.load_pem_x509_certificate(pem)).name
-    except ProtocolError as error:
-        log.warning("Refused a connection: %s.", error)
-        await _abort(context, grpc.StatusCode.PERMISSION_DENIED, error)
-
-
-async def _abort(context: Context, code: grpc.StatusCode, reason: object) -> NoReturn:
-    await context.abort(code, _printable(reason))
-
-
-def _printable(reason: object) -> str:
-    """Parts of a refusal come from the peer, and end up in logs and headers."""
-    return "".join(c if c.isprintable() else "?" for c in str(reason)[:LONGEST_REFUSAL])
+    async def _refuse(self, whom: str, context: Context, code: Code, error: ProtocolError) -> NoReturn:
+        self._traffic["refusals"] += 1
+        log.warning("Refused %s: %s.", whom, channel.printable(error))
+        await context.abort(code, channel.printable(error))
 
 
 def _ring(loop: asyncio.AbstractEventLoop, news: asyncio.Event) -> None:

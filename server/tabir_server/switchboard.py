@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -12,11 +13,10 @@ from tabir_core.errors import ProtocolError
 from tabir_core.network.channel import GRACE_SECONDS
 from tabir_protos.federation_pb2 import Hello
 from tabir_server.roster import Roster
-from tabir_server.transport import Exchange, Transport
+from tabir_server.transport import REMINDER_SECONDS, Exchange, Transport, some_of
 
 log = logging.getLogger(__name__)
 
-REMINDER_SECONDS = 30.0
 TICK_SECONDS = 0.5
 
 
@@ -32,7 +32,6 @@ class Line:
     # Tells the connection that there is something new for it. Safe to call from any thread.
     ring: Callable[[], None]
     closed_at: float | None = None
-    replaced: bool = False
 
 
 class Switchboard(Transport):
@@ -42,6 +41,9 @@ class Switchboard(Transport):
         self._arrival = threading.Event()
         self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.exchange: Exchange | None = None
+        # For onlookers: when that exchange is due, and the bytes and refusals so far.
+        self.deadline = 0.0
+        self.traffic = Counter(sent=0, received=0, refusals=0)
 
     # For the connections, which all run on one thread.
 
@@ -53,9 +55,6 @@ class Switchboard(Transport):
         if old is None or old.closed_at is not None:
             log.info("%s %s.", site, "is back" if old else "has joined")
         self._lines[site] = line = Line(hello.state_id, ring)
-        if old:
-            old.replaced = True
-            old.ring()
         self._arrival.set()
         return line
 
@@ -79,8 +78,14 @@ class Switchboard(Transport):
     # For the engine.
 
     def present(self) -> Collection[str]:
-        horizon = self.now() - GRACE_SECONDS
-        return {site for site, line in self._lines.copy().items() if line.closed_at is None or line.closed_at > horizon}
+        return set(filter(self.is_present, self._lines.copy()))
+
+    def is_present(self, site: str) -> bool:
+        line = self._lines.get(site)
+        return line is not None and (line.closed_at is None or line.closed_at > self.now() - GRACE_SECONDS)
+
+    def connected(self) -> list[str]:
+        return sorted(site for site, line in self._lines.copy().items() if line.closed_at is None)
 
     def now(self) -> float:
         return time.monotonic()
@@ -93,7 +98,7 @@ class Switchboard(Transport):
 
     def carry(self, exchange: Exchange, timeout: float) -> None:
         deadline, reminder = self.now() + timeout, self.now() + REMINDER_SECONDS
-        self.exchange = exchange
+        self.exchange, self.deadline = exchange, deadline
         try:
             for site in exchange.requests:
                 self._lines[site].ring()
@@ -104,7 +109,7 @@ class Switchboard(Transport):
                     if exchange.awaited.isdisjoint(self.present()):
                         break
                 if self.now() > reminder and exchange.awaited:
-                    log.info("Waiting up to %.0f s more for %s.", left, ", ".join(sorted(exchange.awaited)))
+                    log.info("Waiting up to %.0f s more for %s.", left, some_of(sorted(exchange.awaited)))
                     reminder += REMINDER_SECONDS
             self._finish_chores()  # these answers came in time, and only waited their turn
         finally:

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from tabir_core.errors import ProtocolError
@@ -11,6 +11,9 @@ from tabir_core.tensors import Layout, check_layout, first_non_finite
 from tabir_protos.federation_pb2 import Envelope
 
 log = logging.getLogger(__name__)
+
+REMINDER_SECONDS = 30.0
+MOST_NAMED = 20
 
 
 class Exchange:
@@ -59,8 +62,13 @@ class Exchange:
 
 
 class Transport(Protocol):
+    delivers_result: bool = True
+
     def present(self) -> Collection[str]:
         """The admitted sites that can be reached."""
+
+    def is_present(self, site: str) -> bool:
+        return site in self.present()
 
     def now(self) -> float:
         """Seconds, by the clock that `wait` and `carry` follow."""
@@ -70,3 +78,9 @@ class Transport(Protocol):
 
     def carry(self, exchange: Exchange, timeout: float) -> None:
         """Delivers the requests and submits answers on the caller's thread, until no site present is awaited."""
+
+
+def some_of(sites: Sequence[str]) -> str:
+    """For a line of the log."""
+    others = len(sites) - MOST_NAMED
+    return ", ".join(sites[:MOST_NAMED]) + f" and {others} others" * (others > 0)

@@ -2,7 +2,7 @@
 
 import typer
 
-from tabir.cli import certs, results, runs
+from tabir.cli import certs, parties, results, simulations
 from tabir.cli.terminal import reporting
 
 app = typer.Typer(
@@ -12,8 +12,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (runs.demo, runs.simulate, runs.server, runs.client, results.budget, results.report):
+for command in (simulations.demo, simulations.simulate, parties.server, parties.client):
     app.command()(command)
+for reader in (results.status, results.budget, results.report):
+    app.command()(reader)
 app.add_typer(certs.app, name="certs")
 
 

@@ -6,20 +6,20 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tabir.cli.terminal import out
+from tabir.cli.logs import out
+from tabir_core.errors import InputError
 
 app = typer.Typer(help="Make the certificates that name the coordinator and the sites.", no_args_is_help=True)
 
+Registry = Annotated[Path, Argument(metavar="DIR", help="The folder that holds, or is to hold, DIR/authority.")]
 Days = Annotated[int, Option(metavar="N", min=1, max=3650, help="How long a certificate is valid.")]
+Hosts = Annotated[list[str] | None, Option(metavar="NAME", help="A name or address that sites will dial.")]
+Sites = Annotated[list[str] | None, Option(metavar="NAME", help="A site's name.")]
+Site = Annotated[str | None, Option(metavar="NAME", help="The site's name.")]
 
 
 @app.command()
-def issue(
-    folder: Annotated[Path, Argument(metavar="DIR")],
-    host: Annotated[list[str] | None, Option(metavar="NAME", help="A name or address that sites will dial.")] = None,
-    site: Annotated[list[str] | None, Option(metavar="NAME", help="A site's name.")] = None,
-    days: Days = 365,
-) -> None:
+def issue(folder: Registry, host: Hosts = None, site: Sites = None, days: Days = 365) -> None:
     """Write DIR/authority, DIR/server and DIR/sites/NAME. Run it again to add sites or change the hosts."""
     from tabir import certificates
 
@@ -32,3 +32,74 @@ def issue(
         )
     else:
         out.print(f"{folder} already holds these identities.")
+
+
+@app.command()
+def request(
+    folder: Annotated[Path, Argument(metavar="IDENTITY", help="The folder in which the key stays.")],
+    host: Hosts = None,
+    site: Site = None,
+) -> None:
+    """Make a key on the machine that will use it, and a request for the authority to sign."""
+    from tabir import certificates
+    from tabir_core.network.peer import fingerprint_of
+
+    made = certificates.request(folder, host or [], site)
+    out.print(f"Send {folder / 'request.pem'} to the authority. Its fingerprint is {fingerprint_of(made)}")
+
+
+@app.command()
+def sign(
+    folder: Registry,
+    request: Annotated[Path, Argument(metavar="REQUEST", help="A request.pem.")],
+    host: Hosts = None,
+    site: Site = None,
+    days: Days = 365,
+) -> None:
+    """Sign a request as that of the site, or the coordinator, that you name."""
+    from tabir import certificates
+
+    place = certificates.sign(folder, request, host or [], site, days)
+    show([place])
+    out.print(f"Check the fingerprint with its owner, and send the files in {place} to go beside the key.")
+
+
+@app.command()
+def renew(
+    folder: Registry,
+    site: Sites = None,
+    server: Annotated[bool, Option("--server", help="The coordinator's.")] = False,
+    days: Days = 365,
+) -> None:
+    """Write new certificates for the same keys: for the parties named, or for all."""
+    from tabir import certificates
+
+    for place in certificates.renew(folder, site or [], server, days):
+        out.print(f"Wrote {place / 'certificate.pem'}")
+    out.print("Each party replaces its certificate.pem and starts again. A run resumes where it was.")
+
+
+@app.command()
+def revoke(folder: Registry, site: Annotated[list[str], Option(metavar="NAME", help="A site to remove.")]) -> None:
+    """Remove a site from the federation."""
+    from tabir import certificates
+
+    out.print(f"Copy {certificates.revoke(folder, site)} into every party's identity folder.")
+    out.print("A running coordinator heeds it within seconds, and a site when it next starts.")
+
+
+@app.command()
+def show(folders: Annotated[list[Path], Argument(metavar="IDENTITY...", help="Identity folders.")]) -> None:
+    """Print whom certificates name, when they expire, and their keys' fingerprints for [federation.pins]."""
+    from tabir_core.network import peer, pem
+
+    for folder in folders:
+        if folder.is_dir() and not (folder / pem.CERTIFICATE).exists():
+            raise InputError(f"{folder} has no {pem.CERTIFICATE}. Give a folder such as DIR/server or DIR/sites/NAME.")
+        certificate = pem.load_certificates(folder / pem.CERTIFICATE if folder.is_dir() else folder)[0]
+        hosts = ", ".join(peer.hosts_of(certificate))
+        role = "site" if "site" in peer.roles_of(certificate) else f"server for {hosts}"
+        out.print(
+            f"{peer.name_of(certificate)}  {role}  until {certificate.not_valid_after_utc:%Y-%m-%d}  "
+            f"{peer.fingerprint_of(certificate)}"
+        )

@@ -1,12 +1,34 @@
-"""The commands that read what a run left behind."""
+"""The commands that read what a run has written."""
 
 import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from tabir.cli.terminal import out
+from tabir.cli.logs import out
+from tabir_core.errors import InputError, RunError
+
+
+def status(
+    folder: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a site's state folder.")],
+    as_json: Annotated[bool, Option("--json", help="Print it for a program.")] = False,
+    check: Annotated[
+        bool, Option("--check", help="Exit with 1 unless it is running and, if a site, connected.")
+    ] = False,
+) -> None:
+    """Show who is connected, who is awaited, and how much time is left."""
+    from tabir.monitoring.inspection import inspect
+
+    try:
+        found = inspect(folder)
+    except InputError as error:
+        raise RunError(str(error)) if check else error from None  # Docker reserves status 2 in a health check
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        out.print("\n".join(found.lines()))
+    raise Exit(1 if check and not found.is_healthy else 0)
 
 
 def budget(

@@ -6,7 +6,7 @@ import sys
 import threading
 
 from tabir.cli.terminal import reporting
-from tabir.deployment import run_site
+from tabir.deployment import SiteOptions, run_site
 from tabir.simulation.processes import Assignment
 from tabir_core.job.job import Job
 from tabir_core.network.identity import Identity
@@ -27,7 +27,12 @@ def main() -> None:
     logging.getLogger("tabir_core.data").setLevel(logging.ERROR)  # the simulation has read these files and said it all
     records = scenario.share(job, assignment.index)
     run_site(
-        job, assignment.server, Identity.load(assignment.identity, "site"), records, assignment.state, scenario.device
+        job,
+        assignment.server,
+        Identity.load(assignment.identity, "site"),
+        records,
+        assignment.state,
+        SiteOptions(scenario.device),
     )
 
 

@@ -1,4 +1,4 @@
-"""What a person sees: log lines, live progress, and one message when something is wrong."""
+"""What a person sees: live progress, how a run ended, and one message when something is wrong."""
 
 import logging
 import os
@@ -10,24 +10,21 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from rich.console import Console
-
+from tabir.cli.logs import err, is_json, out, start_logging
 from tabir_core.errors import InputError, RunError, TabirError
 
 if TYPE_CHECKING:
     from tabir_core.summary import Summary
-    from tabir_server.run_folder import RoundRecord
+    from tabir_server.checkpoints import RoundRecord
 
-PACKAGES = ("tabir", "tabir_server", "tabir_client", "tabir_core")
+log = logging.getLogger(__name__)
 
-# Names and paths are people's text, so nothing is read as markup.
-out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-
-
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        err.print(self.format(record), style="yellow" if record.levelno >= logging.WARNING else "dim")
+# Read by the libraries as they load. The operator's own values win.
+ENVIRONMENT = {
+    "GRPC_VERBOSITY": "NONE",
+    # Threads that spin while they wait starve each other wherever processes share cores.
+    "OMP_WAIT_POLICY": "PASSIVE",
+}
 
 
 class _Terminated(KeyboardInterrupt):
@@ -41,18 +38,19 @@ def _terminate(number: int, frame: FrameType | None) -> None:
 @contextmanager
 def reporting(level: int = logging.INFO) -> Iterator[None]:
     """Surrounds a whole process. Exits with 2 on bad input, and 1 on a failed run."""
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # Threads that spin while they wait starve each other wherever processes share cores.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    for package in PACKAGES:
-        logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [_Handler()], False
-        logger.setLevel(level)
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    start_logging(level)
     try:
         yield
     except TabirError as error:
-        err.print(f"Error: {error}", style="red")
+        log.error("%s", error)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except Exception:
+        if not is_json():
+            raise
+        log.exception("Unexpected failure.")
+        sys.exit(1)
 
 
 @contextmanager
@@ -61,7 +59,7 @@ def _stopping() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as stop:
-        err.print("Stopped. Run the same command again to resume.")
+        log.warning("Stopped. Run the same command again to resume.")
         sys.exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
 
 
@@ -74,31 +72,39 @@ def showing_rounds(rounds: int) -> Iterator[Callable[["RoundRecord"], None]]:
     """A line for each round and, on a terminal, a bar beneath them."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
+    from tabir.monitoring.inspection import figures
+
     columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    live = out.is_terminal and err.is_terminal
+    live = out.is_terminal and err.is_terminal and not is_json()
     with Progress(*columns, console=err, transient=True, disable=not live, redirect_stdout=False) as bar:
         task = bar.add_task("", total=rounds)
 
         def show(record: "RoundRecord") -> None:
-            figures = _figures(record.metrics, record.epsilon)
-            line = f"round {record.round:>{len(str(rounds))}}/{rounds}  {figures}  sites {len(record.sites)}"
-            (err if live else out).print(f"{line}  {record.seconds:.2f} s")
+            done = f"round {record.round:>{len(str(rounds))}}/{rounds}"
+            line = (
+                f"{done}  {figures(record.metrics, record.epsilon)}  sites {len(record.sites)}  {record.seconds:.2f} s"
+            )
+            if is_json():
+                log.info("%s", line, extra={"fields": {"event": "round"} | record.model_dump(exclude={"format"})})
+            else:
+                (err if live else out).print(line)
             bar.update(task, completed=record.round)
 
         yield show
 
 
 def conclude(summary: "Summary", files: Path) -> None:
+    from tabir.monitoring.inspection import figures
     from tabir_core.summary import MEANINGS
 
+    ending = MEANINGS[summary.stop_reason]
     if summary.failed:
-        raise RunError(
-            f"{MEANINGS[summary.stop_reason]} {files.parent} holds the model of round {summary.rounds_completed}."
-        )
-    out.print(f"{MEANINGS[summary.stop_reason]}  {_figures(summary.metrics, summary.privacy.epsilon)}", style="bold")
-    out.print(f"See {files}")
-
-
-def _figures(metrics: dict[str, float], epsilon: float | None) -> str:
-    shown = [f"{name} {value:.4f}" if abs(value) < 1e3 else f"{name} {value:.0f}" for name, value in metrics.items()]
-    return "  ".join([*shown, "no DP" if epsilon is None else f"epsilon {epsilon:.2f}"])
+        raise RunError(f"{ending} {files.parent} holds the model of round {summary.model_round}.")
+    if summary.model_round != summary.rounds_completed:
+        ending += f" The model of round {summary.model_round}, the best, is kept."
+    line = f"{ending}  {figures(summary.metrics, summary.privacy.epsilon)}"
+    if is_json():
+        log.info("%s", line, extra={"fields": {"event": "end"} | summary.model_dump(exclude={"format", "sites"})})
+    else:
+        out.print(line, style="bold")
+        out.print(f"See {files}")

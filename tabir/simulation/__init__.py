@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tabir.coordinating import OnRound, coordinating, listening
+from tabir.coordinating import OnRound, WatchedRun, coordinating, listening
 from tabir.simulation.memory import MemoryTransport
 from tabir.simulation.processes import site_processes
 from tabir.simulation.scenario import Scenario
@@ -26,10 +26,10 @@ def simulate(
     if transport == "grpc":
         with (
             coordinating(training, identity, records, out) as coordinator,
-            listening(coordinator, f"{LOOPBACK}:0", identity, out) as (switchboard, port),
+            listening(coordinator, f"{LOOPBACK}:0", identity) as (switchboard, port),
             site_processes(scenario, job, authority, f"{LOOPBACK}:{port}", out, switchboard),
         ):
-            return coordinator.run(switchboard, on_round)
+            return WatchedRun(coordinator, switchboard).run(on_round)
 
     tasks = {name: training.site_half(name, share) for name, share in shares.items()}
     with coordinating(training, identity, records, out) as coordinator:
@@ -42,4 +42,4 @@ def simulate(
                 coordinator.roster.admit(name, site.hello())
             except ProtocolError as error:
                 raise InputError(f"{out}: {error}.") from error
-        return coordinator.run(MemoryTransport(sites), on_round)
+        return WatchedRun(coordinator, MemoryTransport(sites)).run(on_round)

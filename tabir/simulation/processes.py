@@ -43,6 +43,7 @@ def site_processes(
             f"--transport grpc starts a process for each site, up to {MOST_PROCESSES}. Use memory for {sites}."
         )
     environment = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // sites))} | dict(os.environ)
+    environment["no_proxy"] = "*"
     processes: list[subprocess.Popen[bytes]] = []
 
     def watch(name: str, process: subprocess.Popen[bytes]) -> None:

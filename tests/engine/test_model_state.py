@@ -148,7 +148,9 @@ def test_the_server_control_is_always_the_weighted_mean_of_all_sites_controls(tm
 
     def check(record):
         total = 0
-        for name, receipt in federation.coordinator.progress.last_counted.items():
+        for name, (_, receipt, _) in federation.coordinator.roster.standings().items():
+            if not receipt:
+                continue
             (path,) = (tmp_path / name).rglob(f"{receipt}.safetensors")
             total += unpack(unpack(load_tensors(path)[0])["state"])["c_i"] * len(federation.shares[name])
         assert_close(dict(unpack(federation.committed()["strategy"])["c_sum"] / 2460), dict(total / 2460))

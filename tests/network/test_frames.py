@@ -31,13 +31,13 @@ def test_a_message_comes_through_whole_in_frames_within_the_cap(tmp_path, tensor
     frames = list(to_frames(Message(envelope, tensors)))
     received = assemble(frames, (lambda layout: Spool(layout, tmp_path)) if on_disk else MemorySink)
 
-    assert max(frame.ByteSize() for frame in frames) <= MAX_FRAME
+    assert max(map(len, frames)) <= MAX_FRAME
     assert received.envelope == envelope
     assert_close(dict(received.tensors), tensors, atol=0, rtol=0)
 
 
 def flipped(frame):
-    return wire.Frame(data=bytes([frame.data[0] ^ 1]) + frame.data[1:])
+    return frame[:-1] + bytes([frame[-1] ^ 1])
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def flipped(frame):
         (lambda a, b, c: [a, c], "shorter"),
         (lambda a, b, c: [a, b, b, c], "longer"),
         (lambda a, b, c: [b, a, c], "an envelope must have"),
-        (lambda a, b, c: [a, wire.Frame(), b, c], "not full"),
+        (lambda a, b, c: [a, b"", b, c], "not full"),
     ],
 )
 def test_frames_that_are_altered_lost_repeated_or_reordered(spoil, message):

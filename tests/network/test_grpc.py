@@ -11,7 +11,8 @@ from support.loopback import Loopback
 from tabir_core.errors import InputError, RunError
 from tabir_core.network import channel
 from tabir_core.network.authority import Authority
-from tabir_core.network.identity import Identity, certificates_pem
+from tabir_core.network.identity import Identity
+from tabir_core.network.pem import certificates_pem
 from tabir_strategies import STRATEGIES
 
 SHARES = blob_sites(20, 70, 130)
@@ -108,7 +109,7 @@ def test_there_is_no_way_in_without_a_certificate(loopback, tls):
     with grpc.secure_channel(address, trust) if tls else grpc.insecure_channel(address) as link:
         call = link.unary_stream(f"/{channel.SERVICE}/Attend")(hello, timeout=20)
         assert call.code() is grpc.StatusCode.UNAVAILABLE
-    assert not loopback.coordinator.roster.weights
+    assert not loopback.coordinator.roster.standings()
 
 
 def test_a_second_coordinator_cannot_share_the_port(loopback, tmp_path):

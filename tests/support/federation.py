@@ -14,6 +14,7 @@ from tabir_core.tensor_files import load_tensors
 from tabir_core.tensors import unpack
 from tabir_server.coordinator import Coordinator
 from tabir_server.run_folder import RunFolder
+from tabir_server.transport import Transport
 
 AUTHORITY = Authority.create()
 SERVER = AUTHORITY.server(["127.0.0.1"])
@@ -28,7 +29,7 @@ def phase_of(request):
     return (envelope.open.round, 0) if envelope.HasField("open") else (None, envelope.step.phase)
 
 
-class Federation:
+class Federation(Transport):
     """It is its own transport. `link(name, request)` returns a site's answer, or None if there is to be none."""
 
     def __init__(self, job, shares, folder, test=None, device="cpu"):

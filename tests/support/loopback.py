@@ -43,7 +43,10 @@ class Loopback:
         self.coordinator = Coordinator(
             training.agreement, training.coordinator_half(None), RunFolder(self.folder / "run"), own
         )
-        with listening(self.coordinator, f"127.0.0.1:{self.port}", own, self.folder / "run") as (self.switchboard, _):
+        with listening(self.coordinator, f"127.0.0.1:{self.port}", own, self.folder / "revoked.pem") as (
+            self.switchboard,
+            _,
+        ):
             yield self
 
     def run(self, on_round=lambda record: None):

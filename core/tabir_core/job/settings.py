@@ -1,8 +1,10 @@
 """The keys of a job file, their defaults, and the rules among them."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -22,6 +24,14 @@ MIN_MASKED_QUORUM = 3
 def _lower(value: Any) -> Any:
     """Built-in names are read in any letter case; references to files are left alone."""
     return value.lower() if isinstance(value, str) and ":" not in value else value
+
+
+def _fingerprint(text: str) -> str:
+    """Tools print one in either letter case, and some with colons."""
+    digits = re.sub(r"^sha-?256|[\s:]", "", text.strip().lower())
+    if not re.fullmatch("[0-9a-f]{64}", digits):
+        raise ValueError("a fingerprint is the 64 hexadecimal digits that `tabir certs show` prints")
+    return digits
 
 
 AnyCase = BeforeValidator(_lower)
@@ -66,6 +76,8 @@ class TrainingSettings(Table):
     momentum: float = Field(0.0, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.0
     eval_every: PositiveInt = 1
+    early_stopping: PositiveInt | None = None
+    early_stopping_metric: Annotated[Literal["loss", "accuracy", "rmse", "mae"], AnyCase] = "loss"
     seed: int = 0
 
     @model_validator(mode="after")
@@ -106,6 +118,13 @@ class FederationSettings(Table):
     quorum: PositiveInt | None = None
     round_timeout: PositiveFloat = 600.0
     patience: PositiveFloat = 3600.0
+    pins: dict[str, Annotated[str, AfterValidator(_fingerprint)]] | None = None
+
+    @model_validator(mode="after")
+    def _a_pin_for_each(self) -> Self:
+        if self.pins is not None and len(set(self.pins.values())) < max(1, len(self.pins)):
+            raise ValueError("pins must name at least one site, and give each a fingerprint of its own")
+        return self
 
 
 class PrivacySettings(Table):
@@ -170,6 +189,8 @@ class Settings(Table):
             raise ValueError(f"privacy.colluders must leave two honest sites, so it is at most {cohort - 2} here")
         if self.quorum > cohort:
             raise ValueError(f"federation.quorum ({self.quorum}) exceeds the {cohort} sites of a round")
+        if self.federation.pins and len(self.federation.pins) < self.quorum:
+            raise ValueError(f"federation.pins admits only the sites that it names, so name at least {self.quorum}")
         if self.quorum < least:
             raise ValueError(
                 f"federation.quorum must be at least {least} to mask among {cohort} sites, "

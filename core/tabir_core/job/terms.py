@@ -16,6 +16,9 @@ NOT_TERMS = {
     "data.loader",
     "model.weights",
     "training.eval_every",
+    "training.early_stopping",
+    "training.early_stopping_metric",
+    "federation.pins",
     "federation.round_timeout",
     "federation.patience",
 }

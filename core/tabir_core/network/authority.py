@@ -14,8 +14,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
 from tabir_core.errors import InputError
-from tabir_core.network import identity
-from tabir_core.network.identity import Identity, Role
+from tabir_core.network import pem
+from tabir_core.network.identity import Identity
+from tabir_core.network.peer import USAGE, Role, is_site_name
 from tabir_core.storage import write_file
 
 AUTHORITY_DAYS = 3650
@@ -41,17 +42,14 @@ class Authority:
 
     @classmethod
     def load(cls, folder: Path) -> "Authority":
-        key, certificate = (
-            identity.load_key(folder / identity.KEY),
-            identity.load_certificates(folder / identity.AUTHORITY)[0],
-        )
+        key, certificate = pem.load_key(folder / pem.KEY), pem.load_certificates(folder / pem.AUTHORITY)[0]
         if certificate.public_key() != key.public_key():
             raise InputError(f"{folder} is not an authority. Give the folder DIR/authority that `tabir certs` wrote.")
         return cls(key, certificate)
 
     def save(self, folder: Path) -> None:
-        write_file(folder / identity.KEY, identity.key_pem(self.key), mode=0o600)
-        write_file(folder / identity.AUTHORITY, identity.certificates_pem([self.certificate]))
+        pem.save_key(folder / pem.KEY, self.key)
+        write_file(folder / pem.AUTHORITY, pem.certificates_pem([self.certificate]))
 
     def site(self, name: str, days: int = DEFAULT_DAYS) -> Identity:
         key = new_key()
@@ -66,21 +64,47 @@ class Authority:
     ) -> x509.Certificate:
         builder = (
             _builder(subject(name), self.certificate.subject, key, days, is_authority=False)
-            .add_extension(x509.ExtendedKeyUsage([identity.USAGE[role]]), critical=False)
+            .add_extension(x509.ExtendedKeyUsage([USAGE[role]]), critical=False)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()), critical=False)
         )
         if hosts:
-            builder = builder.add_extension(alternative_names(hosts), critical=False)
+            builder = builder.add_extension(_alternative_names(hosts), critical=False)
         return builder.sign(self.key, hashes.SHA256())
+
+    def revoke(
+        self, certificates: Sequence[x509.Certificate], earlier: Sequence[x509.RevokedCertificate]
+    ) -> x509.CertificateRevocationList:
+        now, known = datetime.now(UTC), {entry.serial_number for entry in earlier}
+        serials = [certificate.serial_number for certificate in certificates if certificate.serial_number not in known]
+        entries = [*earlier, *(x509.RevokedCertificateBuilder(serial, now).build() for serial in serials)]
+        builder = x509.CertificateRevocationListBuilder(
+            self.certificate.subject, now - CLOCK_SKEW, now + timedelta(AUTHORITY_DAYS), revoked_certificates=entries
+        )
+        return builder.add_extension(x509.CRLNumber(len(entries)), critical=False).sign(self.key, hashes.SHA256())
+
+
+def request_for(
+    key: ec.EllipticCurvePrivateKey, role: Role, name: str, hosts: Sequence[str]
+) -> x509.CertificateSigningRequest:
+    builder = x509.CertificateSigningRequestBuilder(subject(name))
+    builder = builder.add_extension(x509.ExtendedKeyUsage([USAGE[role]]), critical=False)
+    if hosts:
+        builder = builder.add_extension(_alternative_names(hosts), critical=False)
+    return builder.sign(key, hashes.SHA256())
 
 
 def subject(name: str) -> x509.Name:
-    if not identity.is_site_name(name):
+    if not is_site_name(name):
         raise InputError(f"{name!r} cannot be a name. Use 1 to 64 printable characters, no slashes and no leading dot.")
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
 
 
-def alternative_names(hosts: Sequence[str]) -> x509.SubjectAlternativeName:
+def host_names(hosts: Sequence[str]) -> list[str]:
+    """As a certificate spells them."""
+    return [str(name.value) for name in _alternative_names(hosts)]
+
+
+def _alternative_names(hosts: Sequence[str]) -> x509.SubjectAlternativeName:
     def alternative(host: str) -> x509.GeneralName:
         try:
             return x509.IPAddress(ipaddress.ip_address(host.strip("[]")))

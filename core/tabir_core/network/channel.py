@@ -25,6 +25,13 @@ OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", HEARTBEAT_SECONDS * 500),
 ]
 
+LONGEST_REFUSAL = 1500
+
+
+def printable(reason: object) -> str:
+    """Parts of a refusal come from the peer, and end up in logs and headers."""
+    return "".join(c if c.isprintable() else "?" for c in str(reason)[:LONGEST_REFUSAL])
+
 
 def split_address(address: str, option: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")

@@ -22,22 +22,32 @@ MAX_DIMENSIONS = 16
 DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8)}
 
 
-def to_frames(message: Message) -> Iterator[Frame]:
+def to_frames(message: Message) -> Iterator[bytes]:
     headers = [TensorHeader(name=n, dtype=dtype_name(s.dtype), shape=s.shape) for n, s in message.layout.items()]
     # Serialised protobuf messages merge when they are joined.
     envelope = message.envelope.SerializeToString() + Envelope(tensors=headers).SerializeToString()
     checksum, size = xxhash.xxh3_64(), len(envelope)
+
+    def frame(pieces: list[memoryview], *, last: bool) -> bytes:
+        for piece in pieces:
+            checksum.update(piece)
+        fields = Frame(envelope_size=size, checksum=checksum.intdigest() if last else None).SerializeToString()
+        return b"".join([fields, _data_field(sum(map(len, pieces))), *pieces])
+
     pieces: list[memoryview] = []
     room = FRAME_DATA
     for rest in chain([memoryview(envelope)], map(raw_bytes, message.tensors.values())):
         while len(rest) > room:
-            checksum.update(data := b"".join([*pieces, rest[:room]]))
-            yield Frame(envelope_size=size, data=data)
+            yield frame([*pieces, rest[:room]], last=False)
             rest, pieces, room, size = rest[room:], [], FRAME_DATA, 0
         pieces.append(rest)
         room -= len(rest)
-    checksum.update(data := b"".join(pieces))
-    yield Frame(envelope_size=size, data=data, checksum=checksum.intdigest())
+    yield frame(pieces, last=True)
+
+
+def _data_field(length: int) -> bytes:
+    """What protobuf puts before a Frame's data. Writing it here saves two copies of every tensor."""
+    return bytes([Frame.DATA_FIELD_NUMBER << 3 | 2, length & 127 | 128, length >> 7 & 127 | 128, length >> 14])
 
 
 class Sink(Protocol):
@@ -74,8 +84,9 @@ class Assembler:
         self._opened: tuple[Envelope, Sink] | None = None
         self._lacking: int | None = None
 
-    def feed(self, frame: Frame) -> Message | None:
+    def feed(self, serialised: bytes) -> Message | None:
         """The message, once this frame completes it."""
+        frame = parse(Frame, serialised)
         data, last = memoryview(frame.data), frame.HasField("checksum")
         if len(data) != FRAME_DATA and not last:
             raise ProtocolError("a frame before the last is not full")

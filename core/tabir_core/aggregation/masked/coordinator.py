@@ -9,8 +9,8 @@ from google.protobuf.message import Message
 from tabir_core.aggregation.hook import Attempt, Conversation, Payload, Sum
 from tabir_core.aggregation.masked import keys, ring, shamir
 from tabir_core.errors import ProtocolError
-from tabir_core.network.identity import Peer
 from tabir_core.network.message import parse
+from tabir_core.network.peer import Peer
 from tabir_core.tensors import layout_of
 from tabir_protos.masking_pb2 import Advert, Adverts, OpenShares, SealedShares, Signatures, Survivors
 

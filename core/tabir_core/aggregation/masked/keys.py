@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from tabir_core.aggregation.hook import Attempt
 from tabir_core.aggregation.masked.shamir import SHARE_BYTES
 from tabir_core.errors import ProtocolError
-from tabir_core.network.identity import Peer
+from tabir_core.network.peer import Peer
 from tabir_protos.masking_pb2 import Advert
 
 SEALED_BYTES = 2 * SHARE_BYTES + 16

@@ -1,0 +1,92 @@
+"""What a certificate says of its holder."""
+
+import hashlib
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, TypeVar
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from tabir_core.errors import ProtocolError
+
+Role = Literal["site", "server"]
+# A certificate, or a request for one.
+Claim = x509.Certificate | x509.CertificateSigningRequest
+Extension = TypeVar("Extension", bound=x509.ExtensionType)
+
+USAGE = {"site": ExtendedKeyUsageOID.CLIENT_AUTH, "server": ExtendedKeyUsageOID.SERVER_AUTH}
+ECDSA = ec.ECDSA(hashes.SHA256())
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A site."""
+
+    name: str
+    key: ec.EllipticCurvePublicKey
+    fingerprint: str
+    valid_until: datetime
+    # The issuer and the serial number, by which a revocation list names the certificate.
+    serial: tuple[x509.Name, int]
+    can_serve: bool
+
+    @classmethod
+    def of(cls, certificate: x509.Certificate) -> "Peer":
+        """Checks what the certificate says, but not who signed it."""
+        name, roles = name_of(certificate), roles_of(certificate)
+        if "site" not in roles:
+            raise ProtocolError(f"the certificate of {name!r} is not a site's, which is for client authentication")
+        key = key_of(certificate)
+        if not is_site_name(name):
+            raise ProtocolError(f"{name!r} cannot be a site's name")
+        until, serial = certificate.not_valid_after_utc, (certificate.issuer, certificate.serial_number)
+        return cls(name, key, fingerprint_of(certificate), until, serial, "server" in roles)
+
+    def signed(self, message: bytes, signature: bytes) -> bool:
+        try:
+            self.key.verify(signature, message, ECDSA)
+        except InvalidSignature:
+            return False
+        return True
+
+
+def is_site_name(name: str) -> bool:
+    """Names become folders and stand in logs."""
+    tidy = name.isprintable() and name == name.strip() and not name.startswith(".")
+    return tidy and 0 < len(name.encode()) <= 64 and not set(name) & set("/\\")
+
+
+def name_of(claim: Claim) -> str:
+    names = claim.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+    return str(names[0].value) if len(names) == 1 else ""
+
+
+def key_of(claim: Claim) -> ec.EllipticCurvePublicKey:
+    key = claim.public_key()
+    if not (isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
+        raise ProtocolError(f"the key of {name_of(claim)!r} is not ECDSA P-256. Make one with `tabir certs request`")
+    return key
+
+
+def fingerprint_of(claim: Claim) -> str:
+    """SHA-256 of the public key, so that it outlasts a renewed certificate."""
+    key = claim.public_key().public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
+    return hashlib.sha256(key).hexdigest()
+
+
+def roles_of(claim: Claim) -> set[str]:
+    usages = [usage for extension in _extensions(claim, x509.ExtendedKeyUsage) for usage in extension]
+    return {role for role, usage in USAGE.items() if usage in usages}
+
+
+def hosts_of(claim: Claim) -> list[str]:
+    names = (name for extension in _extensions(claim, x509.SubjectAlternativeName) for name in extension)
+    return [str(name.value) for name in names if isinstance(name, x509.DNSName | x509.IPAddress)]
+
+
+def _extensions(claim: Claim, kind: type[Extension]) -> list[Extension]:
+    return [extension.value for extension in claim.extensions if isinstance(extension.value, kind)]

@@ -1,0 +1,122 @@
+"""What a run resumes from. A round counts from the moment that its checkpoint is in place."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from torch import Tensor
+
+from tabir_core.errors import RunError
+from tabir_core.storage import read_file, write_file, writing
+from tabir_core.tensor_files import DamagedFileError, load_tensors, save_tensors
+from tabir_core.tensors import Tensors
+from tabir_server.roster import Standing
+
+log = logging.getLogger(__name__)
+
+# Beyond this, standings move to a file of their own, so that a checkpoint does not grow with the population.
+MOST_STANDINGS = 500
+_VOLUME = TypeAdapter(dict[str, Standing])
+
+
+class RoundRecord(BaseModel):
+    """A line of rounds.jsonl."""
+
+    format: Literal[1] = 1
+    round: int
+    seconds: float
+    sites: list[str]
+    metrics: dict[str, float]
+    # The most that any site has spent so far; None where DP is off.
+    epsilon: float | None
+    attempts: int
+
+
+class Progress(BaseModel):
+    """All that the engine must remember, beside the task's tensors. Cohorts follow from the seed and the round."""
+
+    run: str
+    terms: dict[str, str]
+    # How many sites to wait for on starting.
+    attending: int
+    last: RoundRecord | None = None
+    # With early stopping: the round that scored best, and how many scores since have not beaten it.
+    best: RoundRecord | None = None
+    worse: int = 0
+    # The standings that changed since the last of `volumes` files of them was written.
+    standings: dict[str, Standing] = {}
+    volumes: int = 0
+
+    @property
+    def round(self) -> int:
+        return self.last.round if self.last else 0
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._latest: Progress | None = None
+
+    def newest(self) -> tuple[Progress, Tensors, dict[str, Standing]] | None:
+        """The last commit that is whole, with every site's standing; None if there has been no commit."""
+        paths = sorted(self.folder.glob("round-*.safetensors"), reverse=True)
+        for path in paths:
+            try:
+                state, note = load_tensors(path)
+                progress = Progress.model_validate_json(note)
+                standings = self._standings(progress)
+                if progress.best:
+                    self.best(progress.best)
+            except DamagedFileError as error:
+                log.warning("%s The run falls back on the checkpoint before, if that is whole.", error)
+                continue
+            self._latest = progress
+            return progress, state, standings
+        if paths:
+            raise RunError(f"Every checkpoint in {self.folder} is damaged. Restore one, or choose another folder.")
+        return None
+
+    def commit(self, progress: Progress, state: Mapping[str, Tensor]) -> Progress:
+        """Returns the progress as it was stored. The checkpoint before is kept to fall back on."""
+        if len(progress.standings) > MOST_STANDINGS:
+            write_file(self._volume(progress.volumes), _VOLUME.dump_json(progress.standings))
+            progress = progress.model_copy(update={"standings": {}, "volumes": progress.volumes + 1})
+        if progress.best and progress.best.round == progress.round:
+            save_tensors(self._path("best", progress.round), state)
+        save_tensors(self._path("round", progress.round), state, progress.model_dump_json())
+        both = [progress, self._latest or progress]
+        kept = {self._path("round", p.round) for p in both} | {self._path("best", p.best.round) for p in both if p.best}
+        with writing(self.folder):
+            for path in set(self.folder.glob("*.safetensors")) - kept:
+                path.unlink()
+        self._latest = progress
+        return progress
+
+    def best(self, record: RoundRecord) -> Tensors:
+        return load_tensors(self._path("best", record.round))[0]
+
+    def delivered(self, ending: str) -> set[str]:
+        """The sites that have confirmed this ending of the run."""
+        path = self.folder / "delivered.txt"
+        first, *sites = read_file(path).decode(errors="replace").split("\n") if path.exists() else [""]
+        return set(sites) if first == ending else set()
+
+    def note_delivered(self, ending: str, sites: set[str]) -> None:
+        write_file(self.folder / "delivered.txt", "\n".join([ending, *sorted(sites)]))
+
+    def _standings(self, progress: Progress) -> dict[str, Standing]:
+        standings: dict[str, Standing] = {}
+        for path in map(self._volume, range(progress.volumes)):
+            try:
+                standings |= _VOLUME.validate_json(path.read_bytes())
+            except (OSError, ValidationError):
+                raise DamagedFileError(f"{path} is damaged or missing.") from None
+        return standings | progress.standings
+
+    def _path(self, kind: str, number: int) -> Path:
+        return self.folder / f"{kind}-{number:09d}.safetensors"
+
+    def _volume(self, number: int) -> Path:
+        return self.folder / "sites" / f"{number:06d}.json"

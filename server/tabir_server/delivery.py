@@ -1,0 +1,41 @@
+"""The end of a run: every site is offered the result and the summary."""
+
+import logging
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from tabir_core.network.message import Message
+from tabir_core.summary import Summary
+from tabir_protos import federation_pb2 as wire
+from tabir_server.checkpoints import Checkpoints
+from tabir_server.transport import Exchange, Transport, some_of
+
+log = logging.getLogger(__name__)
+
+# How long a finished run waits for absent sites to collect the model.
+FAREWELL_SECONDS = 30.0
+
+
+def deliver(
+    summary: Summary, result: Mapping[str, Tensor], transport: Transport, checkpoints: Checkpoints, timeout: float
+) -> None:
+    ending = f"{summary.stop_reason} after {summary.rounds_completed}"
+    delivered = checkpoints.delivered(ending) if summary.is_final else set()
+    message = Message(wire.Envelope(finish=wire.Finish(summary_json=summary.model_dump_json())), result)
+    deadline = transport.now() + (0 if summary.failed else min(FAREWELL_SECONDS, timeout))
+
+    def confirm(site: str, answer: Message) -> None:
+        if not answer.envelope.reply.declined:
+            delivered.add(site)
+
+    while True:
+        if waiting := sorted(set(transport.present()) - delivered):
+            transport.carry(Exchange(dict.fromkeys(waiting, message), confirm, {}), timeout)
+            checkpoints.note_delivered(ending, delivered)
+        lacking = sorted(summary.sites.keys() - delivered)
+        if not lacking or transport.now() >= deadline:
+            break
+        transport.wait(min(1.0, deadline - transport.now()))
+    if lacking and not summary.failed:
+        log.warning("The final model has not reached %s. Run this command again to offer it.", some_of(lacking))

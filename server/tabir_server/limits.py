@@ -1,0 +1,73 @@
+"""What one site, or all of them at once, may ask of the coordinator."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+MAX_REPLY_ENVELOPE = 2 << 20
+STREAMS_A_CONNECTION = 8
+
+# For each site: connections, and uploads that no round awaits.
+BURST_OF_CALLS = 120
+CALLS_A_SECOND = 2
+
+# For messages of more than one frame.
+TRANSFERS_AT_ONCE = 4
+LONGEST_TURN_SECONDS = 1.0
+
+
+class CallRate:
+    """A token bucket for each name."""
+
+    def __init__(self) -> None:
+        self._full_at: dict[str, float] = {}
+
+    def allows(self, site: str) -> bool:
+        now = time.monotonic()
+        full_at = max(now, self._full_at.get(site, now)) + 1 / CALLS_A_SECOND
+        if full_at - now > BURST_OF_CALLS / CALLS_A_SECOND:
+            return False
+        self._full_at[site] = full_at
+        return True
+
+
+class Turns:
+    """Fast transfers queue, which bounds buffers and spools. A slow one goes on, but stops keeping others waiting."""
+
+    def __init__(self) -> None:
+        self._free = asyncio.Semaphore(TRANSFERS_AT_ONCE)
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        await self._free.acquire()
+
+        def give_up() -> None:
+            if not timer.cancelled():
+                timer.cancel()
+                self._free.release()
+
+        timer = asyncio.get_running_loop().call_later(LONGEST_TURN_SECONDS, give_up)
+        try:
+            yield
+        finally:
+            give_up()
+
+
+class OneEach:
+    """A site has one call of a kind at a time. Its next one ends the one before, with TimeoutError."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, asyncio.Timeout] = {}
+
+    @asynccontextmanager
+    async def hold(self, site: str) -> AsyncIterator[None]:
+        if (older := self._open.get(site)) and not older.expired():
+            older.reschedule(0)
+        async with asyncio.timeout(None) as own:
+            self._open[site] = own
+            try:
+                yield
+            finally:
+                if self._open.get(site) is own:
+                    del self._open[site]

@@ -1,0 +1,44 @@
+"""Log lines for a person or, on request, JSON for a collector."""
+
+import json
+import logging
+import os
+import sys
+from datetime import UTC, datetime
+
+from rich.console import Console
+
+PACKAGES = ("tabir", "tabir_server", "tabir_client", "tabir_core")
+# The choice is kept here, where the processes of a simulation inherit it.
+FORMAT_VARIABLE = "TABIR_LOG_FORMAT"
+STYLES = {logging.WARNING: "yellow", logging.ERROR: "red"}
+
+# Names and paths are people's text, so nothing is read as markup.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def is_json() -> bool:
+    return os.environ.get(FORMAT_VARIABLE, "").lower() == "json"
+
+
+def start_logging(level: int) -> None:
+    for name in (*PACKAGES, "py.warnings"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [_Handler()], False
+        logger.setLevel(level)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not is_json():
+            prefix = "Error: " * (record.levelno >= logging.ERROR)
+            err.print(prefix + self.format(record), style=STYLES.get(record.levelno, "dim"))
+            return
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": self.format(record),
+        }
+        print(json.dumps(line | getattr(record, "fields", {})), file=sys.stderr, flush=True)

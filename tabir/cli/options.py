@@ -1,0 +1,50 @@
+"""The options that several commands share. Those of `server` and `client` can also come from TABIR_ variables."""
+
+import logging
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tabir.cli.logs import FORMAT_VARIABLE, is_json
+
+
+class Device(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
+def setting(name: str, metavar: str | None, meaning: str, **more: Any) -> Any:
+    """An option that the variable TABIR_NAME can stand in for."""
+    return Option(metavar=metavar, help=meaning, envvar=f"TABIR_{name}", **more)
+
+
+def _use_log_format(chosen: LogFormat) -> str:
+    os.environ[FORMAT_VARIABLE] = chosen
+    logging.captureWarnings(is_json())
+    return chosen
+
+
+OUT, TEST = "The run folder. An unfinished run in it is resumed.", "Records on which the coordinator scores the model."
+
+JobFile = Annotated[Path, Argument(metavar="JOB", help="The job file.")]
+DeployedJob = Annotated[Path, Argument(metavar="JOB", help="The job file.", envvar="TABIR_JOB")]
+SiteData = Annotated[list[Path], Option(metavar="FILE", help="One for each site, or a single one to split.")]
+Split = Annotated[str | None, Option(metavar="HOW", help="iid (default), dirichlet:A or labels:K.")]
+Test = Annotated[Path | None, Option(metavar="FILE", help=TEST)]
+Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Overrides a job key.")]
+IdentityFolder = Annotated[Path, setting("IDENTITY", "DIR", "This party's folder from `tabir certs`.")]
+DeviceChoice = Annotated[Device, setting("DEVICE", None, "Where to train.", case_sensitive=False)]
+Metrics = Annotated[str | None, setting("METRICS", "[HOST:]PORT", "Serve Prometheus metrics; on loopback by default.")]
+Logs = Annotated[
+    LogFormat,
+    setting("LOG_FORMAT", None, "json writes one object a line.", case_sensitive=False, callback=_use_log_format),
+]

@@ -1,0 +1,56 @@
+"""The commands that run one party to a federation."""
+
+from pathlib import Path
+from typing import Annotated
+
+from tabir.cli import options
+from tabir.cli.options import DeployedJob, Device, DeviceChoice, IdentityFolder, LogFormat, Logs, Metrics, setting
+from tabir.cli.terminal import conclude, showing_rounds, stoppable
+from tabir_core.errors import InputError
+
+
+@stoppable
+def server(
+    job: DeployedJob,
+    listen: Annotated[str, setting("LISTEN", "HOST:PORT", "Where to listen, such as 0.0.0.0:8443.")],
+    identity: IdentityFolder,
+    out: Annotated[Path, setting("OUT", "RUN", options.OUT)],
+    test: Annotated[Path | None, setting("TEST", "FILE", options.TEST)] = None,
+    metrics: Metrics = None,
+    log_format: Logs = LogFormat.text,
+) -> None:
+    """Coordinate a run."""
+    from tabir.deployment import run_server
+    from tabir_core.job.job import Job
+
+    loaded = Job.load(job)
+    with showing_rounds(loaded.settings.training.rounds) as show:
+        summary = run_server(loaded, listen, identity, test, out, metrics, show)
+    conclude(summary, out / "report.html")
+
+
+@stoppable
+def client(
+    job: DeployedJob,
+    server: Annotated[str, setting("SERVER", "HOST:PORT", "The coordinator, by a name in its certificate.")],
+    identity: IdentityFolder,
+    data: Annotated[Path, setting("DATA", "FILE", "This site's records.")],
+    state: Annotated[Path, setting("STATE", "DIR", "Holds the privacy ledger. Keep one for each data set, for good.")],
+    device: DeviceChoice = Device.auto,
+    max_epsilon: Annotated[float | None, setting("MAX_EPSILON", "E", "The cap on all jobs, from now on.")] = None,
+    public_rows: Annotated[int | None, setting("PUBLIC_ROWS", "N", "The row count to make public.", min=1)] = None,
+    metrics: Metrics = None,
+    log_format: Logs = LogFormat.text,
+) -> None:
+    """Take part in a run as a site."""
+    if max_epsilon is not None and not max_epsilon >= 0:
+        raise InputError(f"--max-epsilon is a number from 0, or inf; not {max_epsilon}.")
+    from tabir.deployment import SiteOptions, run_site
+    from tabir_core.data.loading import load_records
+    from tabir_core.job.job import Job
+    from tabir_core.network.identity import Identity
+
+    loaded = Job.load(job)
+    own = Identity.load(identity, "site", loaded.settings.federation.pins)
+    chosen = SiteOptions(device.value, max_epsilon, public_rows, metrics)
+    conclude(run_site(loaded, server, own, load_records(loaded, data), state, chosen), state / "model.safetensors")

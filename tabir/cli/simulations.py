@@ -1,0 +1,57 @@
+"""The commands that run a whole federation on one machine."""
+
+import logging
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tabir.cli import options
+from tabir.cli.options import Device, DeviceChoice, JobFile, LogFormat, Logs, Overrides, SiteData, Split, Test
+from tabir.cli.terminal import conclude, showing_rounds, stoppable
+
+log = logging.getLogger(__name__)
+
+
+class Transport(StrEnum):
+    memory = "memory"
+    grpc = "grpc"
+
+
+@stoppable
+def demo(
+    out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. [default: a new one in runs/]")] = None,
+) -> None:
+    """Train on handwritten digits with five client processes, privately, over mutual TLS."""
+    log.info("Starting a coordinator and five sites on this machine.")
+    from tabir.demo import new_folder, write_demo
+
+    out = out or new_folder(Path("runs"))
+    files = write_demo(out / "inputs")
+    simulate(files.job, files.sites, out, test=files.test, transport=Transport.grpc, device=Device.cpu)
+
+
+@stoppable
+def simulate(
+    job: JobFile,
+    data: SiteData,
+    out: Annotated[Path, Option(metavar="RUN", help=options.OUT)],
+    split: Split = None,
+    test: Test = None,
+    overrides: Overrides = None,
+    transport: Annotated[
+        Transport, Option(case_sensitive=False, help="grpc starts a process for each site.")
+    ] = Transport.memory,
+    device: DeviceChoice = Device.auto,
+    log_format: Logs = LogFormat.text,
+) -> None:
+    """Run a whole federation on this machine."""
+    from tabir import simulation
+    from tabir.simulation.scenario import Scenario
+    from tabir_core.job.job import Job
+
+    scenario = Scenario(job=job, data=data, split=split, overrides=overrides or [], device=device.value)
+    with showing_rounds(Job.load(job, scenario.overrides).settings.training.rounds) as show:
+        summary = simulation.simulate(scenario, test, out, transport.value, show)
+    conclude(summary, out / "report.html")

@@ -1,0 +1,84 @@
+"""`status.json`: what a running coordinator or site is doing, written each second into its own folder."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+FILE = "status.json"
+BEAT_SECONDS = 1.0
+STALE_SECONDS = 30.0
+
+
+class _Status(BaseModel):
+    format: Literal[1] = 1
+    time: float = Field(default_factory=time.time)
+    rounds: int
+    # None where DP is off.
+    epsilon: float | None
+
+
+class CoordinatorStatus(_Status):
+    role: Literal["coordinator"] = "coordinator"
+    rounds_completed: int
+    metrics: dict[str, float]
+    last_round_seconds: float | None
+    failed_attempts: int
+    sites: int
+    quorum: int
+    # In a simulation without a network, these three are empty.
+    connected: list[str] | None = None
+    absent: list[str] = []
+    awaited: list[str] = []
+    # Until the coordinator stops waiting for the awaited or, if there are none, for the absent.
+    deadline_seconds: float | None = None
+    # Until the run ends, at the pace of the latest rounds.
+    remaining_seconds: float | None
+    traffic: dict[str, int] = {}
+
+
+class SiteStatus(_Status):
+    role: Literal["site"] = "site"
+    name: str
+    server: str
+    connected: bool
+    # The latest that the site was asked to take part in.
+    round: int
+
+
+Status = CoordinatorStatus | SiteStatus
+_STATUS: TypeAdapter[Status] = TypeAdapter(Annotated[Status, Field(discriminator="role")])
+
+
+@contextmanager
+def publishing(folder: Path, status: Callable[[], Status]) -> Iterator[None]:
+    done, path, partial = threading.Event(), folder / FILE, folder / f".{FILE}"
+
+    def beat() -> None:
+        while not done.is_set():
+            with suppress(OSError):  # on a full disk, the run's own next write says what is wrong
+                partial.write_text(status().model_dump_json(), "utf-8")
+                partial.replace(path)
+            done.wait(BEAT_SECONDS)
+
+    thread = threading.Thread(target=beat, name="tabir-status", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        with suppress(OSError):
+            path.unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
+
+
+def read_status(folder: Path) -> Status | None:
+    try:
+        return _STATUS.validate_json((folder / FILE).read_bytes())
+    except (OSError, ValidationError):
+        return None
