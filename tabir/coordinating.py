@@ -4,24 +4,25 @@ import logging
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from tabir.monitoring.status import CoordinatorStatus, publishing
 from tabir.report import write_report
 from tabir.training import Training
-from tabir_core.data.records import Records
 from tabir_core.errors import InputError
 from tabir_core.job.settings import Settings
 from tabir_core.network.identity import Identity
 from tabir_core.storage import locked, write_file
 from tabir_core.summary import Summary
+from tabir_core.task import CoordinatorTask
 from tabir_server.checkpoints import RoundRecord
 from tabir_server.coordinator import Coordinator
 from tabir_server.doorkeeper import Doorkeeper
 from tabir_server.listener import serving
 from tabir_server.run_folder import RunFolder
 from tabir_server.service import Service
+from tabir_server.spool import SpoolFiles
 from tabir_server.switchboard import Switchboard
 from tabir_server.transport import Transport
 
@@ -33,9 +34,8 @@ PACE_ROUNDS = 20
 
 
 @contextmanager
-def coordinating(training: Training, identity: Identity, test: Records | None, out: Path) -> Iterator[Coordinator]:
+def coordinating(training: Training, task: CoordinatorTask, identity: Identity, out: Path) -> Iterator[Coordinator]:
     """Locks the run folder and resumes or starts the run in it. Whatever the run comes to, it gets a report."""
-    task = training.coordinator_half(test)
     if (out / "job.toml").exists() and not (out / "checkpoints").exists():
         raise InputError(f"{out} holds a job.toml, which the run's own copy would replace. Choose another --out.")
     with locked(out):
@@ -43,6 +43,8 @@ def coordinating(training: Training, identity: Identity, test: Records | None, o
         for name, content in training.job.files().items():
             write_file(out / name, content)
         log.info("%s", describe(training.job.settings))
+        for key in training.job.ignored_keys():
+            log.warning('%s has no effect with privacy.mode = "%s".', key, training.job.settings.privacy.mode)
         if coordinator.progress.round:
             log.info("Resuming after round %d.", coordinator.progress.round)
         try:
@@ -59,9 +61,11 @@ def listening(
     coordinator: Coordinator, listen: str, identity: Identity, revocations: Path | None = None
 ) -> Iterator[tuple[Switchboard, int]]:
     """The gRPC transport and its port."""
-    switchboard = Switchboard(coordinator.roster)
-    service = Service(switchboard, Doorkeeper(identity, revocations), coordinator.folder.path)
-    with serving(service, listen, identity) as port:
+    switchboard, files = Switchboard(coordinator.roster), SpoolFiles(coordinator.folder.path)
+    with (
+        closing(files),
+        serving(Service(switchboard, Doorkeeper(identity, revocations), files), listen, identity) as port,
+    ):
         yield switchboard, port
 
 
@@ -110,6 +114,9 @@ class WatchedRun:
 def describe(settings: Settings) -> str:
     privacy, spare = settings.privacy, settings.cohort - settings.quorum
     noise = f"DP-SGD at epsilon {privacy.epsilon:g}, delta {privacy.delta:g}" if settings.private else "No DP"
+    if settings.shares_noise:
+        noise += f", with the noise shared among {settings.noise_sharers} honest sites and "
+        noise += f"budget for {settings.spare_attempts} retries"
     return (
         f"{noise}; {settings.aggregation.method} aggregation. "
         f"A round needs {settings.quorum} of {settings.cohort} sites, "

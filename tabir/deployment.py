@@ -33,8 +33,9 @@ def run_server(
     host, _ = split_address(listen, "--listen")
     identity = Identity.load(identity_folder, "server", job.settings.federation.pins)
     records = load_records(job, test, for_training=False) if test else None
+    training = Training(job)
     with (
-        coordinating(Training(job), identity, records, out) as coordinator,
+        coordinating(training, training.coordinator_half(records, alone=True), identity, out) as coordinator,
         listening(coordinator, listen, identity, identity_folder / REVOKED) as (switchboard, port),
         exporting(metrics, (watched := WatchedRun(coordinator, switchboard)).status),
     ):

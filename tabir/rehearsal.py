@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tabir_core.job.settings import MOST_PRIVATE_ROWS
 from tabir_core.task import Shapes
 from tabir_core.tensors import Spec, Tensors, layout_of, pack
 from tabir_strategies.strategy import Aggregate, LocalResult, LocalRound, Strategy, Vectors
@@ -13,7 +14,8 @@ from tabir_strategies.strategy import Aggregate, LocalResult, LocalRound, Strate
 BUFFER_BOUND = 2.0**32
 
 
-def rehearse(strategy: Strategy, model: dict[str, Tensors], quorum: int) -> Shapes:
+def rehearse(strategy: Strategy, model: dict[str, Tensors], quorum: int) -> tuple[Shapes, bool]:
+    """What travels, and whether a site keeps state."""
     weights = model["weights"].map(torch.clone)  # a strategy may work in place
     state = _vectors(strategy.initial_state(weights), "initial_state")
     sent = _vectors(strategy.broadcast(state, 1), "broadcast")
@@ -34,11 +36,20 @@ def rehearse(strategy: Strategy, model: dict[str, Tensors], quorum: int) -> Shap
     buffers = {
         f"buffers/{name}": Spec(tuple(b.shape), torch.float64, BUFFER_BOUND) for name, b in model["buffers"].items()
     }
-    return Shapes(
+    shapes = Shapes(
         broadcast=layout_of(pack(model | {"strategy": pack(sent)})),
         contribution=layout_of(pack({"strategy": pack(contribution)})) | buffers,
         result=layout_of(pack(model)),
     )
+    return shapes, bool(local.state)
+
+
+def shared_shapes(model: dict[str, Tensors], clip: float) -> Shapes:
+    """With shared noise, a site answers the model with a sum of clipped gradients, whatever the strategy."""
+    # All of a site's records and the largest noise fit, so no sum ever shows by failing to.
+    bound = 2 * MOST_PRIVATE_ROWS * clip
+    gradient = {name: Spec(tuple(tensor.shape), tensor.dtype, bound) for name, tensor in model["weights"].items()}
+    return Shapes(layout_of(pack(model)), gradient, layout_of(pack(model)), weighted=False)
 
 
 def _pair(returned: Any, method: str) -> tuple[Any, Any]:

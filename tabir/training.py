@@ -6,18 +6,22 @@ from itertools import islice
 import torch
 
 from tabir.plugins import load_aggregation, load_strategy
-from tabir.rehearsal import rehearse
+from tabir.rehearsal import rehearse, shared_shapes
 from tabir_client.training.clipping import Clipper, forgetting
+from tabir_client.training.local import LocalTraining
 from tabir_client.training.preflight import preflight
-from tabir_client.training.task import LocalTraining
+from tabir_client.training.shared import SharedGradient
 from tabir_core.agreement import Agreement
 from tabir_core.data.facts import Facts
 from tabir_core.data.records import Batch, Records, in_order
+from tabir_core.devices import choose_device
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming
 from tabir_core.job.job import Job
 from tabir_core.job.terms import terms_of
 from tabir_core.models.learner import Learner
+from tabir_core.task import SiteTask
+from tabir_server.shared_training import SharedTraining
 from tabir_server.training import GlobalTraining
 
 
@@ -25,50 +29,72 @@ class Training:
     """Halves built from one of these share a module, and each loads its own weights before it uses that."""
 
     def __init__(self, job: Job, device: str = "cpu") -> None:
-        self.job = job
-        self._strategy, strategy_terms = load_strategy(job)
+        self.job, settings = job, job.settings
+        self.strategy, strategy_terms = load_strategy(job)
         aggregation, aggregation_terms = load_aggregation(job)
-        if self._strategy.needs_single_updates and not aggregation.reveals_single_updates:
+        if self.strategy.needs_single_updates and not aggregation.reveals_single_updates:
             raise InputError(
-                f"{job.path}: strategy {job.settings.strategy.name} needs each site's update by itself, which "
-                f'{job.settings.aggregation.method} aggregation hides. Set aggregation.method = "plain" to allow that.'
+                f"{job.path}: strategy {settings.strategy.name} needs each site's update by itself, which "
+                f'{settings.aggregation.method} aggregation hides. Set aggregation.method = "plain" to allow that.'
             )
-        self._learner = learner = Learner.of(job)
+        self.learner = learner = Learner.of(job)
         terms = terms_of(job, strategy_terms | aggregation_terms | learner.manifest.terms(learner.module))
-        with blaming(f"A trial of strategy {job.settings.strategy.name}"):
-            shapes = rehearse(self._strategy, learner.read(), job.settings.quorum)
-        self.agreement = Agreement(job.settings, terms, shapes, aggregation)
-        learner.module.to(_choose_device(device))
+        with blaming(f"A trial of strategy {settings.strategy.name}"):
+            shapes, self.keeps_site_state = rehearse(self.strategy, learner.read(), settings.quorum)
+        if settings.shares_noise:
+            self._refuse_local_strategy()
+            shapes = shared_shapes(learner.read(), settings.privacy.clip)
+        self.agreement = Agreement(settings, terms, shapes, aggregation)
+        learner.module.to(choose_device(device))
         self._clipper: Clipper | None = None
 
-    def coordinator_half(self, test: Records | None) -> GlobalTraining:
+    def coordinator_half(self, test: Records | None, *, alone: bool = False) -> GlobalTraining:
+        """`alone` if no site's half will be built, so that the module need not be kept in memory."""
+        settings, kind = self.job.settings, SharedTraining if self.job.settings.shares_noise else GlobalTraining
         if test is not None:
-            _try_on(self._learner, islice(in_order(test, 2), 1), "--test")
-        task = GlobalTraining(self._learner, self._strategy, test, Facts.of(self.job).target_unit)
-        training = self.job.settings.training
-        if training.early_stopping and test is None:
-            raise InputError("training.early_stopping goes by the coordinator's test set. Give one with --test.")
-        if training.early_stopping and training.early_stopping_metric not in (
-            known := task.evaluate(task.initial_state())
-        ):
-            raise InputError(
-                f"training.early_stopping_metric is {training.early_stopping_metric}, but this model is scored by "
-                f"{', '.join(known) or 'nothing finite'}."
-            )
+            _try_on(self.learner, islice(in_order(test, 2), 1), "--test")
+        task = kind(self.learner, self.strategy, settings, test, Facts.of(self.job).target_unit, alone=alone)
+        if settings.training.early_stopping:
+            if test is None:
+                raise InputError("training.early_stopping goes by the coordinator's test set. Give one with --test.")
+            if (metric := settings.training.early_stopping_metric) not in (known := task.score()):
+                scores = ", ".join(known) or "nothing finite"
+                raise InputError(f"training.early_stopping_metric is {metric}, but this model is scored by {scores}.")
         return task
 
-    def site_half(self, site: str, records: Records) -> LocalTraining:
-        settings, learner = self.job.settings, self._learner
+    def site_half(self, site: str, records: Records) -> SiteTask:
+        self.try_out(records, site)
+        return self.tried_site_half(site, records.on(self.learner.device))
+
+    def try_out(self, records: Records, source: object) -> None:
+        """Finds now, and not in a round, what the model cannot do with these records."""
+        settings, learner = self.job.settings, self.learner
         first = records.take(torch.arange(1))
         if settings.private and self._clipper is None:
             self._clipper = preflight(learner, first, settings.privacy.clip)
         # DP-SGD leaves out a record that the model fails on. Better to hear of it now, so all are tried.
-        _try_on(learner, in_order(records) if self._clipper else islice(in_order(records, 2), 1), site)
+        _try_on(learner, in_order(records) if self._clipper else islice(in_order(records, 2), 1), source)
         if self._clipper:
             learner.module.train()
             with blaming("Training on a batch of one record (does the model call squeeze() with no dimension?)"):
                 self._clipper.alone(learner.prepare(first))
-        return LocalTraining(site, records, learner, self._clipper, self._strategy, settings.training)
+
+    def tried_site_half(self, site: str, records: Records) -> SiteTask:
+        settings, clipper = self.job.settings, self._clipper
+        assert bool(clipper) == settings.private
+        if settings.shares_noise and clipper:
+            return SharedGradient(records, clipper, settings.privacy.sample_rate)
+        return LocalTraining(
+            site, records, self.learner, clipper, self.strategy, settings.training, self.keeps_site_state
+        )
+
+    def _refuse_local_strategy(self) -> None:
+        if self.strategy.corrects_gradients or self.keeps_site_state:
+            fault = "keeps state at the sites" if self.keeps_site_state else "corrects the sites' gradients"
+            raise InputError(
+                f'{self.job.path}: privacy.mode = "shared" takes each step at the coordinator, but strategy '
+                f"{self.job.settings.strategy.name} {fault}. Use fedavg, fedavgm, fedadam or fedyogi."
+            )
 
 
 @torch.no_grad()
@@ -78,9 +104,3 @@ def _try_on(learner: Learner, batches: Iterable[Batch], source: object) -> None:
         for batch in batches:
             with forgetting(learner.module):
                 learner.mean_loss(learner.prepare(batch))
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("--device cuda: this build of PyTorch finds no CUDA device. Use --device cpu or auto.")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tabir_client.ledger import Account, Ledger, Spending
 from tabir_core.errors import BudgetError, InputError
-from tabir_core.job.settings import Settings
+from tabir_core.job.settings import MOST_PRIVATE_ROWS, Settings
 from tabir_core.privacy import accounting
 from tabir_core.privacy.accounting import Event
 from tabir_core.privacy.gate import Gate
@@ -23,7 +23,7 @@ class Budget:
         self, ledger: Ledger, digest: str, settings: Settings, task: SiteTask, public_rows: int | None
     ) -> None:
         self._ledger = ledger
-        self._private = settings.private
+        self._private, self._sharers = settings.private, settings.noise_sharers
         history = ledger.spending()
         own = next((spending for spending in history if spending.account.digest == digest), None)
         if own is None:
@@ -60,7 +60,7 @@ class Budget:
     def gate(self) -> Gate:
         """For one round's releases."""
         self._require(self._steps_a_round)
-        return Gate(replace(self._account.plan, steps=self._steps_a_round), self.weight)
+        return Gate(replace(self._account.plan, steps=self._steps_a_round), self.weight, self._sharers)
 
     def charge(self, release: str, steps: int) -> None:
         """Call before anything that came of these steps leaves the site. Charging a release again costs nothing."""
@@ -81,14 +81,17 @@ class Budget:
     def _plan(self, digest: str, settings: Settings, task: SiteTask, public_rows: int | None) -> Account:
         privacy = settings.privacy
         if not settings.private:
-            return Account(digest, privacy.mode, math.inf, 0.0, task.rows, UNPROTECTED)
+            return Account(digest, privacy.mode, math.inf, 0.0, task.rows, None, UNPROTECTED)
         _check_delta(privacy.delta, max(task.rows, public_rows or 0))
-        rows = self._ledger.public_rows(default=int(float(f"{task.rows:.2g}")), given=public_rows)
+        rows = self._ledger.public_rows(default=rounded_count(task.rows), given=public_rows)
         rate, steps = task.releases(rows)
-        plan = accounting.calibrate(privacy.epsilon, privacy.delta, rate, steps * settings.training.rounds)
+        attempts = settings.training.rounds + settings.spare_attempts
+        plan = accounting.calibrate(privacy.epsilon, privacy.delta, rate, steps * attempts)
         if accounting.compose([plan], privacy.delta).accountant == "rdp":
             log.info("These settings are beyond the PRV accountant, so the looser RDP bound sets the noise.")
-        return Account(digest, privacy.mode, privacy.epsilon, privacy.delta, rows, plan)
+        trust = f"at most {privacy.colluders} of the sites in any sum over {settings.quorum} side with the coordinator"
+        assumption = trust if settings.shares_noise else None
+        return Account(digest, privacy.mode, privacy.epsilon, privacy.delta, rows, assumption, plan)
 
     def _check_rows(self, rows: int, public_rows: int | None) -> None:
         _check_delta(self._account.delta, rows)
@@ -105,7 +108,14 @@ class Budget:
             )
 
 
+def rounded_count(rows: int) -> int:
+    """The row count that is public by default."""
+    return int(float(f"{rows:.2g}"))
+
+
 def _check_delta(delta: float, rows: int) -> None:
+    if rows > MOST_PRIVATE_ROWS:
+        raise InputError(f"A private site may have at most {MOST_PRIVATE_ROWS} rows, not {rows}. Divide it in two.")
     if delta >= 1 / rows:
         raise InputError(
             f"privacy.delta = {delta:g} is too large for {rows} rows: it would allow whole records to be published. "

@@ -19,7 +19,8 @@ _TABLES = """
 CREATE TABLE site (id TEXT NOT NULL, public_rows INTEGER, max_epsilon REAL);
 CREATE TABLE jobs (
     digest TEXT PRIMARY KEY, mode TEXT NOT NULL, epsilon REAL NOT NULL, delta REAL NOT NULL,
-    public_rows INTEGER NOT NULL, noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL, steps INTEGER NOT NULL
+    public_rows INTEGER NOT NULL, assumption TEXT,
+    noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL, steps INTEGER NOT NULL
 );
 CREATE TABLE releases (
     id TEXT PRIMARY KEY, job TEXT NOT NULL REFERENCES jobs, steps INTEGER NOT NULL,
@@ -37,6 +38,8 @@ class Account:
     epsilon: float
     delta: float
     public_rows: int
+    # Whom the guarantee trusts, if anyone.
+    assumption: str | None
     plan: Event
 
 
@@ -89,7 +92,7 @@ class Ledger:
                 "DELETE FROM jobs WHERE digest = ?1 AND ?1 NOT IN (SELECT job FROM releases)", [account.digest]
             )
             database.execute(
-                "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", [*astuple(account)[:-1], *astuple(account.plan)]
+                "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", [*astuple(account)[:-1], *astuple(account.plan)]
             )
 
     def has(self, release: str) -> bool:
@@ -107,7 +110,7 @@ class Ledger:
                    GROUP BY digest ORDER BY min(releases.rowid)"""
         with self._transaction() as database:
             rows = database.execute(query).fetchall()
-        return [Spending(Account(d, m, e, delta, n, Event(*plan)), steps) for d, m, e, delta, n, *plan, steps in rows]
+        return [Spending(Account(*row[:6], Event(*row[6:9])), row[9]) for row in rows]  # type: ignore[call-arg]
 
     def set_max_epsilon(self, epsilon: float) -> None:
         with self._transaction() as database:

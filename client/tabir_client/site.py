@@ -135,25 +135,34 @@ class Site:
         return _OpenAttempt(opening.attempt, receipt, protocol)
 
     def _contribution(self, opening: wire.Open, broadcast: Broadcast) -> tuple[str, Tensors]:
-        """A receipt and what it stands for, already charged. A retry gets the stored update, and costs nothing."""
-        if not (self._private or self._task.keeps_state):
-            receipt, update = "", self._compute(opening, broadcast, None)
+        """A receipt and what it stands for, already charged."""
+        if self.agreement.settings.shares_noise:
+            # Always afresh: one value in two sums could be isolated, with only this site's share of the noise on it.
+            if opening.last_counted and not self._ledger.has(opening.last_counted):
+                raise LostStateError(self.folder)
+            update = self._compute(opening, broadcast, None)
+            receipt = update.release
+        elif self._private or self._task.keeps_state:
+            receipt, update = self._stored_update(opening, broadcast)
         else:
-            updates = Updates(self.folder, self._ledger.id, self.agreement.digest, opening.run)
-            counted = updates.counted(opening.last_counted)
-            if counted:
-                # A coordinator that lies may name an update that was never sent, to learn of its state for nothing.
-                self._charge(counted.release, counted.steps)
-            receipt = receipt_for(opening.round, broadcast.fingerprint, opening.last_counted)
-            # The parent is for a coordinator that must fall back one checkpoint.
-            updates.keep_only(receipt, opening.last_counted, counted.parent if counted else "")
-            if (stored := updates.find(receipt)) is None:
-                stored = self._compute(opening, broadcast, counted.state if counted else None)
-                updates.save(receipt, stored)
-            update = stored
-        # Stored first and charged second, so that a crash in between wastes no budget.
+            receipt, update = "", self._compute(opening, broadcast, None)
         self._charge(update.release, update.steps)
         return receipt, update.contribution
+
+    def _stored_update(self, opening: wire.Open, broadcast: Broadcast) -> tuple[str, Update]:
+        """A retry gets the same one for nothing. It is stored before it is charged, so a crash wastes no budget."""
+        updates = Updates(self.folder, self._ledger.id, self.agreement.digest, opening.run)
+        counted = updates.counted(opening.last_counted)
+        if counted:
+            # A coordinator that lies may name an update that was never sent, to learn of its state for nothing.
+            self._charge(counted.release, counted.steps)
+        receipt = receipt_for(opening.round, broadcast.fingerprint, opening.last_counted)
+        # The parent is for a coordinator that must fall back one checkpoint.
+        updates.keep_only(receipt, opening.last_counted, counted.parent if counted else "")
+        if (update := updates.find(receipt)) is None:
+            update = self._compute(opening, broadcast, counted.state if counted else None)
+            updates.save(receipt, update)
+        return receipt, update
 
     def _compute(self, opening: wire.Open, broadcast: Broadcast, state: Tensors | None) -> Update:
         gate, release = self._budget.gate() if self._private else None, secrets.token_hex(16)

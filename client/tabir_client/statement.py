@@ -1,18 +1,28 @@
 """What a ledger adds up to, in a form that another accountant can check. None stands for an unbounded epsilon."""
 
 import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
 from tabir_client.ledger import Ledger, Spending
-from tabir_core.privacy.accounting import Event, compose, grouped, spent_so_far
+from tabir_core.privacy.accounting import compose, grouped, spent_so_far
+
+
+class EventStatement(BaseModel):
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+    # With shared noise, the multiplier is that of the sum, and holds only if this does.
+    assumption: str | None
 
 
 class JobStatement(BaseModel):
     digest: str
     mode: str
+    assumption: str | None
     epsilon: float | None
     max_epsilon: float | None
     delta: float
@@ -29,7 +39,7 @@ class Statement(BaseModel):
     delta: float
     max_epsilon: float | None
     accountant: str
-    events: list[Event]
+    events: list[EventStatement]
     jobs: list[JobStatement]
 
 
@@ -43,7 +53,7 @@ def statement(folder: Path) -> Statement:
         delta=cap.delta,
         max_epsilon=_bounded(cap.epsilon),
         accountant=total.accountant,
-        events=list(events),
+        events=[EventStatement(**asdict(spent.event), assumption=spent.account.assumption) for spent in history],
         jobs=jobs,
     )
 
@@ -53,6 +63,7 @@ def _job(spending: Spending) -> JobStatement:
     return JobStatement(
         digest=account.digest,
         mode=account.mode,
+        assumption=account.assumption,
         epsilon=_bounded(spent_so_far(plan, spending.steps, account.delta)),
         max_epsilon=_bounded(account.epsilon),
         delta=account.delta,

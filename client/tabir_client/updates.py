@@ -18,6 +18,12 @@ from tabir_core.tensors import Tensors, pack, unpack
 class LostStateError(RunError):
     """The coordinator has counted a contribution that this site does not remember."""
 
+    def __init__(self, folder: Path) -> None:
+        super().__init__(
+            f"This site has taken part in the run before, but {folder} no longer holds a whole record of it. "
+            "Restore that folder or name the right one with --state; without it the site cannot rejoin this run."
+        )
+
 
 @dataclass(frozen=True)
 class Update:
@@ -47,10 +53,7 @@ class Updates:
         """The update that the coordinator last counted; None if it has counted none."""
         update = self.find(receipt)
         if receipt and update is None:
-            raise LostStateError(
-                f"This site has taken part in the run before, but {self._state_folder} no longer holds what it did. "
-                "Restore that folder or name the right one with --state; without it the site cannot rejoin this run."
-            )
+            raise LostStateError(self._state_folder)
         return update
 
     def find(self, receipt: str) -> Update | None:

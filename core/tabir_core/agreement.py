@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 from torch import Tensor
 
@@ -31,12 +31,12 @@ class Agreement:
     def attempt(self, opening: Open, broadcast: "Broadcast", identity: Identity) -> Attempt:
         cohort = tuple(opening.cohort)
 
-        @cache
         def binding() -> bytes:
             facts = [self.digest, opening.run, opening.round, opening.attempt, cohort, opening.cohort_weight]
             return hashlib.sha256(json.dumps([*facts, broadcast.fingerprint]).encode()).digest()
 
-        return Attempt(cohort, opening.cohort_weight, self.settings.quorum, self.shapes.contribution, identity, binding)
+        quorum, shapes = self.settings.quorum, self.shapes
+        return Attempt(cohort, opening.cohort_weight, quorum, shapes.contribution, identity, binding, shapes.weighted)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ class Shapes:
     broadcast: Layout
     contribution: Layout
     result: Layout
+    # False where contributions are sums over records already, which are added as they are.
+    weighted: bool = True
 
 
 class CoordinatorTask(Protocol):

@@ -74,7 +74,7 @@ def unpack(packed: Mapping[str, Tensor], *expected: str) -> dict[str, Tensors]:
     return groups
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Spec:
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -96,6 +96,11 @@ class Spec:
 Layout = Mapping[str, Spec]
 
 
+def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Asking torch for the type that a tensor has already is slow enough to show in a small model's steps."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -109,6 +114,8 @@ def layout_bytes(layout: Layout) -> int:
 
 
 def check_layout(found: Layout, expected: Layout) -> None:
+    if found == expected:
+        return
     for name in sorted(found.keys() | expected.keys()):
         if found.get(name) != expected.get(name):
             have, want = found.get(name, "missing"), expected.get(name, "absent")
@@ -125,7 +132,8 @@ def largest_magnitude(tensor: Tensor) -> float:
 
 def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
     for name, tensor in tensors.items():
-        if tensor.is_floating_point() and not math.isfinite(largest_magnitude(tensor)):
+        # A sum is the quickest pass, but one of finite values can overflow.
+        if tensor.is_floating_point() and not (math.isfinite(tensor.sum()) or math.isfinite(largest_magnitude(tensor))):
             return name
     return None
 

@@ -14,7 +14,9 @@ CALLS_A_SECOND = 2
 
 # For messages of more than one frame.
 TRANSFERS_AT_ONCE = 4
-LONGEST_TURN_SECONDS = 1.0
+LONGEST_TURN_SECONDS = 2.0
+# What a site may have in flight: enough for 300 Mbit/s at a round trip of 50 ms.
+UPLOAD_WINDOW = 2 << 20
 
 
 class CallRate:

@@ -21,6 +21,9 @@ Result = TypeVar("Result")
 OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second coordinator would silently share the port
     ("grpc.max_concurrent_streams", limits.STREAMS_A_CONNECTION),
+    # Left to itself, gRPC buffers ever more for an upload that waits its turn.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", limits.UPLOAD_WINDOW),
     ("grpc.server_handshake_timeout_ms", 30_000),
 ]
 

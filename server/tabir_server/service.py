@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
-from pathlib import Path
 from typing import NoReturn
 
 import grpc
@@ -21,7 +20,7 @@ from tabir_core.tensors import Layout, layout_bytes
 from tabir_protos import federation_pb2 as wire
 from tabir_server import limits
 from tabir_server.doorkeeper import Doorkeeper
-from tabir_server.spool import Spool
+from tabir_server.spool import Spool, SpoolFiles
 from tabir_server.switchboard import Line, NameTakenError, Switchboard
 from tabir_server.transport import Exchange
 
@@ -39,8 +38,8 @@ class _NotAwaited(Exception):
 
 
 class Service:
-    def __init__(self, switchboard: Switchboard, doorkeeper: Doorkeeper, spool_folder: Path) -> None:
-        self._switchboard, self._doorkeeper, self._spool_folder = switchboard, doorkeeper, spool_folder
+    def __init__(self, switchboard: Switchboard, doorkeeper: Doorkeeper, spool_files: SpoolFiles) -> None:
+        self._switchboard, self._doorkeeper, self._spool_files = switchboard, doorkeeper, spool_files
         self._rate, self._lines, self._uploads = limits.CallRate(), limits.OneEach(), limits.OneEach()
         self._sending, self._receiving = limits.Turns(), limits.Turns()
         self._traffic = switchboard.traffic
@@ -104,7 +103,7 @@ class Service:
             if not exchange.wants(site, envelope):
                 raise _NotAwaited
             exchange.check(envelope, layout)
-            spool = Spool(layout, self._spool_folder)
+            spool = Spool(layout, self._spool_files)
             spools.callback(spool.close)
             return spool
 
@@ -112,7 +111,7 @@ class Service:
             """A bad upload ends the site's part in this exchange; a full disk ends the run."""
             if isinstance(error, ProtocolError):
                 exchange.refuse(site, error)
-            with writing(self._spool_folder):
+            with writing(self._spool_files.folder):
                 raise error
 
         def submit() -> bool:
@@ -123,11 +122,11 @@ class Service:
             try:
                 async for frame in frames:
                     self._traffic["received"] += len(frame)
-                    if message := assembler.feed(frame):
-                        break
-                    if not has_turn:
+                    if len(frame) > FRAME_DATA and not has_turn:
                         await turn.enter_async_context(self._receiving.take())
                         has_turn = True
+                    if message := assembler.feed(frame):
+                        break
                     if self._switchboard.exchange is not exchange:
                         raise _NotAwaited
                 else:

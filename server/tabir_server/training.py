@@ -8,6 +8,8 @@ from torch import Tensor
 
 from tabir_core.aggregation.hook import Sum
 from tabir_core.data.records import Records, in_order
+from tabir_core.devices import return_free_memory
+from tabir_core.job.settings import Settings
 from tabir_core.models.learner import Learner
 from tabir_core.models.losses import errors
 from tabir_core.task import CoordinatorTask
@@ -20,11 +22,18 @@ class GlobalTraining(CoordinatorTask):
 
     metrics_source = "the coordinator's test set"
 
-    def __init__(self, learner: Learner, strategy: Strategy, test: Records | None, target_unit: float = 1.0) -> None:
-        self._learner = learner
-        self._strategy = strategy
-        self._test = test
-        self._target_unit = target_unit
+    def __init__(
+        self,
+        learner: Learner,
+        strategy: Strategy,
+        settings: Settings,
+        test: Records | None,
+        target_unit: float = 1.0,
+        *,
+        alone: bool = False,
+    ) -> None:
+        self._learner, self._strategy, self._settings = learner, strategy, settings
+        self._test, self._target_unit, self._alone = test, target_unit, alone
         self.needs_single_updates = strategy.needs_single_updates
 
     def initial_state(self) -> Tensors:
@@ -32,28 +41,35 @@ class GlobalTraining(CoordinatorTask):
         return pack(model | {"strategy": pack(self._strategy.initial_state(model["weights"]))})
 
     def broadcast(self, state: Tensors, total_weight: int) -> Tensors:
-        groups = unpack(state, "strategy")
-        return pack(groups | {"strategy": pack(self._strategy.broadcast(unpack(groups["strategy"]), total_weight))})
+        if self._alone:
+            self._learner.shed_weights()  # the state has them, and a round needs the room
+            return_free_memory()
+        sent = self._strategy.broadcast(unpack(unpack(state, "strategy")["strategy"]), total_weight)
+        return Tensors(self.result(state) | pack({"strategy": pack(sent)}))
 
     def step(self, state: Tensors, total: Sum, round_number: int, total_weight: int) -> Tensors:
         old, mean = unpack(state, "buffers", "strategy"), unpack(total.mean, "buffers", "strategy")
         singles = {site: (weight, unpack(unpack(own)["strategy"])) for site, (weight, own) in total.singles.items()}
         aggregate = Aggregate(round_number, unpack(mean["strategy"]), total.weight, total_weight, singles)
-        weights, strategy_state = self._strategy.apply(old["weights"], unpack(old["strategy"]), aggregate)
-        return pack(
-            {
-                "weights": {name: weights[name].to(before.dtype) for name, before in old["weights"].items()},
-                "buffers": {name: _moved(before, mean["buffers"][name]) for name, before in old["buffers"].items()},
-                "strategy": pack(strategy_state),
-            }
-        )
+        buffers = Tensors({name: _moved(before, mean["buffers"][name]) for name, before in old["buffers"].items()})
+        return pack(self._applied(old, aggregate) | {"buffers": buffers})
 
-    @torch.no_grad()
+    def _applied(self, old: dict[str, Tensors], aggregate: Aggregate) -> dict[str, Tensors]:
+        weights, state = self._strategy.apply(old["weights"], unpack(old["strategy"]), aggregate)
+        as_before = Tensors({name: weights[name].to(before.dtype) for name, before in old["weights"].items()})
+        return {"weights": as_before, "strategy": pack(state)}
+
     def evaluate(self, state: Tensors) -> dict[str, float]:
         if self._test is None:
             return {}
+        self._learner.write(unpack(state))
+        return self.score()
+
+    @torch.no_grad()
+    def score(self) -> dict[str, float]:
+        """Of the module as it is."""
+        assert self._test is not None
         learner, totals = self._learner, dict[str, float]()
-        learner.write(unpack(state))
         learner.module.eval()
         for batch in map(learner.prepare, in_order(self._test)):
             for name, mean in self._score(learner.predict(batch.inputs), batch.targets).items():
@@ -78,7 +94,7 @@ class GlobalTraining(CoordinatorTask):
         return scores | {"loss": self._learner.loss(outputs, targets).mean()}
 
     def result(self, state: Tensors) -> Tensors:
-        return pack({name: group for name, group in unpack(state).items() if name != "strategy"})
+        return pack({name: group for name, group in unpack(state).items() if name in ("weights", "buffers")})
 
     def export(self, result: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         return self._learner.export(result)

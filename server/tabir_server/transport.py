@@ -44,11 +44,12 @@ class Exchange:
         if not self.wants(site, answer.envelope):
             return False
         try:
-            self.check(answer.envelope, answer.layout)
-            floats = (name for name, spec in answer.layout.items() if spec.dtype.is_floating_point)
-            for name in floats:
-                if first_non_finite({name: answer.tensors[name]}):
-                    raise ProtocolError(f"tensor {name!r} holds NaN or infinity")
+            self.check(answer.envelope, layout := answer.layout)
+            # Masked words are integers, and need not be read from disk for this.
+            if any(spec.dtype.is_floating_point for spec in layout.values()) and (
+                name := first_non_finite(answer.tensors)
+            ):
+                raise ProtocolError(f"tensor {name!r} holds NaN or infinity")
             self._receive(site, answer)
         except ProtocolError as error:
             self.refuse(site, error)

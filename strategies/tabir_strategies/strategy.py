@@ -66,6 +66,10 @@ class Strategy:
     needs_single_updates: ClassVar[bool] = False
     needs_mean_gradient: ClassVar[bool] = False
 
+    @property
+    def corrects_gradients(self) -> bool:
+        return type(self).correct is not Strategy.correct
+
     # At the coordinator.
 
     def initial_state(self, weights: Tensors) -> Vectors:

@@ -51,6 +51,8 @@ def budget(
                 f"{job.delta:g}  {job.steps} of {job.planned_steps} steps  noise {job.noise_multiplier:.3f}  "
                 f"sample rate {job.sample_rate:.4f}  public rows {job.public_rows}"
             )
+        if job.assumption:
+            out.print(f"  provided that {job.assumption}")
     if not found.jobs:
         out.print("Nothing has been released.")
     elif found.epsilon is None:

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 class Transport(StrEnum):
     memory = "memory"
     grpc = "grpc"
+    ray = "ray"
 
 
 @stoppable
@@ -41,8 +42,12 @@ def simulate(
     test: Test = None,
     overrides: Overrides = None,
     transport: Annotated[
-        Transport, Option(case_sensitive=False, help="grpc starts a process for each site.")
+        Transport, Option(case_sensitive=False, help="grpc starts a process for each site; ray uses a Ray cluster.")
     ] = Transport.memory,
+    workers: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=1024, help="1 stays in this process. [default: every core that pays]"),
+    ] = None,
     device: DeviceChoice = Device.auto,
     log_format: Logs = LogFormat.text,
 ) -> None:
@@ -53,5 +58,5 @@ def simulate(
 
     scenario = Scenario(job=job, data=data, split=split, overrides=overrides or [], device=device.value)
     with showing_rounds(Job.load(job, scenario.overrides).settings.training.rounds) as show:
-        summary = simulation.simulate(scenario, test, out, transport.value, show)
+        summary = simulation.simulate(scenario, test, out, transport.value, workers, show)
     conclude(summary, out / "report.html")

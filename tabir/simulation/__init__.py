@@ -1,13 +1,18 @@
 """A whole federation on one machine, with the engine and the site code of a deployment."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tabir.coordinating import OnRound, WatchedRun, coordinating, listening
+from tabir.simulation.cluster import ray_workers
+from tabir.simulation.cores import local_workers, useful_workers
 from tabir.simulation.memory import MemoryTransport
+from tabir.simulation.population import Population
 from tabir.simulation.processes import site_processes
 from tabir.simulation.scenario import Scenario
+from tabir.simulation.workers import WorkerTransport
 from tabir.training import Training
-from tabir_client.site import Site
 from tabir_core.data.loading import load_records
 from tabir_core.errors import InputError, ProtocolError
 from tabir_core.network.authority import Authority
@@ -17,29 +22,45 @@ LOOPBACK = "127.0.0.1"
 
 
 def simulate(
-    scenario: Scenario, test: Path | None, out: Path, transport: str = "memory", on_round: OnRound = lambda record: None
+    scenario: Scenario,
+    test: Path | None,
+    out: Path,
+    transport: str = "memory",
+    workers: int | None = None,
+    on_round: OnRound = lambda record: None,
 ) -> Summary:
-    job, shares = scenario.load()
+    if workers and transport == "grpc":
+        raise InputError("--transport grpc starts a process for each site, so leave out --workers.")
+    job, sources = scenario.load()
     records = load_records(job, test, for_training=False) if test else None
     training, authority = Training(job, scenario.device), Authority.create()
-    identity = authority.server([LOOPBACK])
+    identity, task = authority.server([LOOPBACK]), training.coordinator_half(records)
+    shares = scenario.deal(job, [source.on(training.learner.device) for source in sources])
     if transport == "grpc":
         with (
-            coordinating(training, identity, records, out) as coordinator,
+            coordinating(training, task, identity, out) as coordinator,
             listening(coordinator, f"{LOOPBACK}:0", identity) as (switchboard, port),
             site_processes(scenario, job, authority, f"{LOOPBACK}:{port}", out, switchboard),
         ):
             return WatchedRun(coordinator, switchboard).run(on_round)
 
-    tasks = {name: training.site_half(name, share) for name, share in shares.items()}
-    with coordinating(training, identity, records, out) as coordinator:
-        sites = {
-            name: Site(training.agreement, task, authority.site(name), out / "sites" / name)
-            for name, task in tasks.items()
-        }
-        for name, site in sites.items():
-            try:
-                coordinator.roster.admit(name, site.hello())
-            except ProtocolError as error:
-                raise InputError(f"{out}: {error}.") from error
-        return WatchedRun(coordinator, MemoryTransport(sites)).run(on_round)
+    for path, source in zip(scenario.data, sources, strict=True):
+        training.try_out(source, path)
+    population = Population(training, shares, authority, out / "sites")
+    with _hosting(population, transport, workers) as hosted, coordinating(training, task, identity, out) as coordinator:
+        try:
+            for name, weight in population.weights():
+                coordinator.roster.enrol(name, weight)
+        except ProtocolError as error:
+            raise InputError(f"{out}: {error}.") from error
+        return WatchedRun(coordinator, hosted).run(on_round)
+
+
+@contextmanager
+def _hosting(population: Population, transport: str, workers: int | None) -> Iterator[MemoryTransport]:
+    if transport == "memory" and (workers := workers or useful_workers(population)) == 1:
+        yield MemoryTransport(population)
+        return
+    population.group = 1
+    with ray_workers(population, workers) if transport == "ray" else local_workers(population, workers or 1) as started:
+        yield WorkerTransport(population, started)

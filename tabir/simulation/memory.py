@@ -1,20 +1,24 @@
 """The transport of a simulation in one process: a request is a call."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 
-from tabir_client.site import Site
+from tabir.simulation.population import Population
+from tabir.simulation.scenario import site_name
 from tabir_core.errors import ProtocolError
+from tabir_core.network.message import Message
 from tabir_server.transport import Exchange, Transport
 
 
 class MemoryTransport(Transport):
-    def __init__(self, sites: Mapping[str, Site]) -> None:
-        self._sites = sites
+    def __init__(self, population: Population) -> None:
+        self._population = population
+        self._names = frozenset(map(site_name, range(len(population))))
         self._clock = 0.0
+        self.delivers_result = population.is_small
 
     def present(self) -> Collection[str]:
-        return self._sites.keys()
+        return self._names
 
     def now(self) -> float:
         return self._clock
@@ -23,7 +27,10 @@ class MemoryTransport(Transport):
         self._clock += seconds  # nothing can change meanwhile
 
     def carry(self, exchange: Exchange, timeout: float) -> None:
-        for name, request in exchange.requests.items():
-            answer = self._sites[name].answer(request)
-            with suppress(ProtocolError):  # the exchange has logged it, and gone on without this site
-                exchange.submit(name, answer)
+        for name in self._population.largest_first(exchange.requests):
+            self._submit(exchange, name, self._population.answer(name, exchange.requests[name]))
+
+    @staticmethod
+    def _submit(exchange: Exchange, name: str, answer: Message) -> None:
+        with suppress(ProtocolError):  # the exchange has logged it, and gone on without this site
+            exchange.submit(name, answer)

@@ -1,5 +1,6 @@
 """What a simulation is given, and which records that gives each site."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -16,6 +17,10 @@ def site_name(index: int) -> str:
     return f"site-{index}"
 
 
+def site_index(name: str) -> int:
+    return int(name.removeprefix("site-"))
+
+
 class Scenario(BaseModel):
     job: Path
     # One file for each site, or a single one to split.
@@ -24,8 +29,8 @@ class Scenario(BaseModel):
     overrides: list[str] = []
     device: str = "auto"
 
-    def load(self) -> tuple[Job, dict[str, Records]]:
-        """The job, with the facts that it leaves out inferred, and each site's records."""
+    def load(self) -> tuple[Job, list[Records]]:
+        """The job, with the facts that it leaves out inferred, and each file's records."""
         job = Job.load(self.job, self.overrides)
         sites = job.settings.federation.sites
         if len(self.data) not in (1, sites):
@@ -40,14 +45,16 @@ class Scenario(BaseModel):
             job = job.with_data(facts)
             for path, records in zip(self.data, sources, strict=True) if len(sources) > 1 else ():
                 check_records(records, facts, path)
-        shares = sources if len(sources) > 1 else self._split(job, sources[0])
-        return job, {site_name(index): share for index, share in enumerate(shares)}
+        return job, sources
+
+    def deal(self, job: Job, sources: list[Records]) -> Sequence[Records]:
+        """Each site's records."""
+        if len(sources) > 1:
+            return sources
+        return split(sources[0], job.settings.federation.sites, self.split or "iid", job.settings.training.seed)
 
     def share(self, job: Job, index: int) -> Records:
         """One site's records, reading no file that is another's alone."""
         if len(self.data) > 1:
             return load_records(job, self.data[index])
-        return self._split(job, load_records(job, self.data[0]))[index]
-
-    def _split(self, job: Job, records: Records) -> list[Records]:
-        return [*split(records, job.settings.federation.sites, self.split or "iid", job.settings.training.seed)]
+        return self.deal(job, [load_records(job, self.data[0])])[index]

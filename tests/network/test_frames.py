@@ -6,7 +6,7 @@ from tabir_core.errors import ProtocolError
 from tabir_core.network.frames import FRAME_DATA, MAX_FRAME, Assembler, MemorySink, to_frames
 from tabir_core.network.message import Message
 from tabir_protos import federation_pb2 as wire
-from tabir_server.spool import Spool
+from tabir_server.spool import Spool, SpoolFiles
 
 TENSORS = {
     "odd": torch.arange(3, dtype=torch.uint8),
@@ -29,7 +29,7 @@ def assemble(frames, sink=MemorySink):
 def test_a_message_comes_through_whole_in_frames_within_the_cap(tmp_path, tensors, body, on_disk):
     envelope = wire.Envelope(id="id", body=b"x" * body)
     frames = list(to_frames(Message(envelope, tensors)))
-    received = assemble(frames, (lambda layout: Spool(layout, tmp_path)) if on_disk else MemorySink)
+    received = assemble(frames, (lambda layout: Spool(layout, SpoolFiles(tmp_path))) if on_disk else MemorySink)
 
     assert max(map(len, frames)) <= MAX_FRAME
     assert received.envelope == envelope

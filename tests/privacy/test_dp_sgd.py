@@ -24,7 +24,11 @@ ALONE = {"sites": 1}
 
 @pytest.fixture
 def no_noise(monkeypatch):
-    monkeypatch.setattr(SecureRandom, "normal", lambda self, count, device: torch.zeros(count, dtype=torch.float64))
+    monkeypatch.setattr(
+        SecureRandom,
+        "normals",
+        lambda self, count, deviation, device, again: [torch.zeros(count, dtype=torch.float64, device=device)],
+    )
 
 
 @pytest.mark.parametrize(

@@ -37,11 +37,13 @@ class Attempt:
     identity: Identity
     # A hash of the job, run, round, attempt, cohort and broadcast: equal only among parties that were shown the same.
     binding: Callable[[], bytes]
+    # Whether a contribution is multiplied by its site's weight. It is not with shared noise, which only masking has.
+    weighted: bool = True
 
 
 @dataclass(frozen=True)
 class Sum:
-    # The weighted sum over `sites`, divided by `weight`.
+    # The sum over `sites`, divided by `weight`.
     mean: Tensors
     weight: int
     sites: tuple[str, ...]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from tabir_core.data.records import DatasetRecords, Records, TensorRecords, in_order
 from tabir_core.errors import InputError
@@ -102,7 +102,7 @@ def _from_arrays(path: Path) -> TensorRecords:
     return TensorRecords(torch.from_numpy(inputs), torch.from_numpy(targets))
 
 
-def _from_loader(job: Job, reference: str, path: Path) -> DatasetRecords:
+def _from_loader(job: Job, reference: str, path: Path) -> Records:
     loader = load_object(job, "data.loader", reference)
     with blaming(f"data.loader, reading {path},"):
         dataset = loader(path)
@@ -113,4 +113,7 @@ def _from_loader(job: Job, reference: str, path: Path) -> DatasetRecords:
         )
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(f"data.loader must return a dataset with a length and items, not {type(dataset).__name__}.")
+    if type(dataset) is TensorDataset and len(dataset.tensors) == 2:  # a batch of these needs no loop
+        inputs, targets = dataset.tensors
+        return TensorRecords(inputs, targets if targets.is_floating_point() else targets.long(), scales_bytes=False)
     return DatasetRecords(dataset, job.settings.data.label)

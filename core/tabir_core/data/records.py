@@ -1,7 +1,7 @@
 """Records: anything from which a batch can be taken by position. Tabir does the sampling itself."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -9,7 +9,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 
+from tabir_core.devices import send
+
 LABEL_KEYS = ("label", "labels", "target", "y")
+# The most of its free memory that records may take.
+SHARE_OF_A_GPU = 0.25
 
 
 @dataclass(frozen=True)
@@ -22,10 +26,11 @@ class Batch:
         return len(self.targets)
 
     def __getitem__(self, rows: slice | Tensor | tuple[slice, None]) -> "Batch":
-        return Batch(tree_map(lambda tensor: tensor[rows], self.inputs), self.targets[rows])
+        return self.map(lambda tensor: tensor[rows])
 
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(tree_map(lambda tensor: tensor.to(device), self.inputs), self.targets.to(device))
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        inputs = function(self.inputs) if isinstance(self.inputs, Tensor) else tree_map(function, self.inputs)
+        return Batch(inputs, function(self.targets))
 
 
 class Records(Protocol):
@@ -33,22 +38,34 @@ class Records(Protocol):
 
     def take(self, positions: Tensor) -> Batch: ...
 
+    def on(self, device: torch.device) -> "Records":
+        """The same records, kept on that device if they can be."""
+        return self
+
 
 @dataclass(frozen=True)
-class TensorRecords:
+class TensorRecords(Records):
     inputs: Tensor
     targets: Tensor
+    # Whether uint8 inputs are read as 0 to 1.
+    scales_bytes: bool = True
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def take(self, positions: Tensor) -> Batch:
-        inputs = self.inputs.index_select(0, positions)
-        return Batch(inputs / 255 if inputs.dtype == torch.uint8 else inputs, self.targets[positions])
+        positions = send(positions, self.inputs.device)
+        inputs, targets = self.inputs.index_select(0, positions), self.targets.index_select(0, positions)
+        return Batch(inputs / 255 if inputs.dtype == torch.uint8 and self.scales_bytes else inputs, targets)
+
+    def on(self, device: torch.device) -> Records:
+        if device.type == "cuda" and self.inputs.nbytes > torch.cuda.mem_get_info(device)[0] * SHARE_OF_A_GPU:
+            return self
+        return replace(self, inputs=self.inputs.to(device), targets=self.targets.to(device))
 
 
 @dataclass(frozen=True)
-class DatasetRecords:
+class DatasetRecords(Records):
     """A torch dataset whose items are `(inputs, target)`, or dicts with the target under a key."""
 
     dataset: Sequence[Any]
@@ -75,7 +92,7 @@ class DatasetRecords:
 
 
 @dataclass(frozen=True)
-class Subset:
+class Subset(Records):
     whole: Records
     positions: Tensor
 
@@ -83,7 +100,7 @@ class Subset:
         return len(self.positions)
 
     def take(self, positions: Tensor) -> Batch:
-        return self.whole.take(self.positions[positions])
+        return self.whole.take(self.positions.index_select(0, positions))
 
 
 def in_order(records: Records, size: int = 256) -> Iterator[Batch]:

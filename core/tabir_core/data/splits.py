@@ -1,6 +1,8 @@
 """Ways to deal one file's records among simulated sites."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,7 +17,24 @@ Positions = NDArray[np.int64]
 REGRESSION_BINS = 10
 
 
-def split(records: Records, sites: int, how: str, seed: int) -> list[Subset]:
+@dataclass(frozen=True)
+class Shares(Sequence[Subset]):
+    """Each site's records, made when they are asked for."""
+
+    whole: Records
+    # The records' positions, site after site.
+    order: torch.Tensor
+    starts: list[int]
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, site: int) -> Subset:  # type: ignore[override]
+        site = range(len(self))[site]
+        return Subset(self.whole, self.order[self.starts[site] : self.starts[site + 1]])
+
+
+def split(records: Records, sites: int, how: str, seed: int) -> Shares:
     """`how` is `iid`, `dirichlet:A` or `labels:K`. Every record goes to one site, and every site gets some."""
     if len(records) < sites:
         raise InputError(f"{len(records)} records cannot be split among {sites} sites. Lower federation.sites.")
@@ -29,8 +48,8 @@ def split(records: Records, sites: int, how: str, seed: int) -> list[Subset]:
             owners = _by_label(_labels(records), sites, int(count), rng)
         case _:
             raise InputError(f"--split is iid, dirichlet:A with A above 0, or labels:K with K from 1; not {how!r}.")
-    ends = np.bincount(owners, minlength=sites).cumsum()[:-1]
-    return [Subset(records, torch.from_numpy(part)) for part in np.split(np.argsort(owners, kind="stable"), ends)]
+    starts = [0, *np.bincount(owners, minlength=sites).cumsum().tolist()]
+    return Shares(records, torch.from_numpy(np.argsort(owners, kind="stable")), starts)
 
 
 def _dirichlet(labels: Positions, sites: int, alpha: float, rng: np.random.Generator) -> Positions:

@@ -43,6 +43,19 @@ def identify(job: Job, key: str, reference: str) -> str:
     return f"{name} in a file with SHA-256 {hashlib.sha256(source).hexdigest()}"
 
 
+def own_modules() -> list[types.ModuleType]:
+    """The job's files that have been run, and the modules beside them that they imported."""
+    modules = {name: module for name, module in sys.modules.copy().items() if isinstance(module, types.ModuleType)}
+    files = {name: Path(vars(module).get("__file__") or "/") for name, module in modules.items()}
+    folders = {file.parent for name, file in files.items() if name.startswith("_job_")}
+
+    def is_own(name: str) -> bool:
+        home = files[name].parents[1] if files[name].name == "__init__.py" else files[name].parent
+        return "." not in name and name not in ("tabir", "__main__") and home in folders
+
+    return [module for name, module in modules.items() if is_own(name)]
+
+
 def resolve_options(job: Job, table: str, target: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Checks a table's keys against the parameters of `target`, and fills in its defaults."""
     parameters = inspect.signature(target).parameters.values()

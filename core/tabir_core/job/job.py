@@ -46,9 +46,17 @@ class Job:
     def with_data(self, data: DataSettings) -> "Job":
         return replace(self, settings=self.settings.model_copy(update={"data": data}))
 
+    def ignored_keys(self) -> list[str]:
+        """Those that the file gives although its privacy mode has no use for them."""
+        keys = (key.split(".") for key in self.settings.unused_keys)
+        return [f"{table}.{name}" for table, name in keys if name in getattr(self.settings, table).model_fields_set]
+
     def files(self) -> dict[str, str]:
         """The job and its schema as a run folder keeps them, with every default written out."""
         content = self.settings.model_dump(by_alias=True, exclude_none=True)
+        for key in self.settings.unused_keys:
+            table, name = key.split(".")
+            content[table].pop(name, None)
         if self.schema is None:
             return {"job.toml": tomli_w.dumps(content)}
         content["data"]["schema"] = "schema.toml"

@@ -19,6 +19,7 @@ from pydantic import (
 from tabir_core.job.toml import Table
 
 MIN_MASKED_QUORUM = 3
+MOST_PRIVATE_ROWS = 1 << 31
 
 
 def _lower(value: Any) -> Any:
@@ -74,6 +75,7 @@ class TrainingSettings(Table):
     learning_rate: PositiveFloat = 0.1
     optimizer: Annotated[Literal["sgd", "adam", "adamw"], AnyCase] = "sgd"
     momentum: float = Field(0.0, ge=0, lt=1)
+    precision: Annotated[Literal["full", "bf16"], AnyCase] = "full"
     weight_decay: NonNegativeFloat = 0.0
     eval_every: PositiveInt = 1
     early_stopping: PositiveInt | None = None
@@ -128,11 +130,13 @@ class FederationSettings(Table):
 
 
 class PrivacySettings(Table):
-    mode: Annotated[Literal["local", "off"], AnyCase] = "local"
+    mode: Annotated[Literal["local", "shared", "off"], AnyCase] = "local"
     epsilon: PositiveFloat = 3.0
     delta: float = Field(1e-6, ge=1e-12, lt=1)
     clip: PositiveFloat = 1.0
+    sample_rate: float = Field(0.03, gt=0, le=1)
     colluders: NonNegativeInt = 1
+    spare_attempts: NonNegativeInt | None = None
     unit: Annotated[Literal["row"], AnyCase] | None = None
 
 
@@ -157,6 +161,28 @@ class Settings(Table):
         return self.privacy.mode != "off"
 
     @property
+    def shares_noise(self) -> bool:
+        return self.privacy.mode == "shared"
+
+    @property
+    def noise_sharers(self) -> int:
+        """The fewest honest sites whose noise is in anything that the coordinator sees."""
+        return self.quorum - self.privacy.colluders if self.shares_noise else 1
+
+    @property
+    def spare_attempts(self) -> int:
+        """With shared noise a retry is a release of its own. With local noise it repeats the stored update."""
+        given = self.privacy.spare_attempts
+        return 0 if not self.shares_noise else -(-self.training.rounds // 20) if given is None else given
+
+    @property
+    def unused_keys(self) -> tuple[str, ...]:
+        """Those that mean nothing in this privacy mode."""
+        if self.shares_noise:
+            return "training.batch_size", "training.local_steps", "training.local_epochs"
+        return "privacy.sample_rate", "privacy.spare_attempts"
+
+    @property
     def masked(self) -> bool:
         return self.aggregation.method == "masked"
 
@@ -174,6 +200,20 @@ class Settings(Table):
         """Under masking, any two quorums share an honest site, and any quorum holds two."""
         colluders = self.privacy.colluders
         return max(MIN_MASKED_QUORUM, (self.cohort + colluders) // 2 + 1, colluders + 2) if self.masked else 1
+
+    @model_validator(mode="after")
+    def _noise_can_be_shared(self) -> Self:
+        if self.shares_noise and not self.masked:
+            raise ValueError(
+                'privacy.mode = "shared" leaves each site with too little noise of its own, '
+                'so it needs aggregation.method = "masked"'
+            )
+        if self.shares_noise and (self.training.local_epochs or (self.training.local_steps or 1) > 1):
+            raise ValueError(
+                'with privacy.mode = "shared" a round is one step of the whole federation: '
+                "remove training.local_steps and local_epochs, and raise training.rounds instead"
+            )
+        return self
 
     @model_validator(mode="after")
     def _a_round_is_possible(self) -> Self:

@@ -34,10 +34,11 @@ def terms_of(job: Job, resolved: Mapping[str, Any]) -> dict[str, str]:
     values |= {"federation.cohort": settings.cohort, "federation.quorum": settings.quorum}
     if not settings.training.local_steps:
         values["training.local_epochs"] = settings.training.epochs
+    values["privacy.spare_attempts"] = settings.spare_attempts
     if job.schema:
         values |= job.schema.terms()
     values |= resolved
-    return {key: _spell(value) for key, value in values.items() if key not in NOT_TERMS}
+    return {key: _spell(value) for key, value in values.items() if key not in {*NOT_TERMS, *settings.unused_keys}}
 
 
 def digest_of(terms: Terms) -> str:

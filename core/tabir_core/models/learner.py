@@ -4,31 +4,37 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from tabir_core.data.facts import Facts
 from tabir_core.data.records import Batch
+from tabir_core.devices import send
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming, is_reference, load_object, resolve_options
 from tabir_core.job.job import Job
 from tabir_core.models.builtin import MODELS
-from tabir_core.models.losses import Loss, default_loss
+from tabir_core.models.losses import Loss, default_loss, default_mean_loss
 from tabir_core.models.manifest import Manifest, widen
 from tabir_core.seeds import seeded_torch
-from tabir_core.tensors import Tensors, unpack
+from tabir_core.tensors import Tensors, as_type, unpack
 
 
 class Learner:
-    def __init__(self, module: nn.Module, loss: Loss = default_loss, *, private: bool) -> None:
-        self.module = module
+    def __init__(
+        self, module: nn.Module, loss: Loss = default_loss, *, private: bool, autocast: torch.dtype | None = None
+    ) -> None:
+        self.module = module.train()
         self.loss = loss
         self.manifest = Manifest.of(module, share_buffers=not private)
+        self._parameters = {name: module.get_parameter(name) for name in self.manifest.trainable}
+        self._first, self._autocast, self._is_shed = next(module.parameters()), autocast, False
         self._arguments = list(inspect.signature(module.forward).parameters.values())
         # Integer inputs may be ids, unless the model is a chain of layers whose first one with weights wants numbers.
         first = next(layer for layer in module.modules() if layer._parameters)
@@ -52,51 +58,62 @@ class Learner:
             with blaming(f"model.weights: loading {job.locate(settings.weights)}"):
                 _load_weights(module, safetensors.torch.load_file(job.locate(settings.weights)))
         loss = load_object(job, "model.loss", settings.loss) if settings.loss else default_loss
-        return cls(module, loss() if isinstance(loss, type) else loss, private=job.settings.private)
+        autocast = torch.bfloat16 if job.settings.training.precision == "bf16" else None
+        return cls(module, loss() if isinstance(loss, type) else loss, private=job.settings.private, autocast=autocast)
 
     @property
     def device(self) -> torch.device:
-        return next(self.module.parameters()).device
+        return self._first.device
 
     @property
     def precision(self) -> float:
         """The relative rounding error of the model's arithmetic."""
-        return max(torch.finfo(parameter.dtype).eps for parameter in self.parameters().values())
+        kinds = {parameter.dtype for parameter in self._parameters.values()} | {self._autocast or torch.float64}
+        return max(torch.finfo(kind).eps for kind in kinds)
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        return {name: self.module.get_parameter(name) for name in self.manifest.trainable}
+        return self._parameters
+
+    def weights(self) -> Tensors:
+        """The trainable tensors, in the module's own memory."""
+        return Tensors({name: parameter.detach() for name, parameter in self._parameters.items()})
+
+    def buffers(self) -> Tensors:
+        state = self.module.state_dict() if self.manifest.buffers else {}
+        return Tensors({name: state[name] for name in self.manifest.buffers})
 
     def read(self) -> dict[str, Tensors]:
         """The `weights` and `buffers` that travel. They may share memory with the module."""
-        state = self.module.state_dict()
-        return {
-            "weights": Tensors({name: widen(state[name]) for name in self.manifest.trainable}),
-            "buffers": Tensors({name: widen(state[name]) for name in self.manifest.buffers}),
-        }
+        return {"weights": self.weights().map(widen), "buffers": self.buffers().map(widen)}
 
     def write(self, groups: Mapping[str, Mapping[str, Tensor]]) -> None:
-        state = self.module.state_dict()
-        for group in ("weights", "buffers"):
+        if self._is_shed:
+            for parameter in self._parameters.values():
+                parameter.data, self._is_shed = parameter.new_empty(parameter.shape), False
+        for group, held in (("weights", self.weights()), ("buffers", self.buffers())):
             for name, tensor in groups.get(group, {}).items():
-                state[name].copy_(tensor)
+                held[name].copy_(tensor)
+
+    def shed_weights(self) -> None:
+        """Frees their memory until the next `write`."""
+        for parameter in self._parameters.values():
+            parameter.data, self._is_shed = parameter.new_full((), math.nan).expand(parameter.shape), True
 
     def as_held(self, groups: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensors]:
         """These `weights` and `buffers`, rounded as the module rounds them. Changes are measured from here."""
-        state = self.module.state_dict()
         return {
-            group: Tensors({name: widen(tensor.to(state[name].dtype)) for name, tensor in groups[group].items()})
-            for group in ("weights", "buffers")
+            group: Tensors({name: widen(as_type(tensor, held[name].dtype)) for name, tensor in groups[group].items()})
+            for group, held in (("weights", self._parameters), ("buffers", self.buffers()))
         }
 
     def prepare(self, batch: Batch) -> Batch:
         """On the model's device, with numbers in the model's precision."""
-        like = next(self.module.parameters())
 
         def convert(tensor: Tensor) -> Tensor:
             is_number = tensor.is_floating_point() or (self._takes_numbers and tensor is batch.inputs)
-            return tensor.to(like.device, like.dtype if is_number else None)
+            return as_type(send(tensor, self.device), self._first.dtype if is_number else tensor.dtype)
 
-        return Batch(tree_map(convert, batch.inputs), convert(batch.targets))
+        return batch.map(convert)
 
     def predict(self, inputs: Any, in_place_of: Mapping[str, Tensor] | None = None) -> Tensor:
         """`in_place_of` replaces some of the parameters, by name, for this call."""
@@ -107,21 +124,25 @@ class Learner:
         kwargs: dict[str, Any] = {}
         if isinstance(inputs, Mapping) and (not whole or first.name in inputs):
             args, kwargs = (), dict(inputs)
-        outputs: Tensor = (
-            functional_call(self.module, dict(in_place_of), args, kwargs)
-            if in_place_of
-            else self.module(*args, **kwargs)
-        )
-        return outputs
+        run = partial(functional_call, self.module, dict(in_place_of), args, kwargs) if in_place_of else None
+        run = run or partial(self.module, *args, **kwargs)
+        if self._autocast is None:
+            return cast(Tensor, run())
+        with torch.autocast(self.device.type, self._autocast, cache_enabled=False):
+            outputs = run()
+        return cast(Tensor, tree_map_only(Tensor, lambda t: widen(t) if t.is_floating_point() else t, outputs))
 
     def mean_loss(self, batch: Batch) -> Tensor:
-        return self.loss(self.predict(batch.inputs), batch.targets).mean()
+        outputs = self.predict(batch.inputs)
+        if self.loss is default_loss:
+            return default_mean_loss(outputs, batch.targets)
+        return self.loss(outputs, batch.targets).mean()
 
     def gradient(self, loss: Tensor) -> Tensors:
         """Zero for the parameters that the loss did not use."""
         parameters = self.parameters()
         found = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True, materialize_grads=True)
-        return Tensors({name: gradient.to_dense() for name, gradient in zip(parameters, found, strict=True)})
+        return Tensors({name: g.to_dense() if g.is_sparse else g for name, g in zip(parameters, found, strict=True)})
 
     def export(self, result: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The whole state dict, frozen and tied tensors included, holding these weights and buffers."""

@@ -16,6 +16,12 @@ def default_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     return per_record(functional.cross_entropy(outputs, targets, reduction="none"))
 
 
+def default_mean_loss(outputs: Tensor, targets: Tensor) -> Tensor:
+    if targets.is_floating_point():
+        return errors(outputs, targets).square().mean()
+    return functional.cross_entropy(outputs, targets)
+
+
 def errors(outputs: Tensor, targets: Tensor) -> Tensor:
     # Reshaped, since outputs of (n, 1) less targets of (n,) would quietly broadcast to (n, n).
     return outputs.reshape(targets.shape) - targets

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from tabir_core.errors import InputError
-from tabir_core.tensors import fingerprint, layout_of
+from tabir_core.tensors import as_type, fingerprint, layout_of
 
 
 def widen(tensor: Tensor) -> Tensor:
     """Half precision is for a model's own arithmetic. Whatever is summed or stepped is at least float32."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else torch.int64)
+    kind = tensor.dtype
+    return as_type(
+        tensor, (kind if kind is torch.float64 else torch.float32) if kind.is_floating_point else torch.int64
+    )
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,18 @@ from tabir_core.tensors import Tensors
 
 # Noised values are multiples of a power of two about this far below the noise's standard deviation.
 GRID_BITS = 12
-NOISE_BLOCK = 1 << 16
 
 
 class Gate:
     """The Poisson-subsampled Gaussian mechanism, for as many steps as the ledger allowed.
 
-    The site charges its ledger with `used` before it sends anything.
+    The site charges its ledger with `used` before it sends anything. Where masking ensures that a release is seen only
+    in a sum with those of other honest sites, `sharers` in all, each adds that share of the noise's variance.
     """
 
-    def __init__(self, allowance: Event, public_rows: int) -> None:
+    def __init__(self, allowance: Event, public_rows: int, sharers: int = 1) -> None:
         self._allowance = allowance
+        self._sharers = sharers
         self._random = SecureRandom()
         self._steps = 0
         self._sample_is_fresh = False
@@ -50,13 +51,16 @@ class Gate:
             raise RuntimeError("each release needs a sample of its own")
         self._steps += 1
         self._sample_is_fresh = False
-        return values.map(lambda tensor: self._noised(tensor, self._allowance.noise_multiplier * sensitivity))
+        kinds = [torch.promote_types(tensor.dtype, torch.float32) for tensor in values.values()]
+        flat = torch.cat([tensor.flatten().to(kind) for tensor, kind in zip(values.values(), kinds, strict=True)])
+        self._add_noise(flat, self._allowance.noise_multiplier * sensitivity / math.sqrt(self._sharers))
+        parts = zip(values.items(), flat.split([tensor.numel() for tensor in values.values()]), kinds, strict=True)
+        return Tensors({name: part.view(tensor.shape).to(kind) for (name, tensor), part, kind in parts})
 
-    def _noised(self, tensor: Tensor, deviation: float) -> Tensor:
+    def _add_noise(self, flat: Tensor, deviation: float) -> None:
         # The lowest bits of a float sum betray what the noise was added to (Mironov, 2012). The grid drops them.
-        grid = 2.0 ** (math.floor(math.log2(deviation)) - GRID_BITS)
-        noised = tensor.flatten().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-        for block in noised.split(NOISE_BLOCK) if tensor.device.type == "cpu" else [noised]:
-            noise = self._random.normal(len(block), block.device)
-            block.copy_(noise.mul_(deviation).add_(block).div_(grid).round_().mul_(grid))
-        return noised.view(tensor.shape)
+        grid, start = 2.0 ** (math.floor(math.log2(deviation)) - GRID_BITS), 0
+        again = self._steps < self._allowance.steps
+        for noise in self._random.normals(len(flat), deviation / grid, flat.device, again=again):
+            block = flat[start : (start := start + len(noise))]
+            block.copy_(noise.add_(block.double(), alpha=1 / grid).round_().mul_(grid))

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -12,6 +14,11 @@ from torch import Tensor
 # Words to a block: few enough to stay in the processor's cache.
 BLOCK = 1 << 15
 _ZEROS = memoryview(bytes(8 * BLOCK))
+# The cipher wants room for one block of its own past the end.
+SPARE_WORDS = 2
+# For a GPU, each thread of the host makes this many words at a time.
+DEVICE_BLOCK = 1 << 22
+_HELPERS = ThreadPoolExecutor(4, "tabir-noise")
 
 
 class Keystream:
@@ -20,16 +27,19 @@ class Keystream:
     def __init__(self, key: bytes) -> None:
         self._cipher = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
 
-    def words(self, count: int) -> NDArray[np.uint64]:
-        words = np.empty(count + 2, "<u8")  # the cipher wants room for a spare block
+    def words(self, count: int, room: NDArray[np.uint64] | None = None) -> NDArray[np.uint64]:
+        """`room`, if given, holds them, and has SPARE_WORDS more."""
+        words = np.empty(count + SPARE_WORDS, "<u8") if room is None else room
+        memory = words.data.cast("B")
         for start in range(0, count, BLOCK):
-            self._cipher.update_into(_ZEROS[: 8 * min(BLOCK, count - start)], words[start:].view(np.uint8).data)
+            self._cipher.update_into(_ZEROS[: 8 * min(BLOCK, count - start)], memory[8 * start :])
         return words[:count]
 
 
 class SecureRandom:
     def __init__(self) -> None:
         self._stream = Keystream(os.urandom(32))
+        self._ahead: dict[int, list[Future[Tensor]]] = {}
 
     def poisson(self, rows: int, rate: float) -> Tensor:
         """The positions of a sample that holds each row independently, with probability at most `rate`."""
@@ -37,10 +47,40 @@ class SecureRandom:
             return torch.arange(rows)
         return torch.from_numpy(np.flatnonzero(self._stream.words(rows) < np.uint64(int(rate * 2**64))))
 
-    def normal(self, count: int, device: torch.device) -> Tensor:
-        """Standard normal float64s by Box and Muller. 63 bits for the radius take the tails to 9.4."""
-        pairs = (count + 1) // 2
-        words = torch.from_numpy(self._stream.words(2 * pairs).view(np.int64)).to(device)
-        radius = (words[:pairs] & (2**63 - 1)).double().add_(0.5).mul_(2.0**-63).log_().mul_(-2).sqrt_()
-        angle = words[pairs:].double().mul_(math.pi * 2.0**-63)
-        return torch.cat([angle.cos().mul_(radius), angle.sin_().mul_(radius)])[:count]
+    def normals(self, count: int, deviation: float, device: torch.device, *, again: bool = False) -> Iterator[Tensor]:
+        """Normal float64s, a block at a time. If as many will be wanted `again`, a GPU's are begun now."""
+        even = count + count % 2
+        for words in self._host_words(even) if device.type == "cpu" else self._device_words(even, device, again):
+            yield _box_muller(words, deviation)[:count]
+            count -= len(words)
+
+    def _host_words(self, count: int) -> Iterator[Tensor]:
+        room = np.empty(min(count, BLOCK) + SPARE_WORDS, "<u8")
+        for start in range(0, count, BLOCK):
+            yield torch.from_numpy(self._stream.words(min(BLOCK, count - start), room).view(np.int64))
+
+    def _device_words(self, count: int, device: torch.device, again: bool) -> Iterator[Tensor]:
+        """The cipher runs on the host, beside the step that will need its words."""
+
+        def make(size: int) -> Tensor:
+            room = torch.empty(size + SPARE_WORDS, dtype=torch.int64, pin_memory=device.type == "cuda")
+            Keystream(os.urandom(32)).words(size, room.numpy().view(np.uint64))
+            return room[:size]
+
+        def begin() -> list[Future[Tensor]]:
+            return [_HELPERS.submit(make, min(DEVICE_BLOCK, count - at)) for at in range(0, count, DEVICE_BLOCK)]
+
+        blocks = self._ahead.pop(count, None) or begin()
+        if again:
+            self._ahead[count] = begin()
+        return (block.result().to(device, non_blocking=True) for block in blocks)
+
+
+def _box_muller(words: Tensor, deviation: float) -> Tensor:
+    """A normal for each word. 63 bits for the radius take the tails to 9.4 deviations."""
+    radius, angle = (normals := words.double()).chunk(2)
+    radius.abs_().add_(0.5).mul_(2.0**-63).log_().mul_(-2 * deviation**2).sqrt_()
+    cosine = angle.mul_(math.pi * 2.0**-63).cos()
+    angle.sin_().mul_(radius)
+    radius.mul_(cosine)
+    return normals

@@ -24,20 +24,20 @@ def recover(attempt: Attempt, sites: Conversation) -> Sum:
     sealed: dict[str, dict[str, bytes]] = {}
     signatures: dict[str, bytes] = {}
     opened: dict[str, dict[str, bytes]] = {}
-    probe = X25519PrivateKey.generate()
+    probe, binding = X25519PrivateKey.generate(), attempt.binding()
 
     # 1. Collect keys.
     def take_advert(site: str, payload: Payload) -> None:
         if len(payload.body) > MAX_ADVERT_BYTES:
             raise ProtocolError(f"the keys and certificates exceed {MAX_ADVERT_BYTES} bytes")
         advert = parse(Advert, payload.body)
-        peers[site] = keys.check_advert(attempt, site, advert)
+        peers[site] = keys.check_advert(attempt, binding, site, advert)
         keys.agree(probe, advert.channel_key)
         keys.agree(probe, advert.mask_key)
         adverts[site] = advert
 
     sites.open(take_advert)
-    session, points = keys.session_of(attempt, adverts), keys.points(adverts)
+    session, points = keys.session_of(binding, adverts), keys.points(adverts)
 
     # 2. Relay them, and collect sealed shares.
     def take_sealed(site: str, payload: Payload) -> None:

@@ -33,23 +33,23 @@ def advert_statement(binding: bytes, site: str, advert: Advert) -> bytes:
     return transcript("advert", binding, site, advert.channel_key, advert.mask_key)
 
 
-def check_advert(attempt: Attempt, site: str, advert: Advert) -> Peer:
+def check_advert(attempt: Attempt, binding: bytes, site: str, advert: Advert) -> Peer:
     if site not in attempt.cohort:
         raise ProtocolError(f"{site!r:.80} is not in the cohort")
     peer = attempt.identity.verify_site(advert.certificates)
     if peer.name != site:
         raise ProtocolError(f"the keys of {site!r} come with the certificate of {peer.name!r}")
-    if not peer.signed(advert_statement(attempt.binding(), site, advert), advert.signature):
+    if not peer.signed(advert_statement(binding, site, advert), advert.signature):
         raise ProtocolError(f"{site!r} did not sign its keys for this job, round, attempt, cohort and model")
     return peer
 
 
-def session_of(attempt: Attempt, adverts: Mapping[str, Advert]) -> bytes:
+def session_of(binding: bytes, adverts: Mapping[str, Advert]) -> bytes:
     """What everything after the adverts is bound to.
 
     It holds each site's fresh keys, so a coordinator that repeats an attempt cannot carry anything over from it.
     """
-    statements = (advert_statement(attempt.binding(), site, adverts[site]) for site in sorted(adverts))
+    statements = (advert_statement(binding, site, adverts[site]) for site in sorted(adverts))
     return transcript("session", *statements)
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tabir_core.aggregation.hook import Attempt, AttemptError
 from tabir_core.errors import UnfitError
-from tabir_core.privacy.randomness import BLOCK, Keystream
+from tabir_core.privacy.randomness import BLOCK, SPARE_WORDS, Keystream
 from tabir_core.tensors import Layout, Spec, Tensors, largest_magnitude
 
 Words = NDArray[np.uint64]
@@ -41,7 +41,7 @@ def check_fit(contribution: Tensors, layout: Layout) -> None:
 def encode(contribution: Tensors, weight: int, attempt: Attempt) -> Words:
     words = np.zeros(word_count(attempt.layout), np.int64)
     for name, spec, part in _parts(words, attempt.layout):
-        factor = _scale(spec) * (weight / attempt.cohort_weight)
+        factor = _scale(spec) * ((weight if attempt.weighted else 1) / _whole(attempt))
         for target, values in zip(part.split(BLOCK), contribution[name].flatten().split(BLOCK), strict=True):
             target.copy_(values.to(torch.float64, copy=True).mul_(factor).round_())
     words[-1 - CHECK_WORDS] = weight
@@ -54,7 +54,7 @@ def decode(total: Words, weight: int, attempt: Attempt) -> Tensors:
         raise AttemptError("the masks did not cancel, so a site or a message is faulty")
     mean = Tensors()
     for name, spec, part in _parts(total.view(np.int64), attempt.layout):
-        factor = attempt.cohort_weight / weight / _scale(spec)
+        factor = _whole(attempt) / weight / _scale(spec)
         mean[name] = torch.empty(spec.shape, dtype=spec.dtype)
         for target, values in zip(mean[name].view(-1).split(BLOCK), part.split(BLOCK), strict=True):
             target.copy_(values.double().mul_(factor))
@@ -64,15 +64,21 @@ def decode(total: Words, weight: int, attempt: Attempt) -> Tensors:
 def apply_masks(words: Words, masks: Iterable[tuple[bytes, int]]) -> None:
     """Adds or subtracts, in place, the stream of each (key, sign)."""
     streams = [(Keystream(key), np.add if sign > 0 else np.subtract) for key, sign in masks]
+    room = np.empty(min(len(words), BLOCK) + SPARE_WORDS, "<u8")
     for start in range(0, len(words), BLOCK):
         block = words[start : start + BLOCK]
         for stream, apply in streams:
-            apply(block, stream.words(len(block)), out=block)
+            apply(block, stream.words(len(block), room), out=block)
 
 
 def pieces(words: Words) -> Tensors:
     """Views of the words as tensors, small enough for the coordinator to add one at a time."""
     return Tensors({str(i): piece for i, piece in enumerate(torch.from_numpy(words.view(np.int64)).split(PIECE))})
+
+
+def _whole(attempt: Attempt) -> int:
+    """What the sites' shares are shares of. Unweighted values are scaled by a power of two, and so add up exactly."""
+    return attempt.cohort_weight if attempt.weighted else 1 << (len(attempt.cohort) - 1).bit_length()
 
 
 def _scale(spec: Spec) -> float:

@@ -18,7 +18,7 @@ from tabir_protos.masking_pb2 import Advert, Adverts, OpenShares, SealedShares, 
 
 
 def protect(attempt: Attempt, contribution: Tensors, weight: int) -> Generator[Payload, Payload, None]:
-    identity, me = attempt.identity, attempt.identity.name
+    identity, me, binding = attempt.identity, attempt.identity.name, attempt.binding()
     ring.check_fit(contribution, attempt.layout)
 
     def require_quorum(sites: Collection[str], what: str) -> None:
@@ -32,7 +32,7 @@ def protect(attempt: Attempt, contribution: Tensors, weight: int) -> Generator[P
         channel_key=channel_key.public_key().public_bytes_raw(),
         mask_key=mask_key.public_key().public_bytes_raw(),
     )
-    advert.signature = identity.sign(keys.advert_statement(attempt.binding(), me, advert))
+    advert.signature = identity.sign(keys.advert_statement(binding, me, advert))
     request = yield Payload(advert.SerializeToString())
 
     # 2. Share the seed and the mask key among the sites that were shown the same round.
@@ -40,8 +40,8 @@ def protect(attempt: Attempt, contribution: Tensors, weight: int) -> Generator[P
     if adverts.get(me) != advert:
         raise ProtocolError("this site's own keys were left out or altered")
     require_quorum(adverts, "the sites with keys")
-    peers = {site: keys.check_advert(attempt, site, theirs) for site, theirs in adverts.items()}
-    session, points = keys.session_of(attempt, adverts), keys.points(adverts)
+    peers = {site: keys.check_advert(attempt, binding, site, theirs) for site, theirs in adverts.items()}
+    session, points = keys.session_of(binding, adverts), keys.points(adverts)
     seed_shares = shamir.split(seed, attempt.quorum, points.values())
     key_shares = shamir.split(mask_key.private_bytes_raw(), attempt.quorum, points.values())
     shares = {site: seed_shares[x] + key_shares[x] for site, x in points.items()}

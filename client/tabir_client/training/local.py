@@ -1,0 +1,122 @@
+"""A round of local steps, from the broadcast model to the strategy's contribution."""
+
+import math
+import secrets
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import count, islice
+
+import torch
+from torch import Tensor
+
+from tabir_client.training.clipping import Clipper
+from tabir_core.data.records import Records
+from tabir_core.devices import send
+from tabir_core.job.settings import TrainingSettings
+from tabir_core.models import optimizer
+from tabir_core.models.learner import Learner
+from tabir_core.models.manifest import widen
+from tabir_core.privacy.gate import Gate
+from tabir_core.seeds import derive_seed, seeded_torch
+from tabir_core.task import SiteTask
+from tabir_core.tensors import Tensors, pack, unpack
+from tabir_strategies.strategy import LocalResult, LocalRound, Strategy
+
+
+class LocalTraining(SiteTask):
+    def __init__(
+        self,
+        site: str,
+        records: Records,
+        learner: Learner,
+        clipper: Clipper | None,
+        strategy: Strategy,
+        settings: TrainingSettings,
+        keeps_state: bool,
+    ) -> None:
+        self._site, self._records = site, records
+        self._learner, self._clipper, self._strategy, self._settings = learner, clipper, strategy, settings
+        self.rows, self.keeps_state = len(records), keeps_state
+
+    def releases(self, public_rows: int) -> tuple[float, int]:
+        size = self._settings.batch_size
+        steps = self._settings.local_steps or self._settings.epochs * math.ceil(public_rows / size)
+        return min(1.0, size / public_rows), steps
+
+    def contribute(
+        self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None
+    ) -> tuple[Tensors, Tensors]:
+        learner, strategy, device = self._learner, self._strategy, self._learner.device
+        received = unpack({name: send(tensor, device) for name, tensor in broadcast.items()}, "buffers", "strategy")
+        start = learner.as_held(received)
+        if state is None:
+            own = strategy.initial_site_state(start["weights"])
+        else:
+            own = unpack(state.map(lambda tensor: tensor.to(device)))
+        rate = self._settings.learning_rate
+        local = LocalRound(round_number, start["weights"], unpack(received["strategy"]), own, rate)
+        contribution, own = strategy.contribute(local, self._train(received, local, gate))
+        changes = (learner.buffers().map(widen) - start["buffers"]).map(Tensor.double)
+        return pack({"strategy": pack(contribution), "buffers": changes}).map(self._apart), pack(own).map(self._apart)
+
+    def export(self, result: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return self._learner.export(result)
+
+    def _train(self, received: dict[str, Tensors], local: LocalRound, gate: Gate | None) -> LocalResult:
+        learner = self._learner
+        learner.write(received)
+        if not learner.module.training:
+            learner.module.train()
+        # Under DP, dropout must not follow a known seed: adding a record would shift every other record's mask.
+        seed = secrets.randbits(63) if gate else local_seed(self._settings, local.round, self._site)
+        with seeded_torch(seed, learner.device):
+            return self._descend(self._private_gradients(gate) if gate else self._gradients(), local)
+
+    def _descend(self, gradients: Iterator[Tensors], local: LocalRound) -> LocalResult:
+        weights, strategy, steps = self._learner.weights(), self._strategy, 0
+        moments = optimizer.initial_state(weights, self._settings)  # those from another starting point would be stale
+        total = local.start.zeros() if strategy.needs_mean_gradient else Tensors()
+        for gradient in gradients:
+            for name, tensor in total.items():
+                tensor += gradient[name]
+            if strategy.corrects_gradients:
+                gradient = strategy.correct(gradient.map(widen), weights.map(widen), local)
+            optimizer.descend(weights, gradient, moments, self._settings)
+            steps += 1
+            del gradient  # or two would be held while the next is made
+        return LocalResult(weights.map(widen), steps, total / steps)
+
+    def _gradients(self) -> Iterator[Tensors]:
+        for positions in batches(self.rows, self._settings):
+            batch = self._learner.prepare(self._records.take(positions))
+            yield self._learner.gradient(self._learner.mean_loss(batch))
+
+    def _private_gradients(self, gate: Gate) -> Iterator[Tensors]:
+        """DP-SGD (Abadi et al., 2016). Nothing here depends on how many records a sample holds, not even none."""
+        assert self._clipper is not None
+        for _ in range(self.releases(gate.public_rows)[1]):
+            clipped = self._clipper.clipped_sum(self._records, gate.sample(self.rows))
+            yield gate.release(clipped, self._clipper.clip).map(lambda noised: noised.div_(gate.expected_sample_size))
+
+    def _apart(self, tensor: Tensor) -> Tensor:
+        """On the CPU, and apart from the module, which other simulated sites go on to train."""
+        is_apart = tensor.is_cpu and tensor.untyped_storage().data_ptr() not in self._module_memory
+        return tensor if is_apart and not tensor.requires_grad else tensor.detach().to("cpu", copy=True)
+
+    @cached_property
+    def _module_memory(self) -> set[int]:
+        return {parameter.untyped_storage().data_ptr() for parameter in self._learner.parameters().values()}
+
+
+def local_seed(settings: TrainingSettings, round_number: int, site: str) -> int:
+    return derive_seed(settings.seed, "local", round_number, site)
+
+
+def batches(rows: int, settings: TrainingSettings, generator: torch.Generator | None = None) -> Iterator[Tensor]:
+    """A round's positions without DP: shuffled epochs, for as many steps or epochs as the job says."""
+    size = settings.batch_size
+    # A lone last record joins the batch before it, since BatchNorm cannot train on one.
+    cuts = list(range(size, rows - (size > 1), size))
+    epochs = count() if settings.local_steps else range(settings.epochs)
+    shuffled = (batch for _ in epochs for batch in torch.randperm(rows, generator=generator).tensor_split(cuts))
+    return islice(shuffled, settings.local_steps)

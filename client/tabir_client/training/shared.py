@@ -1,0 +1,37 @@
+"""A site's part in one DP-SGD step of the whole federation: its clipped gradients, and its share of the noise."""
+
+import secrets
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from tabir_client.training.clipping import Clipper
+from tabir_core.data.records import Records
+from tabir_core.privacy.gate import Gate
+from tabir_core.seeds import seeded_torch
+from tabir_core.task import SiteTask
+from tabir_core.tensors import Tensors, unpack
+
+
+class SharedGradient(SiteTask):
+    keeps_state = False
+
+    def __init__(self, records: Records, clipper: Clipper, sample_rate: float) -> None:
+        self._records, self._clipper, self._learner, self._sample_rate = records, clipper, clipper.learner, sample_rate
+        self.rows = len(records)
+
+    def releases(self, public_rows: int) -> tuple[float, int]:
+        return self._sample_rate, 1
+
+    def contribute(
+        self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None
+    ) -> tuple[Tensors, Tensors]:
+        assert gate is not None
+        self._learner.write(unpack(broadcast))
+        self._learner.module.train()
+        with seeded_torch(secrets.randbits(63), self._learner.device):
+            clipped = self._clipper.clipped_sum(self._records, gate.sample(self.rows))
+        return gate.release(clipped, self._clipper.clip).map(Tensor.cpu), Tensors()
+
+    def export(self, result: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return self._learner.export(result)

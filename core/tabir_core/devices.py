@@ -1,0 +1,31 @@
+"""Where tensors live."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from tabir_core.errors import InputError
+
+_C_LIBRARY = ctypes.CDLL(None)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device cuda: this build of PyTorch finds no CUDA device. Use --device cpu or auto.")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for a GPU to finish its queue, as a copy from ordinary memory would."""
+    if tensor.device == device:
+        return tensor
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what is freed, even where the next large block cannot use it. Other allocators have no such call."""
+    if trim := getattr(_C_LIBRARY, "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,118 @@
+"""Workers on this machine's cores."""
+
+import multiprocessing
+import os
+import pickle
+import selectors
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+from tabir.simulation.population import Population
+from tabir.simulation.workers import Host, Parcel, Workers
+from tabir_core.errors import RunError
+
+# A forked worker starts at once and shares the records' memory. Only on Linux is it safe.
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+# The fewest turns of a site, over a whole run, for which starting workers pays.
+LEAST_WORK = {"fork": 50, "spawn": 2000}
+# What a worker needs: for the model, its gradient, an update and their copies; and for a micro-batch.
+MODEL_COPIES, WORKING_BYTES = 10, 512 << 20
+
+
+def useful_workers(population: Population) -> int:
+    settings, learner = population.training.job.settings, population.training.learner
+    cores = torch.get_num_threads()
+    if population.group > 1:
+        return 1  # a batched call spreads over torch's own threads
+    if learner.device.type != "cpu" or settings.cohort * settings.training.rounds < LEAST_WORK[START_METHOD]:
+        return 1
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    each = MODEL_COPIES * sum(tensor.nbytes for tensor in learner.weights().values()) + WORKING_BYTES
+    count = min(cores, settings.cohort, memory // 2 // each)
+    # A worker has one thread. Where that would leave most cores idle, one process with all of them does better.
+    return count if 2 * count > cores else 1
+
+
+@contextmanager
+def local_workers(population: Population, count: int) -> Iterator[Workers]:
+    method = START_METHOD if population.training.learner.device.type == "cpu" else "spawn"
+    context: Any = multiprocessing.get_context(method)
+    given, lines = population if method == "fork" else population.packed(), []
+    with ExitStack() as started:
+        started.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # the cores are the workers'
+        for _ in range(count):
+            ours, theirs = socket.socketpair()
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # or as much as the system allows
+            with theirs:
+                process = context.Process(target=_work, args=(given, theirs), daemon=True)
+                process.start()
+            started.callback(process.join)
+            started.callback(process.kill)
+            lines.append(started.enter_context(ours))
+        yield _LocalWorkers(lines, started.enter_context(selectors.DefaultSelector()))
+
+
+class _LocalWorkers(Workers):
+    def __init__(self, lines: list[socket.socket], selector: selectors.BaseSelector) -> None:
+        self._lines, self._selector, self.count = lines, selector, len(lines)
+        for worker, line in enumerate(lines):
+            selector.register(line, selectors.EVENT_READ, worker)
+
+    def send(self, worker: int, site: str, request: Parcel) -> None:
+        with _expecting_life():
+            _put(self._lines[worker], (site, request))
+
+    def receive(self) -> tuple[int, Parcel]:
+        worker = self._selector.select()[0][0].data
+        with _expecting_life():
+            outcome = _get(self._lines[worker])
+        if isinstance(outcome, Exception):
+            raise outcome
+        return worker, outcome
+
+
+@contextmanager
+def _expecting_life() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, pickle.UnpicklingError):
+        raise RunError("A worker was killed, perhaps for lack of memory. Run again with fewer --workers.") from None
+
+
+def _work(population: Population | bytes, line: socket.socket) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)  # stopping is the coordinator's business
+    threading.Thread(target=_leave_with_the_simulation, daemon=True).start()
+    torch.set_num_threads(1)
+    host = Host(Population.unpacked(population) if isinstance(population, bytes) else population)
+    with suppress(OSError, EOFError, pickle.UnpicklingError):
+        while True:
+            _put(line, host.answer(*_get(line)))
+
+
+def _leave_with_the_simulation() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(0)
+
+
+# The line joins a process to its own child. Streamed like this, an array is copied once at each end.
+
+
+def _put(line: socket.socket, item: object) -> None:
+    with line.makefile("wb") as stream:
+        pickle.dump(item, stream, protocol=5)
+
+
+def _get(line: socket.socket) -> Any:
+    with line.makefile("rb") as stream:  # nothing follows until this is answered
+        return pickle.load(stream)

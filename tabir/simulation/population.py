@@ -1,0 +1,105 @@
+"""The simulated sites. Each is built when it is asked for and lasts one attempt, so the idle ones cost nothing."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, cast
+
+import cloudpickle
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+
+from tabir.simulation.scenario import site_index, site_name
+from tabir.simulation.together import Company, group_size
+from tabir.training import Training
+from tabir_client.budget import rounded_count
+from tabir_client.site import Site
+from tabir_core.data.records import Records
+from tabir_core.data.splits import Shares
+from tabir_core.job.code import own_modules
+from tabir_core.network.authority import Authority
+from tabir_core.network.identity import Identity
+from tabir_core.network.message import Message
+from tabir_core.network.pem import certificates_pem, key_pem
+from tabir_core.task import SiteTask
+
+# Up to this many, every site gets a ledger at the start and the model at the end, as in a deployment.
+MOST_FULL_SITES = 100
+
+
+class Population:
+    def __init__(self, training: Training, shares: Sequence[Records], authority: Authority, folder: Path) -> None:
+        self.training, self.folder, self._shares = training, folder, shares
+        # As bytes, which can be handed to a worker.
+        self._authority = key_pem(authority.key), certificates_pem([authority.certificate])
+        self._attempt, self._in_attempt = "", dict[str, Site]()
+        self.is_small = len(shares) <= MOST_FULL_SITES
+        self._rows = [len(share) for share in shares]
+        # How many sites train in one call. That takes a whole cohort in one process.
+        self.group, self._company = group_size(training, shares), cast(Company | None, None)
+
+    def packed(self) -> bytes:
+        """For this simulation's own workers, with the job's code inside, since they may not have its files."""
+        for module in own_modules():
+            cloudpickle.register_pickle_by_value(module)
+        return bytes(cloudpickle.dumps(self))
+
+    @staticmethod
+    def unpacked(packed: bytes) -> "Population":
+        population: Population = cloudpickle.loads(packed)
+        return population
+
+    def __len__(self) -> int:
+        return len(self._shares)
+
+    def largest_first(self, names: Iterable[str]) -> list[str]:
+        return sorted(sorted(names), key=lambda name: self._rows[site_index(name)], reverse=True)
+
+    def weights(self) -> Iterator[tuple[str, int]]:
+        for index, rows in enumerate(self._rows):
+            name = site_name(index)
+            if self.is_small:
+                yield name, self._site(name).hello().rows
+            else:
+                yield name, rounded_count(rows) if self.training.job.settings.private else rows
+
+    def answer(self, name: str, request: Message) -> Message:
+        envelope = request.envelope
+        if envelope.HasField("finish"):
+            return self._site(name).answer(request)
+        if envelope.HasField("open"):
+            if envelope.open.attempt != self._attempt:
+                self._attempt, self._in_attempt = envelope.open.attempt, {}
+                if self.group > 1 and isinstance(self._shares, Shares):
+                    self._company = Company(
+                        self.training, self._shares, self.largest_first(envelope.open.cohort), self.group
+                    )
+            self._in_attempt[name] = self._site(name)
+        return self._in_attempt[name].answer(request)
+
+    def _site(self, name: str) -> Site:
+        if self._company:
+            task: SiteTask = self._company.member(name)
+        else:
+            task = self.training.tried_site_half(name, self._shares[site_index(name)])
+        return Site(self.training.agreement, task, _Unissued(name, self._authority), self.folder / name)
+
+
+class _Unissued(Identity):
+    """An identity whose key and certificate are made if masking asks for them."""
+
+    def __init__(self, name: str, authority: tuple[bytes, bytes]) -> None:
+        vars(self).update(name=name, _authority=authority)
+
+    @cached_property
+    def _issued(self) -> Identity:
+        return _issue(self.name, *vars(self)["_authority"])
+
+    def __getattr__(self, field: str) -> Any:
+        return getattr(self._issued, field)
+
+
+@lru_cache(maxsize=4096)
+def _issue(name: str, key: bytes, certificate: bytes) -> Identity:
+    signer: Any = serialization.load_pem_private_key(key, password=None)
+    return Authority(signer, x509.load_pem_x509_certificate(certificate)).site(name)
