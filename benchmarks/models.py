@@ -1,5 +1,7 @@
 """The models that the benchmarks train, or only carry."""
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 
@@ -26,3 +28,22 @@ def cnn() -> nn.Module:
     first = [nn.Conv2d(1, 16, kernel_size=8, stride=2, padding=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)]
     second = [nn.Conv2d(16, 32, kernel_size=4, stride=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)]
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, 10))
+
+
+class Residual(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        stride = after // before
+        first = [nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.GroupNorm(16, after), nn.ReLU()]
+        self.body = nn.Sequential(*first, nn.Conv2d(after, after, 3, 1, 1, bias=False), nn.GroupNorm(16, after))
+        self.shortcut = nn.Conv2d(before, after, 1, stride, bias=False) if stride > 1 else nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.body(x) + self.shortcut(x)).relu()
+
+
+def resnet() -> nn.Module:
+    """ResNet-18 for 32 by 32 images, with GroupNorm: 11 million parameters."""
+    blocks = [Residual(*widths) for widths in pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512])]
+    stem = [nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.GroupNorm(16, 64), nn.ReLU()]
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10))

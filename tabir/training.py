@@ -14,7 +14,7 @@ from tabir_client.training.shared import SharedGradient
 from tabir_core.agreement import Agreement
 from tabir_core.data.facts import Facts
 from tabir_core.data.records import Batch, Records, in_order
-from tabir_core.devices import choose_device
+from tabir_core.devices import choose_device, reuse_free_memory
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming
 from tabir_core.job.job import Job
@@ -47,6 +47,7 @@ class Training:
         self.agreement = Agreement(settings, terms, shapes, aggregation)
         learner.module.to(choose_device(device))
         self._clipper: Clipper | None = None
+        reuse_free_memory()
 
     def coordinator_half(self, test: Records | None, *, alone: bool = False) -> GlobalTraining:
         """`alone` if no site's half will be built, so that the module need not be kept in memory."""

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any
 
 import grpc
@@ -47,6 +48,8 @@ class Connection:
         self._channel, self._route = open_channel(address, site.identity)
         self._attend: Any = self._channel.unary_stream(f"/{channel.SERVICE}/Attend")
         self._answer: Any = self._channel.stream_unary(f"/{channel.SERVICE}/Answer")
+        # The same call on the wire, but gRPC starts no thread to feed it.
+        self._answer_in_one: Any = self._channel.unary_unary(f"/{channel.SERVICE}/Answer")
         self._news = threading.Condition()
         self._closed = threading.Event()
         # Only the newest request matters: the coordinator no longer waits for any before it.
@@ -99,7 +102,11 @@ class Connection:
                 self._news.wait_for(lambda: self._newest is not None, backoff.next())
 
     def _upload(self, answer: Message, timeout: float | None) -> None:
-        ack = self._answer(to_frames(answer), timeout=timeout)
+        first, *second = islice(frames := to_frames(answer), 2)
+        if second:
+            ack = self._answer(chain([first], second, frames), timeout=timeout)
+        else:
+            ack = self._answer_in_one(first, timeout=timeout)
         if parse(wire.Ack, ack).outcome != wire.OUTCOME_ACCEPTED:
             log.info("The coordinator no longer needed this answer.")
 

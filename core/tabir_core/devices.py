@@ -25,6 +25,14 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def reuse_free_memory() -> None:
+    """At first glibc hands each freed tensor back to the system, and a small model's steps go on page faults.
+
+    It stops doing so for blocks up to the size of the largest that it has seen freed, within 32 MB.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
 def return_free_memory() -> None:
     """glibc keeps what is freed, even where the next large block cannot use it. Other allocators have no such call."""
     if trim := getattr(_C_LIBRARY, "malloc_trim", None):

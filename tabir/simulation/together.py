@@ -17,12 +17,12 @@ from tabir_client.training.local import LocalTraining, batches, local_seed
 from tabir_core.data.records import Records, TensorRecords
 from tabir_core.data.splits import Shares
 from tabir_core.devices import send
+from tabir_core.models.chains import POINTWISE, is_stock_chain
 from tabir_core.models.losses import default_loss
 from tabir_core.privacy.gate import Gate
 from tabir_core.tensors import Tensors
 from tabir_strategies.strategy import LocalResult, LocalRound
 
-POINTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 # A group's weights should stay in the processor's cache.
 GROUP_BYTES = 8 << 20
 SMALLEST_GROUP, LARGEST_GROUP, LARGEST_BATCH = 8, 128, 128
@@ -50,12 +50,11 @@ def _is_chain(training: Training, records: TensorRecords) -> bool:
         return False
     layers = list(module)
     flattens = type(layers[0]) is nn.Flatten and (layers[0].start_dim, layers[0].end_dim) == (1, -1)
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return (
         (flattens or records.inputs.dim() == 2)
         and all(type(layer) in (nn.Linear, *POINTWISE) for layer in layers[flattens:])
         and len(layers) == len(list(module.children()))
-        and not any(getattr(layer, kind) for layer in module.modules() for kind in hooks)
+        and is_stock_chain(module)
         and weights.keys() == module.state_dict().keys()  # none is frozen or tied
         and all(tensor.dtype in (torch.float32, torch.float64) for tensor in weights.values())
     )

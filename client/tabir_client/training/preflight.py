@@ -46,12 +46,14 @@ def preflight(learner: Learner, example: Batch, clip: float) -> Clipper:
         _refuse_memory(probe, dummies, others)
         _refuse_mixing(probe, dummies, others)
         _refuse_mixing_loss(probe, dummies)
-        trial = Clipper(probe, 1e-3, DUMMIES)  # a clip so small that every record's norm matters
-        if problem := _disagreement(trial, dummies):
-            log.info("Gradients are clipped one record at a time, which is slower: %s.", problem)
-            return Clipper(learner, clip, 1, batched=False)
-        size = MICRO_BATCH_BYTES[learner.device.type] * DUMMIES // _bytes_needed(trial, dummies)
-    return Clipper(learner, clip, max(1, min(LARGEST_MICRO_BATCH, size)))
+        for channels_last in (True, False):
+            # A clip so small that every record's norm matters.
+            trial = Clipper(probe, 1e-3, DUMMIES, channels_last=channels_last)
+            if not (problem := _disagreement(trial, dummies)):
+                size = MICRO_BATCH_BYTES[learner.device.type] * DUMMIES // _bytes_needed(trial, dummies)
+                return Clipper(learner, clip, max(1, min(LARGEST_MICRO_BATCH, size)), channels_last=channels_last)
+    log.info("Gradients are clipped one record at a time, which is slower: %s.", problem)
+    return Clipper(learner, clip, 1, batched=False)
 
 
 def _probe(learner: Learner) -> Learner:

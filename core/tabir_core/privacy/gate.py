@@ -8,7 +8,7 @@ from torch import Tensor
 from tabir_core.errors import BudgetError
 from tabir_core.privacy.accounting import Event
 from tabir_core.privacy.randomness import SecureRandom
-from tabir_core.tensors import Tensors
+from tabir_core.tensors import Tensors, as_type
 
 # Noised values are multiples of a power of two about this far below the noise's standard deviation.
 GRID_BITS = 12
@@ -52,15 +52,15 @@ class Gate:
         self._steps += 1
         self._sample_is_fresh = False
         kinds = [torch.promote_types(tensor.dtype, torch.float32) for tensor in values.values()]
-        flat = torch.cat([tensor.flatten().to(kind) for tensor, kind in zip(values.values(), kinds, strict=True)])
+        flat = torch.cat([as_type(tensor.flatten(), kind) for tensor, kind in zip(values.values(), kinds, strict=True)])
         self._add_noise(flat, self._allowance.noise_multiplier * sensitivity / math.sqrt(self._sharers))
         parts = zip(values.items(), flat.split([tensor.numel() for tensor in values.values()]), kinds, strict=True)
-        return Tensors({name: part.view(tensor.shape).to(kind) for (name, tensor), part, kind in parts})
+        return Tensors({name: as_type(part.view(tensor.shape), kind) for (name, tensor), part, kind in parts})
 
     def _add_noise(self, flat: Tensor, deviation: float) -> None:
         # The lowest bits of a float sum betray what the noise was added to (Mironov, 2012). The grid drops them.
         grid, start = 2.0 ** (math.floor(math.log2(deviation)) - GRID_BITS), 0
         again = self._steps < self._allowance.steps
-        for noise in self._random.normals(len(flat), deviation / grid, flat.device, again=again):
+        for noise in self._random.normals(len(flat), flat.device, again=again):
             block = flat[start : (start := start + len(noise))]
-            block.copy_(noise.add_(block.double(), alpha=1 / grid).round_().mul_(grid))
+            block.copy_(block.mul_(1 / grid).double().add_(noise, alpha=deviation / grid).round_()).mul_(grid)

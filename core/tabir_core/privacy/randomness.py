@@ -1,6 +1,5 @@
 """Randomness that no one can predict or repeat: AES-256 in counter mode, keyed by the operating system."""
 
-import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,13 +10,15 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tabir_core.privacy.normals import box_muller, ziggurat
+
 # Words to a block: few enough to stay in the processor's cache.
 BLOCK = 1 << 15
 _ZEROS = memoryview(bytes(8 * BLOCK))
 # The cipher wants room for one block of its own past the end.
 SPARE_WORDS = 2
-# For a GPU, each thread of the host makes this many words at a time.
-DEVICE_BLOCK = 1 << 22
+# Normals made at a time. For a GPU, each block of words is the work of one thread of the host.
+HOST_BLOCK, DEVICE_BLOCK = 1 << 18, 1 << 22
 _HELPERS = ThreadPoolExecutor(4, "tabir-noise")
 
 
@@ -47,17 +48,18 @@ class SecureRandom:
             return torch.arange(rows)
         return torch.from_numpy(np.flatnonzero(self._stream.words(rows) < np.uint64(int(rate * 2**64))))
 
-    def normals(self, count: int, deviation: float, device: torch.device, *, again: bool = False) -> Iterator[Tensor]:
-        """Normal float64s, a block at a time. If as many will be wanted `again`, a GPU's are begun now."""
-        even = count + count % 2
-        for words in self._host_words(even) if device.type == "cpu" else self._device_words(even, device, again):
-            yield _box_muller(words, deviation)[:count]
+    def normals(self, count: int, device: torch.device, *, again: bool = False) -> Iterator[Tensor]:
+        """Standard normal float64s, a block at a time. If as many will be wanted `again`, a GPU's are begun now."""
+        if device.type == "cpu":
+            for start in range(0, count, HOST_BLOCK):
+                yield torch.from_numpy(ziggurat(min(HOST_BLOCK, count - start), self._words))
+            return
+        for words in self._device_words(count + count % 2, device, again):
+            yield box_muller(words)[:count]
             count -= len(words)
 
-    def _host_words(self, count: int) -> Iterator[Tensor]:
-        room = np.empty(min(count, BLOCK) + SPARE_WORDS, "<u8")
-        for start in range(0, count, BLOCK):
-            yield torch.from_numpy(self._stream.words(min(BLOCK, count - start), room).view(np.int64))
+    def _words(self, count: int) -> NDArray[np.int64]:
+        return self._stream.words(count).view(np.int64)
 
     def _device_words(self, count: int, device: torch.device, again: bool) -> Iterator[Tensor]:
         """The cipher runs on the host, beside the step that will need its words."""
@@ -74,13 +76,3 @@ class SecureRandom:
         if again:
             self._ahead[count] = begin()
         return (block.result().to(device, non_blocking=True) for block in blocks)
-
-
-def _box_muller(words: Tensor, deviation: float) -> Tensor:
-    """A normal for each word. 63 bits for the radius take the tails to 9.4 deviations."""
-    radius, angle = (normals := words.double()).chunk(2)
-    radius.abs_().add_(0.5).mul_(2.0**-63).log_().mul_(-2 * deviation**2).sqrt_()
-    cosine = angle.mul_(math.pi * 2.0**-63).cos()
-    angle.sin_().mul_(radius)
-    radius.mul_(cosine)
-    return normals

@@ -5,8 +5,9 @@ the sum by at most `clip` whatever the model does, and whatever weights the coor
 """
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -22,12 +23,14 @@ log = logging.getLogger(__name__)
 
 
 class Clipper:
-    def __init__(self, learner: Learner, clip: float, micro_batch: int, *, batched: bool = True) -> None:
+    def __init__(
+        self, learner: Learner, clip: float, micro_batch: int, *, batched: bool = True, channels_last: bool = False
+    ) -> None:
         self.learner = learner
         self.clip = clip
         # Records taken at once. It bounds memory, and changes nothing else.
         self.micro_batch = micro_batch
-        self.batched = BatchedPass(learner) if batched else None
+        self.batched = BatchedPass(learner, channels_last) if batched else None
         self._parameters = learner.parameters()
         self._has_warned = False
 
@@ -45,7 +48,7 @@ class Clipper:
     def together(self, batch: Batch) -> Tensors:
         """From one pass over the whole batch (book-keeping; Bu et al., 2023)."""
         assert self.batched is not None
-        with forgetting(self.learner.module):
+        with nullcontext() if self.batched.is_stock else forgetting(self.learner.module):
             return self._clip(self.batched.gradients(batch))
 
     def alone(self, record: Batch) -> Tensors:
@@ -72,11 +75,11 @@ class Clipper:
     def _clip(self, gradients: Mapping[str, RecordGradients]) -> Tensors:
         if not gradients:
             return Tensors()
-        squares = torch.stack([gradient.squared_norms().double() for gradient in gradients.values()]).sum(0)
+        squares = torch.stack([gradient.squared_norms() for gradient in gradients.values()]).sum(0, dtype=torch.float64)
         scales = (self.clip * squares.rsqrt()).clamp(max=1).nan_to_num(0)
         # A record whose gradient is not finite has a scale of zero, which would not yet cancel a NaN.
         # A GPU is not asked whether there is one, since the answer would stall it.
-        if squares.is_cuda or not squares.isfinite().all():
+        if not squares.is_cpu or not math.isfinite(squares.sum()):
             gradients = {name: gradient.finite() for name, gradient in gradients.items()}
         return Tensors({n: g.weighted_sum(scales).reshape(self._parameters[n].shape) for n, g in gradients.items()})
 

@@ -7,6 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+# For a convolution, its number of filters and their size. Its gradients are held with the input channels last.
+Kernel = tuple[int, int] | None
+
 
 class RecordGradients(ABC):
     """Every tensor here has one record in each row."""
@@ -35,15 +38,21 @@ class RecordGradients(ABC):
 @dataclass(frozen=True)
 class Explicit(RecordGradients):
     gradients: Tensor
+    kernel: Kernel = None
 
     def squared_norms(self) -> Tensor:
-        return _squared_norms(self.written_out())
+        return _squared_norms(self._rows)
 
     def weighted_sum(self, scales: Tensor) -> Tensor:
-        return scales.to(self.gradients.dtype) @ self.written_out()
+        total = scales.to(self.gradients.dtype) @ self._rows
+        return total if self.kernel is None else _channels_first(total[None], self.kernel)
 
     def written_out(self) -> Tensor:
-        return self.gradients.reshape(len(self.gradients), -1)
+        return _channels_first(self._rows, self.kernel)
+
+    @property
+    def _rows(self) -> Tensor:
+        return self.gradients if self.gradients.dim() == 2 else self.gradients.reshape(len(self.gradients), -1)
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ class Outer(RecordGradients):
 
     inputs: Tensor
     backprop: Tensor
+    kernel: Kernel = None
 
     @property
     def is_worth_it(self) -> bool:
@@ -62,16 +72,18 @@ class Outer(RecordGradients):
         return 2 * self.inputs.shape[2] ** 2 < self.inputs.shape[3] * self.backprop.shape[3]
 
     def squared_norms(self) -> Tensor:
-        if self.inputs.shape[2] == 1:
-            return (_squared_norms(self.inputs) * _squared_norms(self.backprop)).sum((1, 2))
         return _ghost_norms(self.inputs @ self.inputs.mT, self.backprop).sum(1)
 
     def weighted_sum(self, scales: Tensor) -> Tensor:
         scaled = self.backprop * scales.to(self.backprop.dtype).view(-1, 1, 1, 1)
-        return scaled.transpose(0, 1).flatten(1, 2).mT @ self.inputs.transpose(0, 1).flatten(1, 2)
+        left, right = (factor.transpose(0, 1).flatten(1, 2).squeeze(0) for factor in (scaled, self.inputs))
+        return _channels_first((left.mT @ right).view(1, -1), self.kernel)
 
     def written_out(self) -> Tensor:
-        return (self.backprop.mT @ self.inputs).flatten(1)
+        return self.explicit().written_out()
+
+    def explicit(self) -> Explicit:
+        return Explicit(self.backprop.mT @ self.inputs, self.kernel)
 
 
 @dataclass(frozen=True)
@@ -99,20 +111,49 @@ class Lookup(RecordGradients):
         return self.backprop.new_zeros(records, self.rows, width).scatter_add_(1, places, self.backprop).flatten(1)
 
 
+@dataclass(frozen=True)
+class Product(RecordGradients):
+    """An Outer with one group and one position, shaped (records, features). The commonest case has the least to do."""
+
+    inputs: Tensor
+    backprop: Tensor
+
+    def squared_norms(self) -> Tensor:
+        return _squared_norms(self.inputs).mul_(_squared_norms(self.backprop))
+
+    def weighted_sum(self, scales: Tensor) -> Tensor:
+        return (self.backprop.T * scales.to(self.backprop.dtype)) @ self.inputs
+
+    def written_out(self) -> Tensor:
+        return self.as_outer().written_out()
+
+    def as_outer(self) -> Outer:
+        return Outer(self.inputs[:, None, None], self.backprop[:, None, None])
+
+
 def combined(uses: list[RecordGradients]) -> RecordGradients:
     """The gradient of a parameter from all of its uses, in the cheapest form."""
-    first, *others = uses
+    if len(uses) == 1 and isinstance(uses[0], Product | Explicit):
+        return uses[0]
+    first, *others = uses = [use.as_outer() if isinstance(use, Product) else use for use in uses]
     alike = [use for use in uses if isinstance(use, Outer) and use.inputs.shape[1] == 1]
-    if others and len(alike) == len(uses):
-        first, others = Outer(torch.cat([u.inputs for u in alike], 2), torch.cat([u.backprop for u in alike], 2)), []
+    if others and len(alike) == len(uses) and len({use.kernel for use in alike}) == 1:
+        inputs, backprop = torch.cat([use.inputs for use in alike], 2), torch.cat([use.backprop for use in alike], 2)
+        first, others = Outer(inputs, backprop, alike[0].kernel), []
     if not others and isinstance(first, Outer | Lookup) and first.is_worth_it:
         return first
+    if not others and isinstance(first, Outer):
+        return first.explicit()
     return Explicit(sum((use.written_out() for use in others), first.written_out()))
+
+
+def _channels_first(rows: Tensor, kernel: Kernel) -> Tensor:
+    return rows if kernel is None else rows.view(len(rows), *kernel, -1).mT.flatten(1)
 
 
 def _squared_norms(rows: Tensor) -> Tensor:
     norms: Tensor = torch.linalg.vector_norm(rows, dim=-1)
-    return norms.square()
+    return norms.square_()
 
 
 def _ghost_norms(input_gram: Tensor, backprop: Tensor) -> Tensor:

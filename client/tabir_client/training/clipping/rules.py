@@ -13,17 +13,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tabir_client.training.clipping.gradients import Explicit, Lookup, Outer, RecordGradients
+from tabir_client.training.clipping.gradients import Explicit, Lookup, Outer, Product, RecordGradients
 from tabir_core.models.manifest import widen
 
 Backward = Callable[[Tensor], tuple[RecordGradients, RecordGradients | None]]
 Applied = tuple[Tensor, tuple[int, ...], Backward]
+
+CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Applied:
     records, flat = len(input), input.reshape(-1, input.shape[-1])
 
     def backward(backprop: Tensor) -> tuple[RecordGradients, RecordGradients]:
+        if len(flat) == records:
+            return Product(widen(flat), backprop), Explicit(backprop)
         backprop = backprop.reshape(records, 1, -1, backprop.shape[-1])
         return Outer(widen(flat).view(*backprop.shape[:3], -1), backprop), Explicit(backprop.sum(2))
 
@@ -39,28 +44,29 @@ def convolution(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
+    channels_last: bool = False,
 ) -> Applied:
     """A convolution is a linear layer applied to patches."""
     records, kernel = len(input), weight.shape[2:]
     flat = input.reshape(-1, *input.shape[-len(kernel) - 1 :])
+    if channels_last and (order := CHANNELS_LAST.get(len(kernel))):
+        weight = weight.to(memory_format=order, copy=True)
     output = convolve(flat, weight, bias, stride, padding, dilation, groups)
 
-    def by_record(tensor: Tensor) -> Tensor:
-        """From (images, channels, ..., positions) to (records, groups, positions, features)."""
-        grouped = tensor.reshape(records, len(flat) // records, groups, -1, output[0, 0].numel())
-        return grouped.permute(0, 2, 1, 4, 3).flatten(2, 3)
-
     def backward(backprop: Tensor) -> tuple[RecordGradients, RecordGradients]:
-        backprop = by_record(backprop)
-        return Outer(by_record(_patches(widen(flat), kernel, stride, padding, dilation)), backprop), Explicit(
-            backprop.sum(2)
-        )
+        patches = _patches(widen(flat), kernel, stride, padding, dilation)
+        # Both become (records, groups, positions, features). Channels last, a patch is copied in long runs.
+        inputs = patches.unflatten(1, (groups, -1)).movedim(2, -1).unflatten(0, (records, -1)).transpose(1, 2)
+        inputs = inputs.reshape(records, groups, -1, weight[0].numel())
+        backprop = backprop.flatten(2).unflatten(1, (groups, -1)).unflatten(0, (records, -1))
+        backprop = backprop.permute(0, 2, 1, 4, 3).flatten(2, 3)
+        return Outer(inputs, backprop, kernel=(len(weight), kernel.numel())), Explicit(backprop.sum(2))
 
     return output, (*input.shape[: -len(kernel) - 1], *output.shape[1:]), backward
 
 
 def _patches(images: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Tensor:
-    """A view shaped (images, channels, *kernel, *positions)."""
+    """A view shaped (images, channels, *positions, *kernel)."""
     sides = len(kernel)
 
     def each(value: Any) -> list[int]:
@@ -75,7 +81,7 @@ def _patches(images: Tensor, kernel: Sequence[int], stride: Any, padding: Any, d
         images = functional.pad(images, [margin for pair in reversed(margins) for margin in pair])
     for side, (span, step, gap) in enumerate(zip(spans, each(stride), each(dilation), strict=True)):
         images = images.unfold(2 + side, span, step)[..., ::gap]
-    return images.permute(0, 1, *range(2 + sides, 2 + 2 * sides), *range(2, 2 + sides))
+    return images
 
 
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Applied:
@@ -124,9 +130,7 @@ def group_norm(
 _PLAIN = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 RULES: dict[Any, tuple[Callable[..., Applied], tuple[str, ...]]] = {
     functional.linear: (linear, _PLAIN),
-    torch.conv1d: (partial(convolution, torch.conv1d), _PLAIN),
-    torch.conv2d: (partial(convolution, torch.conv2d), _PLAIN),
-    torch.conv3d: (partial(convolution, torch.conv3d), _PLAIN),
+    **{convolve: (partial(convolution, convolve), _PLAIN) for convolve in CONVOLUTIONS},
     functional.embedding: (embedding, ("input", "weight")),
     functional.layer_norm: (layer_norm, ("input", "normalized_shape")),
     functional.group_norm: (group_norm, ("input", "num_groups")),

@@ -1,7 +1,8 @@
 """Every record's gradient from one forward and one backward pass.
 
 The model runs under vmap, which shows it each record as a batch of one, so no code of the user's can mix them. Calls
-of the functions that have a rule are noted on a tape, and run on the whole batch at ordinary speed.
+of the functions that have a rule are noted on a tape, and run on the whole batch at ordinary speed. A chain of
+torch's own layers is known to keep records apart, and needs no vmap.
 """
 
 import warnings
@@ -18,19 +19,23 @@ from torch.overrides import TorchFunctionMode
 
 from tabir_client.training.clipping.gradients import Explicit, RecordGradients, combined
 from tabir_client.training.clipping.recurrent import UNROLLED
-from tabir_client.training.clipping.rules import RULES, Applied, Backward
+from tabir_client.training.clipping.rules import CONVOLUTIONS, RULES, Applied, Backward
 from tabir_core.data.records import Batch
+from tabir_core.models.chains import is_stock_chain
 from tabir_core.models.learner import Learner
 from tabir_core.models.losses import default_loss
 from tabir_core.models.manifest import widen
 
 
 class BatchedPass:
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Learner, channels_last: bool) -> None:
         self._learner = learner
         self._parameters = learner.parameters()
         # The parameters that are used where no rule sees it. Each record gets a copy, whose gradient is its own.
         self.copied: set[str] = set()
+        # Convolutions and pooling are much faster so, but a model's own `view` of their output may fail.
+        self.channels_last = channels_last
+        self.is_stock = learner.loss is default_loss and is_stock_chain(learner.module)
 
     def gradients(self, batch: Batch) -> dict[str, RecordGradients]:
         shared = {name: p for name, p in self._parameters.items() if name not in self.copied}
@@ -39,7 +44,7 @@ class BatchedPass:
             for n, p in self._parameters.items()
             if n in self.copied
         }
-        tape = _Tape({id(parameter): name for name, parameter in shared.items()})
+        tape = _Tape({id(parameter): name for name, parameter in shared.items()}, self.channels_last)
         loss = self._total_loss(batch, copies, tape)
         # The rules work on stand-ins. So a gradient that reaches a parameter itself came by a way that they missed.
         wanted: list[Any] = [*shared.values(), *copies.values(), *(entry.output for entry in tape.entries)]
@@ -63,6 +68,11 @@ class BatchedPass:
     def _total_loss(self, batch: Batch, copies: dict[str, Tensor], tape: "_Tape") -> Tensor:
         learner, is_own_loss = self._learner, self._learner.loss is not default_loss
 
+        if self.is_stock and not copies:
+            with tape.recording(None):
+                outputs = learner.predict(batch.inputs)
+            return default_loss(outputs, batch.targets).sum()
+
         def one_record(inputs: Any, targets: Tensor, own: dict[str, Tensor]) -> Tensor:
             with tape.recording(targets):
                 outputs = learner.predict(inputs, own)
@@ -85,12 +95,13 @@ class _Entry:
 
 
 class _Tape(TorchFunctionMode):
-    def __init__(self, names: Mapping[int, str]) -> None:
+    def __init__(self, names: Mapping[int, str], channels_last: bool) -> None:
         super().__init__()
-        self._names = names
+        self._names, self._channels_last = names, channels_last
         self.entries: list[_Entry] = []
 
-    def recording(self, any_batched: Tensor) -> "_Tape":
+    def recording(self, any_batched: Tensor | None) -> "_Tape":
+        """Give any tensor that vmap has batched, or None outside it."""
         self._any_batched = any_batched
         return self
 
@@ -110,6 +121,9 @@ class _Tape(TorchFunctionMode):
         ):
             return function(*args, **kwargs)
 
+        if function in CONVOLUTIONS:
+            arguments["channels_last"] = self._channels_last
+
         def apply(stacked: Tensor) -> Tensor:
             stand_ins = {key: parameter.detach().requires_grad_() for key, parameter in parameters.items()}
             applied: Applied = rule(**arguments | stand_ins | {"input": stacked})
@@ -118,6 +132,8 @@ class _Tape(TorchFunctionMode):
                 self.entries.append(_Entry(get_gradient_edge(output), backward, owners))
             return output.view(shape)
 
+        if self._any_batched is None:
+            return apply(arguments["input"][:, None]).flatten(0, 1)
         return _OnWholeBatch.apply(apply, arguments["input"], self._any_batched)  # type: ignore[no-untyped-call]
 
 
