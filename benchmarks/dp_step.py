@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import models
+from examples.fashion.model import build as fashion_cnn
 from tabir_client.training.preflight import preflight
 from tabir_core.data.records import TensorRecords
 from tabir_core.devices import reuse_free_memory
@@ -22,6 +23,7 @@ from tabir_core.privacy.accounting import Event
 from tabir_core.privacy.gate import Gate
 
 BATCH, TURNS, STEPS = 256, 15, 4
+BUILDERS = {"mlp": models.mlp, "cnn": fashion_cnn, "resnet": models.resnet}
 SHAPES = {"mlp": (1, 28, 28), "cnn": (1, 28, 28), "resnet": (3, 32, 32)}
 
 Step = Callable[[], None]
@@ -87,7 +89,7 @@ def main() -> None:
     reuse_free_memory()  # for all alike
     for name in ("mlp", "cnn") if device.type == "cpu" else SHAPES:
         records = TensorRecords(torch.randn(BATCH, *SHAPES[name]).to(device), torch.randint(10, (BATCH,)).to(device))
-        build = getattr(models, name)
+        build = BUILDERS[name]
         steps = {mode: torch_step(build().to(device), records, mode) for mode in ("plain", "ghost", "hooks", "ew")}
         took = in_turns(steps | {"Tabir": tabir_step(build().to(device), records)}, device)
         best = min(took[mode] for mode in ("ghost", "hooks", "ew"))

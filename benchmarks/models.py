@@ -23,13 +23,6 @@ def mlp() -> nn.Module:
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(200, 10))
 
 
-def cnn() -> nn.Module:
-    """The usual network for DP-SGD on 28 by 28 images: 26,010 parameters."""
-    first = [nn.Conv2d(1, 16, kernel_size=8, stride=2, padding=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)]
-    second = [nn.Conv2d(16, 32, kernel_size=4, stride=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)]
-    return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, 10))
-
-
 class Residual(nn.Module):
     def __init__(self, before: int, after: int) -> None:
         super().__init__()

@@ -152,13 +152,13 @@ class Site:
     def _stored_update(self, opening: wire.Open, broadcast: Broadcast) -> tuple[str, Update]:
         """A retry gets the same one for nothing. It is stored before it is charged, so a crash wastes no budget."""
         updates = Updates(self.folder, self._ledger.id, self.agreement.digest, opening.run)
-        counted = updates.counted(opening.last_counted)
+        counted = updates.counted(opening.last_counted, opening.round)
         if counted:
             # A coordinator that lies may name an update that was never sent, to learn of its state for nothing.
             self._charge(counted.release, counted.steps)
         receipt = receipt_for(opening.round, broadcast.fingerprint, opening.last_counted)
         # The parent is for a coordinator that must fall back one checkpoint.
-        updates.keep_only(receipt, opening.last_counted, counted.parent if counted else "")
+        updates.prune(opening.round, receipt, opening.last_counted, counted.parent if counted else "")
         if (update := updates.find(receipt)) is None:
             update = self._compute(opening, broadcast, counted.state if counted else None)
             updates.save(receipt, update)

@@ -9,10 +9,12 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from tabir_core.errors import RunError
+from tabir_core.errors import ProtocolError, RunError
 from tabir_core.storage import writing
 from tabir_core.tensor_files import DamagedFileError, load_tensors, save_tensors
 from tabir_core.tensors import Tensors, pack, unpack
+
+MOST_UNDECIDED = 4
 
 
 class LostStateError(RunError):
@@ -41,6 +43,10 @@ def receipt_for(round_number: int, broadcast: str, parent: str) -> str:
     return f"{round_number}-{hashlib.sha256(json.dumps([broadcast, parent]).encode()).hexdigest()[:32]}"
 
 
+def _round_of(receipt: str) -> int:
+    return int(receipt.partition("-")[0])
+
+
 class Updates:
     def __init__(self, state_folder: Path, ledger_id: str, digest: str, run: str) -> None:
         self._state_folder = state_folder
@@ -49,10 +55,12 @@ class Updates:
             state_folder / "updates" / hashlib.sha256(f"{ledger_id} {digest} {run}".encode()).hexdigest()[:16]
         )
 
-    def counted(self, receipt: str) -> Update | None:
+    def counted(self, receipt: str, round_number: int) -> Update | None:
         """The update that the coordinator last counted; None if it has counted none."""
         update = self.find(receipt)
         if receipt and update is None:
+            if any(_round_of(held) > round_number for held in self._files()):
+                raise ProtocolError(f"round {round_number} is long past here, and the state from before it is gone")
             raise LostStateError(self._state_folder)
         return update
 
@@ -73,11 +81,14 @@ class Updates:
         tensors = pack({"contribution": update.contribution, "state": update.state})
         save_tensors(self._folder / f"{receipt}.safetensors", tensors, note, mode=0o600)
 
-    def keep_only(self, *receipts: str) -> None:
+    def prune(self, round_number: int, *needed: str) -> None:
+        """Keeps these, and the newest few of this round or later: a request that comes late must not undo them."""
+        others = {receipt: path for receipt, path in self._files().items() if receipt not in needed}
         with writing(self._folder):
-            for receipt, path in self._files().items():
-                if receipt not in receipts:
-                    path.unlink()
+            recent = [path for receipt, path in others.items() if _round_of(receipt) >= round_number]
+            spared = sorted(recent, key=lambda path: path.stat().st_mtime_ns)[-MOST_UNDECIDED:]
+            for path in set(others.values()) - set(spared):
+                path.unlink()
 
     def _files(self) -> dict[str, Path]:
-        return {path.stem: path for path in self._folder.glob("*.safetensors")}
+        return {path.stem: path for path in self._folder.glob("[0-9]*-*.safetensors")}
