@@ -50,9 +50,7 @@ def large_model() -> None:
         run.start_clients()
         peak = run.finish()
         size, (record,) = (folder / "site-0" / "model.safetensors").stat().st_size, rounds(folder / "run")
-    print(
-        f"A model of {size / 1e9:.1f} GB: {record['seconds']:.0f} s a round, peak x{peak * 1e6 / size:.1f} times its size"
-    )
+    print(f"{size / 1e9:.1f} GB model: {record['seconds']:.0f} s a round, peak x{peak * 1e6 / size:.1f} times its size")
 
 
 if __name__ == "__main__":

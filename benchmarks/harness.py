@@ -16,6 +16,7 @@ import numpy as np
 import tomli_w
 
 from tabir.certificates import issue
+from tabir.simulation.cluster import private_cluster_environment
 
 TABIR = [sys.executable, "-m", "tabir"]
 MODELS = Path(__file__).with_name("models.py")
@@ -114,7 +115,8 @@ def seconds_a_round(run: Path) -> float:
 
 def peer(module: str, *arguments: object, python: str = sys.executable) -> dict[str, float]:
     command = [python, "-m", f"benchmarks.peers.{module}", *map(str, arguments)]
-    done = subprocess.run(command, cwd=MODELS.parents[1], capture_output=True, text=True)
+    environment = os.environ | private_cluster_environment()  # Flower simulates on Ray
+    done = subprocess.run(command, cwd=MODELS.parents[1], env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr[-3000:])
     return json.loads([line for line in done.stdout.splitlines() if line.startswith("{")][-1])

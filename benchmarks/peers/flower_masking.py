@@ -15,7 +15,7 @@ from flwr.simulation import run_simulation
 
 BACKEND = {
     "client_resources": {"num_cpus": 1, "num_gpus": 0},
-    "init_args": {"include_dashboard": False, "_node_ip_address": "127.0.0.1"},
+    "init_args": {"include_dashboard": False},
 }
 
 

@@ -10,6 +10,7 @@ from tabir_core.storage import write_file
 from tabir_core.summary import MEANINGS
 from tabir_server.run_folder import RunFolder
 
+MOST_SITES = 200
 TITLES = {"accuracy": "Accuracy", "loss": "Loss", "rmse": "Root mean squared error", "mae": "Mean absolute error"}
 
 
@@ -40,6 +41,7 @@ def write_report(run: Path) -> Path:
         titles=TITLES,
         charts=charts,
         rounds_by_site=rounds_by_site,
+        most_sites=MOST_SITES,
         seconds=sum(record.seconds for record in records),
         job=(run / "job.toml").read_text("utf-8"),
     )

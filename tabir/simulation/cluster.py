@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,8 +25,11 @@ Files = dict[str, bytes]
 
 @contextmanager
 def ray_workers(population: Population, count: int | None) -> Iterator[Workers]:
-    """On the cluster that RAY_ADDRESS names, or one that runs on this machine, or else a new one here."""
+    """On the cluster that RAY_ADDRESS names, or else on a new one for this run alone."""
+    address = os.environ.get("RAY_ADDRESS") or "local"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == "local":
+        os.environ.update(private_cluster_environment())
     try:
         import ray
     except ImportError:
@@ -33,7 +37,7 @@ def ray_workers(population: Population, count: int | None) -> Iterator[Workers]:
     was_running = ray.is_initialized()
     try:
         if not was_running:
-            ray.init(include_dashboard=False, logging_level=logging.ERROR, **_local_options())
+            ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"Cannot reach the Ray cluster: {error} Check RAY_ADDRESS, or unset it.") from error
     actors = []
@@ -58,9 +62,18 @@ def ray_workers(population: Population, count: int | None) -> Iterator[Workers]:
             ray.shutdown()
 
 
-def _local_options() -> dict[str, Any]:
-    """A cluster that Tabir starts is for this machine alone."""
-    return {} if os.environ.get("RAY_ADDRESS") else {"_node_ip_address": "127.0.0.1"}
+def private_cluster_environment() -> dict[str, str]:
+    """Ray reads these as it is imported, and its processes inherit them."""
+    return {
+        # Despite its name, this is what keeps Ray on loopback on Linux too.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # or Ray warns that this will become its default
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Even with its statistics off, Ray asks cloud metadata services where it runs. No request passes this proxy.
+        "http_proxy": "none://",
+        "no_proxy": "127.0.0.1,localhost",
+    }
 
 
 class _RayWorkers(Workers):

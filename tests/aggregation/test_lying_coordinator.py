@@ -104,7 +104,7 @@ def test_two_survivor_lists_never_both_open_shares(mock, told_alive):
 def test_a_colluder_that_signs_both_lists_is_not_enough(mock):
     adverts = mock.until_masked()
     agreement = mock.federation.training.agreement
-    session = keys.session_of(agreement.attempt(mock.opening(), Broadcast(mock.model), SERVER), adverts)
+    session = keys.session_of(agreement.attempt(mock.opening(), Broadcast(mock.model), SERVER).binding(), adverts)
     opened = []
     for survivors, honest in ((SITES, SITES[:4]), (SITES[1:], SITES[4:6])):
         colluder = {"site-6": identity("site-6").sign(keys.survivors_statement(session, survivors))}

@@ -27,7 +27,7 @@ def no_noise(monkeypatch):
     monkeypatch.setattr(
         SecureRandom,
         "normals",
-        lambda self, count, deviation, device, again: [torch.zeros(count, dtype=torch.float64, device=device)],
+        lambda self, count, device, again: [torch.zeros(count, dtype=torch.float64, device=device)],
     )
 
 

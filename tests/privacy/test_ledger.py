@@ -2,7 +2,6 @@ import json
 import math
 import shutil
 import sqlite3
-from dataclasses import asdict
 
 import pytest
 from torch.testing import assert_close
@@ -153,7 +152,7 @@ def test_all_jobs_share_the_first_ones_cap_until_the_operator_raises_it(tmp_path
 
     total = statement(tmp_path / "site-0")
     assert (len(total.jobs), total.max_epsilon) == (3, 3.4)
-    assert total.epsilon - 0.03 < independent_epsilon(map(asdict, total.events), total.delta) <= total.epsilon <= 3.4
+    assert total.epsilon - 0.03 < independent_epsilon(map(dict, total.events), total.delta) <= total.epsilon <= 3.4
 
 
 def test_a_job_that_released_nothing_sets_no_cap(tmp_path):

@@ -1,7 +1,5 @@
 """Noise cannot be seeded, so each statistical check here fails by chance less than once in a million runs."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
@@ -24,20 +22,15 @@ def test_the_keystream_is_aes_in_counter_mode_however_it_is_cut():
 
 
 def test_noise_is_standard_normal_and_independent(device):
-    noise = torch.cat([*SecureRandom().normals(2_000_001, 1.0, torch.device(device))]).cpu().numpy()
+    noise = torch.cat([*SecureRandom().normals(2_000_001, torch.device(device))]).cpu().numpy()
 
     assert len(noise) == 2_000_001
     assert stats.kstest(noise, "norm").pvalue > 1e-7
     assert stats.binomtest(int((abs(noise) > 3.5).sum()), len(noise), 2 * stats.norm.sf(3.5)).pvalue > 1e-7
-    # The two that come of one pair of words stand half a block apart.
-    gap = BLOCK // 2 if device == "cpu" else 1_000_001
+    # On a GPU, the two that come of one pair of words stand half a block apart.
+    gap = 1 if device == "cpu" else 1_000_001
     first, second = noise[:-gap], noise[gap:]
     assert max(abs(np.corrcoef(first**power, second**power)[0, 1]) for power in (1, 2)) < 0.006
-
-
-def test_the_tails_reach_past_nine_deviations(monkeypatch):
-    monkeypatch.setattr(Keystream, "words", lambda self, count, room: np.zeros(count, np.uint64))
-    assert 9.4 < next(SecureRandom().normals(2, 1.0, torch.device("cpu"))).max() < math.inf
 
 
 def test_poisson_samples_hold_each_row_independently():

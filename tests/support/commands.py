@@ -1,6 +1,8 @@
 """The command line: in this process where that is enough, and as real processes where it is not."""
 
 import io
+import json
+import os
 import signal
 import socket
 import subprocess
@@ -10,6 +12,8 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from unittest import mock
 
+from support.jobs import save
+from tabir.certificates import issue
 from tabir.cli import main
 
 TABIR = [sys.executable, "-m", "tabir"]
@@ -45,9 +49,8 @@ def processes():
 
     def start(*arguments, **options):
         command = [*TABIR, *map(str, arguments)]
-        started.append(
-            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
-        )
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
+        started.append(subprocess.Popen(command, **options))
         return started[-1]
 
     try:
@@ -56,7 +59,52 @@ def processes():
         for process in started:
             process.kill()
             process.wait()
-            process.stdout.close()
+            if process.stdout:
+                process.stdout.close()
+
+
+class Parties:
+    """A server and its clients beside a job file, with every option given by environment variable."""
+
+    def __init__(self, start, job, shares):
+        self._start, self.job, self.folder, self.running = start, job, job.parent, {}
+        self.address, self.names = f"127.0.0.1:{free_port()}", [f"site-{index}" for index in range(len(shares))]
+        issue(self.folder / "certs", ["127.0.0.1"], self.names)
+        for name, share in zip(self.names, shares, strict=True):
+            save(self.folder / f"{name}.npz", share)
+
+    def variables(self, party):
+        server = {"IDENTITY": "certs/server", "OUT": "run"}
+        paths = (
+            server
+            if party == "server"
+            else {"IDENTITY": f"certs/sites/{party}", "DATA": f"{party}.npz", "STATE": party}
+        )
+        values = {name: self.folder / path for name, path in paths.items()}
+        values |= {"JOB": self.job, "LISTEN": self.address, "SERVER": self.address}
+        return {f"TABIR_{name}": str(value) for name, value in values.items()}
+
+    def start(self, party, **variables):
+        with (self.folder / f"{party}.log").open("w") as log:
+            command, environment = "server" if party == "server" else "client", os.environ | self.variables(party)
+            self.running[party] = self._start(command, env=environment | variables, stdout=log)
+        return self.running[party]
+
+    def start_all(self):
+        for party in ["server", *self.names]:
+            self.start(party)
+        return self
+
+    def finish(self):
+        for party, process in self.running.items():
+            assert process.wait() == 0, self.output(party)
+
+    def output(self, party):
+        return (self.folder / f"{party}.log").read_text()
+
+    def rounds(self):
+        log = self.folder / "run" / "rounds.jsonl"
+        return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
 
 def free_port():
