@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOS := $(wildcard protos/tabir_protos/*.proto)
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos $(PROTOS)
 
-.PHONY: install demo test lint stubs check-stubs lock
+.PHONY: install demo test faults try-images docker-compose.yml lint stubs check-stubs lock
 
 install: .venv/installed
 
@@ -19,6 +19,17 @@ demo: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# 10,000 seeded schedules of crashes, losses, delays and repeats, of which `make test` runs 250.
+faults: install
+	PYTHONPATH=tests $(BIN)/python -m support.faults 10000
+
+# Builds the images and runs the demo from them without a Docker engine. Needs root, buildah and debootstrap.
+try-images: install
+	PYTHONPATH=tests $(BIN)/python -m support.images $(BUILD_OPTIONS)
+
+docker-compose.yml: install
+	$(BIN)/python -m tabir.compose.services > $@
 
 lint: install check-stubs
 	$(BIN)/ruff check

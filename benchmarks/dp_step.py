@@ -22,7 +22,7 @@ from tabir_core.models.learner import Learner
 from tabir_core.privacy.accounting import Event
 from tabir_core.privacy.gate import Gate
 
-BATCH, TURNS, STEPS = 256, 15, 4
+ROWS, BATCH, TURNS, STEPS = 60_000, 256, 15, 4
 BUILDERS = {"mlp": models.mlp, "cnn": fashion_cnn, "resnet": models.resnet}
 SHAPES = {"mlp": (1, 28, 28), "cnn": (1, 28, 28), "resnet": (3, 32, 32)}
 
@@ -53,13 +53,14 @@ def torch_step(module: nn.Module, records: TensorRecords, mode: str) -> Step:
 
 
 def tabir_step(module: nn.Module, records: TensorRecords) -> Step:
-    """What a site does for each step. The rate is 1, so that every sample has the size of the others' batch."""
+    """What a site of 60,000 records does for each step, from drawing its Poisson sample on."""
     learner, settings = Learner(module, private=True), TrainingSettings(rounds=1, learning_rate=0.01)
-    clipper, gate = preflight(learner, records.take(torch.arange(1)), 1.0), Gate(Event(1.0, 1.0, 10**9), BATCH)
+    clipper, gate = preflight(learner, records.take(torch.arange(1)), 1.0), Gate(Event(1.0, BATCH / ROWS, 10**9), ROWS)
     weights = learner.weights()
 
     def step() -> None:
-        noised = gate.release(clipper.clipped_sum(records, gate.sample(BATCH)), clipper.clip)
+        sample = gate.sample(ROWS) % BATCH  # of the images that the others are given
+        noised = gate.release(clipper.clipped_sum(records, sample, gate.usual_sample_size), clipper.clip)
         optimizer.descend(weights, noised.map(lambda tensor: tensor.div_(BATCH)), {}, settings)
 
     return step

@@ -135,6 +135,11 @@ class _Registry:
         return self.certify(request(place, hosts, name if role == "site" else None), role, name, hosts, days)
 
     def certify(self, claim: Claim, role: Role, name: str, hosts: Sequence[str], days: int) -> Path:
+        revoked = {entry.serial_number for entry in self._revoked}
+        if any(old.serial_number in revoked and old.public_key() == claim.public_key() for old in self.issued):
+            raise InputError(
+                f"This key of {name} was revoked, and stays so. Delete its {KEY}, so that a new one is made."
+            )
         certificate, place = self._authority.sign(key_of(claim), role, name, hosts, days), self._place(role, name)
         # On record first: a certificate that is not could never be revoked.
         self.issued.append(certificate)

@@ -67,7 +67,8 @@ class Diagnosis:
 
     def _known_cause(self, details: str) -> str | None:
         # A server that rejects a certificate says nothing, and hangs up once the site's half of TLS is done.
-        hung_up = "last error" in details and "andshake" not in details and re.search("closed|reset|pipe", details)
+        got_through = "last error" in details and not re.search("[Hh]andshake|connect to remote host|[Pp]roxy", details)
+        hung_up = got_through and re.search("closed|reset|pipe", details)
         self._hung_up_since = (self._hung_up_since or time.monotonic()) if hung_up else None
         if self._hung_up_since and time.monotonic() - self._hung_up_since > HANG_UP_SECONDS:
             return (

@@ -20,7 +20,7 @@ FAREWELL_SECONDS = 30.0
 def deliver(
     summary: Summary, result: Mapping[str, Tensor], transport: Transport, checkpoints: Checkpoints, timeout: float
 ) -> None:
-    ending = f"{summary.stop_reason} after {summary.rounds_completed}"
+    ending = f"{summary.stop_reason} after {summary.rounds_completed}, with the model of {summary.model_round}"
     delivered = checkpoints.delivered(ending) if summary.is_final else set()
     message = Message(wire.Envelope(finish=wire.Finish(summary_json=summary.model_dump_json())), result)
     deadline = transport.now() + (0 if summary.failed else min(FAREWELL_SECONDS, timeout))

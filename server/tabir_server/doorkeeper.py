@@ -29,7 +29,7 @@ class Doorkeeper:
             return
         try:
             facts = self._revocations.stat()
-            if (version := (facts.st_ino, facts.st_mtime_ns, facts.st_size)) != self._read:
+            if (version := (facts.st_ino, facts.st_ctime_ns, facts.st_size)) != self._read:
                 self._read = version
                 self._identity = self._identity.heeding(self._revocations)
         except OSError:

@@ -2,7 +2,7 @@
 
 import typer
 
-from tabir.cli import certs, parties, results, simulations
+from tabir.cli import certs, containers, parties, results, simulations
 from tabir.cli.terminal import reporting
 
 app = typer.Typer(
@@ -12,10 +12,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (simulations.demo, simulations.simulate, parties.server, parties.client):
+for command in (simulations.demo, simulations.simulate, parties.server, parties.client, containers.compose):
     app.command()(command)
 for reader in (results.status, results.budget, results.report):
     app.command()(reader)
+app.command(hidden=True)(containers.provision)
 app.add_typer(certs.app, name="certs")
 
 

@@ -65,3 +65,10 @@ def test_it_needs_a_test_set_that_gives_the_metric(tmp_path):
         Federation(make_job(tmp_path, training={"early_stopping": 2}), SHARES, tmp_path)
     with pytest.raises(InputError, match="is rmse, but this model is scored by accuracy, loss"):
         overfitting(tmp_path, early_stopping=2, early_stopping_metric="rmse")
+
+
+def test_if_it_is_switched_off_afterwards_the_sites_get_the_last_model_too(tmp_path):
+    assert overfitting(tmp_path, early_stopping=99).run().model_round < 40
+    again = overfitting(tmp_path)
+
+    assert again.run().model_round == again.sites["site-0"].summary.model_round == 40

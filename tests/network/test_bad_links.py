@@ -215,3 +215,10 @@ def test_a_name_that_does_not_answer_is_reported_with_the_cause(tmp_path):
     loopback = Loopback(make_job(tmp_path), tmp_path)
     with pytest.raises(RunError, match="Connection refused"):
         Connection(loopback.site("a", blobs(5)), f"127.0.0.1:{loopback.port}", 0.2, 0.2).work()
+
+
+def test_a_forwarder_with_no_coordinator_behind_it_is_waited_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(dialling, "HANG_UP_SECONDS", 0.1)
+    loopback = Loopback(make_job(tmp_path), tmp_path)
+    with relaying(loopback.port) as relay, pytest.raises(RunError, match="No coordinator"):
+        loopback.start(loopback.site("a", blobs(5)), relay.port, patience=1.5).result(30)

@@ -185,3 +185,13 @@ def test_pins_are_read_as_tools_print_them_and_are_no_term_of_the_job(tmp_path):
     for pins, message in [({"a": "12"}, "64 hexadecimal"), ({}, "at least one"), ({"a": spelt[0]}, "at least 3")]:
         with pytest.raises(InputError, match=message):
             make_job(tmp_path, federation={"pins": pins})
+
+
+def test_a_revoked_key_is_never_certified_again(tmp_path, requested):
+    sign = ["certs", "sign", tmp_path / "ca", tmp_path / "north", "--site", "north"]
+    assert tabir(*sign).status == 0
+    certs("revoke", tmp_path / "ca", "--site", "north")
+    assert "was revoked, and stays so" in tabir(*sign).err
+    (tmp_path / "north/key.pem").unlink()
+    certs("request", tmp_path / "north", "--site", "north")
+    assert tabir(*sign).status == 0

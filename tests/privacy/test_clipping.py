@@ -1,4 +1,6 @@
 import copy
+import math
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from support.models import MODELS, TOKENS, VECTORS, Lambda, one_record_loop, rec
 from tabir_client.training.clipping import Clipper
 from tabir_client.training.preflight import preflight
 from tabir_core.data.records import TensorRecords
+from tabir_core.models.chains import is_stock_chain
 from tabir_core.models.learner import Learner
 
 EVERY = torch.arange(13)
@@ -166,3 +169,45 @@ def test_the_micro_batch_shrinks_as_the_model_grows():
     large.clipped_sum(records, EVERY)
 
     assert max(sizes) == large.micro_batch < len(EVERY) < small.micro_batch
+
+
+@pytest.mark.parametrize("wrap", [nn.Sequential, lambda *layers: nn.Sequential(*layers, Lambda(lambda x: x))])
+def test_weights_that_amplify_rounding_do_not_let_one_record_move_the_others(wrap):
+    """Each hidden unit has a twin, and the next layer takes their difference, which is rounding error alone."""
+    torch.manual_seed(0)
+    module = wrap(nn.Linear(30, 128), nn.ReLU(), nn.Linear(128, 64), nn.Tanh(), nn.Linear(64, 3))
+    records = TensorRecords(torch.randn(45, 30), torch.randint(3, (45,)))
+    clipper = clipper_for(module, records, 1.0)
+    with torch.no_grad():
+        first, second = clipper.learner.module[0], clipper.learner.module[2]
+        first.weight[64:], first.bias[64:] = first.weight[:64], first.bias[:64]
+        second.weight[:, 64:] = -second.weight[:, :64].mul_(1e8)
+    sums = [clipper.clipped_sum(records, torch.arange(45 - count, 45), usual=20) for count in range(46)]
+
+    assert max(math.hypot(*(gap.norm() for gap in (more - fewer).values())) for fewer, more in pairwise(sums)) <= 1.0001
+
+
+def test_a_model_that_takes_a_view_of_a_convolution_is_still_batched():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(2, 3, 3), Lambda(lambda x: x.view(len(x), -1)), nn.Linear(27, 3))
+    records = records_for((2, 5, 5))
+    clipper = clipper_for(module, records, 0.1)
+
+    assert clipper.batched
+    assert_close(dict(clipper.clipped_sum(records, EVERY)), one_record_loop(module, records, 0.1))
+
+
+@pytest.mark.parametrize(
+    ("change", "is_stock"),
+    [
+        (lambda chain: None, True),
+        (lambda chain: chain.append(nn.Softmax(0)), False),
+        (lambda chain: chain.append(nn.Flatten(0)), False),
+        (lambda chain: chain.append(type("Mine", (nn.ReLU,), {})()), False),
+        (lambda chain: chain[0].register_forward_hook(lambda *_: None), False),
+        (lambda chain: setattr(chain[1], "forward", lambda x: x - x.mean(0)), False),
+    ],
+)
+def test_only_a_chain_with_nothing_of_the_users_goes_without_vmap(change, is_stock):
+    change(chain := nn.Sequential(nn.Linear(4, 3), nn.ReLU()))
+    assert is_stock_chain(chain) == is_stock

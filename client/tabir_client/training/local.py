@@ -95,7 +95,7 @@ class LocalTraining(SiteTask):
         """DP-SGD (Abadi et al., 2016). Nothing here depends on how many records a sample holds, not even none."""
         assert self._clipper is not None
         for _ in range(self.releases(gate.public_rows)[1]):
-            clipped = self._clipper.clipped_sum(self._records, gate.sample(self.rows))
+            clipped = self._clipper.clipped_sum(self._records, gate.sample(self.rows), gate.usual_sample_size)
             yield gate.release(clipped, self._clipper.clip).map(lambda noised: noised.div_(gate.expected_sample_size))
 
     def _apart(self, tensor: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class SharedGradient(SiteTask):
         self._learner.write(unpack(broadcast))
         self._learner.module.train()
         with seeded_torch(secrets.randbits(63), self._learner.device):
-            clipped = self._clipper.clipped_sum(self._records, gate.sample(self.rows))
+            clipped = self._clipper.clipped_sum(self._records, gate.sample(self.rows), gate.usual_sample_size)
         return gate.release(clipped, self._clipper.clip).map(Tensor.cpu), Tensors()
 
     def export(self, result: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 
 from tabir_core.data.cells import Floats, read_column
@@ -45,6 +46,12 @@ def read_table(path: Path, schema: Schema, label: str, *, one_row_per_id: bool) 
     inputs = np.hstack([_encode(schema.columns[name], values[labelled]) for name, values in columns.items()])
     kind = torch.int64 if schema.columns[label].type == "category" else torch.float32
     return TensorRecords(torch.from_numpy(inputs), torch.from_numpy(targets[labelled]).to(kind))
+
+
+def labelled_cells(path: Path, schema: Schema, label: str) -> pd.DataFrame:
+    """The text of the rows that `read_table` makes records of."""
+    sheet = read_sheet(path, schema)
+    return sheet.cells[~np.isnan(read_column(sheet, schema, label).numbers)]
 
 
 def _encode(column: Column, values: Floats) -> np.typing.NDArray[np.float32]:

@@ -6,7 +6,7 @@ import sys
 import traceback
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -43,11 +43,12 @@ def identify(job: Job, key: str, reference: str) -> str:
     return f"{name} in a file with SHA-256 {hashlib.sha256(source).hexdigest()}"
 
 
-def own_modules() -> list[types.ModuleType]:
-    """The job's files that have been run, and the modules beside them that they imported."""
+def own_modules(folders: Collection[Path] | None = None) -> list[types.ModuleType]:
+    """The job's files that have been run, and the modules beside them that they imported; or those in `folders`."""
     modules = {name: module for name, module in sys.modules.copy().items() if isinstance(module, types.ModuleType)}
     files = {name: Path(vars(module).get("__file__") or "/") for name, module in modules.items()}
-    folders = {file.parent for name, file in files.items() if name.startswith("_job_")}
+    if folders is None:
+        folders = {file.parent for name, file in files.items() if name.startswith("_job_")}
 
     def is_own(name: str) -> bool:
         home = files[name].parents[1] if files[name].name == "__init__.py" else files[name].parent

@@ -38,6 +38,12 @@ class Gate:
         """What to divide a sum by. The size that a sample really had is private."""
         return self._allowance.sample_rate * self.public_rows
 
+    @property
+    def usual_sample_size(self) -> int:
+        """Two deviations more than is expected."""
+        expected = self.expected_sample_size
+        return math.ceil(expected + 2 * math.sqrt(expected * (1 - self._allowance.sample_rate)))
+
     def sample(self, rows: int) -> Tensor:
         """The positions of the records that the next release may depend on. There may be none."""
         self._sample_is_fresh = True

@@ -21,6 +21,9 @@ from tabir_core.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
+# So that no row falls to the code that a kernel has for a remainder.
+ROW_MULTIPLE = 8
+
 
 class Clipper:
     def __init__(
@@ -29,27 +32,38 @@ class Clipper:
         self.learner = learner
         self.clip = clip
         # Records taken at once. It bounds memory, and changes nothing else.
-        self.micro_batch = micro_batch
+        self.micro_batch = micro_batch - micro_batch % ROW_MULTIPLE or micro_batch
         self.batched = BatchedPass(learner, channels_last) if batched else None
         self._parameters = learner.parameters()
         self._has_warned = False
 
-    def clipped_sum(self, records: Records, positions: Tensor) -> Tensors:
-        total = Tensors()
-        for part in positions.split(self.micro_batch) if len(positions) else ():
-            for clipped in self._clipped_parts(records, part):
+    def clipped_sum(self, records: Records, positions: Tensor, usual: int | None = None) -> Tensors:
+        """`usual` is a size that few samples exceed. It must follow from public figures alone."""
+        total, size = Tensors(), self._pass_size(usual or self.micro_batch)
+        for part in positions.split(size) if len(positions) else ():
+            for clipped in self._clipped_parts(records, part, size):
                 total.update({name: total[name].add_(t) if name in total else t for name, t in clipped.items()})
         return self.completed(total)
+
+    def _pass_size(self, usual: int) -> int:
+        """Every pass has this many rows, however many records there are.
+
+        Kernels round differently for different shapes, and weights can be made to amplify that. One record more would
+        then change the others' gradients too.
+        """
+        even_share = math.ceil(usual / math.ceil(usual / self.micro_batch))
+        return min(self.micro_batch, ROW_MULTIPLE * math.ceil(even_share / ROW_MULTIPLE))
 
     def completed(self, total: Mapping[str, Tensor]) -> Tensors:
         """With zeros for the parameters that no record used."""
         return Tensors({n: total[n] if n in total else torch.zeros_like(widen(p)) for n, p in self._parameters.items()})
 
-    def together(self, batch: Batch) -> Tensors:
-        """From one pass over the whole batch (book-keeping; Bu et al., 2023)."""
+    def together(self, batch: Batch, count: int | None = None) -> Tensors:
+        """From one pass over the whole batch (book-keeping; Bu et al., 2023), of which the first `count` count."""
         assert self.batched is not None
         with nullcontext() if self.batched.is_stock else forgetting(self.learner.module):
-            return self._clip(self.batched.gradients(batch))
+            gradients = self.batched.gradients(batch)
+        return self._clip({name: gradient.first(count) for name, gradient in gradients.items()})
 
     def alone(self, record: Batch) -> Tensors:
         """From a pass over a single record: slow, but possible for any model, and the measure of the other way."""
@@ -57,11 +71,12 @@ class Clipper:
             gradient = self.learner.gradient(self.learner.mean_loss(record))
         return self._clip({name: Explicit(widen(tensor)[None]) for name, tensor in gradient.items()})
 
-    def _clipped_parts(self, records: Records, positions: Tensor) -> Iterator[Tensors]:
+    def _clipped_parts(self, records: Records, positions: Tensor, size: int) -> Iterator[Tensors]:
         """An error that ended the round would show that a certain record was sampled, so that record adds nothing."""
         if self.batched:
             try:
-                yield self.together(self.learner.prepare(records.take(positions)))
+                padded = torch.cat([positions, positions[:1].expand(size - len(positions))])
+                yield self.together(self.learner.prepare(records.take(padded)), len(positions))
                 return
             except Exception as error:
                 self._warn("A batch is clipped one record at a time", error)

@@ -1,0 +1,119 @@
+"""`tabir compose`: a folder with the compose file, a copy of the job, and each site's records by themselves."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tabir.compose.services import COORDINATOR, DEFAULT_USER, Inputs, Project
+from tabir.simulation.scenario import Scenario, site_name
+from tabir.training import Training
+from tabir_core.data.loading import load_records
+from tabir_core.data.records import Records, TensorRecords
+from tabir_core.data.splits import Shares
+from tabir_core.errors import InputError
+from tabir_core.job.code import is_reference, own_modules
+from tabir_core.job.job import Job
+from tabir_core.job.settings import Settings
+from tabir_core.storage import read_file, replacing, write_file, writing
+
+FILE = "docker-compose.yml"
+MOST_SITES = 250
+FILE_KEYS = ("model.factory", "model.loss", "model.weights", "data.loader", "strategy.name", "aggregation.method")
+
+
+def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
+    """Nothing is written until the job has been tried on the records."""
+    job, sources = scenario.load()
+    sites = [site_name(index) for index in range(job.settings.federation.sites)]
+    if len(sites) > MOST_SITES:
+        raise InputError(f"A compose file has a container for each site, up to {MOST_SITES}. Simulate {len(sites)}.")
+    if job.settings.federation.pins:
+        raise InputError("A compose project makes keys of its own, which federation.pins cannot know. Remove the pins.")
+    if out.exists() and not (out / FILE).exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not empty, and is not a compose project. Choose a new folder for --out.")
+    if (out / FILE).exists() and not read_file(out / FILE).startswith(b"# Written by `tabir compose`"):
+        raise InputError(f"{out / FILE} was not written by this command. Choose a new folder for --out.")
+    training = Training(job)
+    training.coordinator_half(load_records(job, test, for_training=False) if test else None)
+    for path, records in zip(scenario.data, sources, strict=True):
+        training.try_out(records, path)
+    files, job_files = scenario.data, _job_files(job)
+    if len(files) < len(sites):
+        if job.settings.data.loader:
+            raise InputError(
+                "Tabir cannot divide a file that the job's own loader reads. Give one --data for each site."
+            )
+        files = [out / "data" / f"{site}.{'parquet' if job.schema else 'npz'}" for site in sites]
+    shares = scenario.deal(job, sources)
+
+    data = dict(zip(sites, files, strict=True)) | ({COORDINATOR: test} if test else {})
+    inputs = Inputs("./job", {party: _from(out, path) for party, path in data.items()})
+    source = Path(__file__).parents[2]
+    project = Project(
+        sites,
+        "./run",
+        inputs,
+        str(source) if (source / "deploy" / "Dockerfile").exists() else None,
+        # Volumes belong to the name. Two folders that are called alike must not share ledgers.
+        name=f"tabir-{hashlib.sha256(bytes(out.resolve())).hexdigest()[:8]}",
+        user=f"{os.getuid()}:{os.getgid()}" if os.getuid() else DEFAULT_USER,
+    )
+    write_file(out / FILE, project.text("tabir compose"))
+    for name, content in job_files.items():
+        write_file(out / "job" / name, content)
+    if files is not scenario.data:
+        _divide(job, scenario.data[0], shares, files)
+    return out / FILE
+
+
+def _job_files(job: Job) -> dict[str, str | bytes]:
+    """The job with all that it names beside it. Its own folder is not mounted, since records may lie there too."""
+    content, paths = job.settings.model_dump(by_alias=True, exclude_none=True), list[Path]()
+    for table, key in (key.split(".") for key in FILE_KEYS):
+        value = content[table].get(key, "")
+        if is_reference(value) or (value and key == "weights"):
+            file, colon, name = value.rpartition(":") if is_reference(value) else (value, "", "")
+            paths.append(job.locate(file).resolve())
+            content[table][key] = paths[-1].name + colon + name
+    files = [(path.name, path) for path in paths]
+    for module in own_modules({path.parent for path in paths}):
+        path = Path(module.__file__ or "")
+        package = path.parent.rglob("*.py") if path.name == "__init__.py" else ()
+        files += [(str(file.relative_to(path.parents[1])), file) for file in package] or [(path.name, path)]
+    copies = dict(files)
+    if clash := next((name for name, path in files if copies[name] != path), None):
+        raise InputError(f"The job uses two files named {clash}. Rename one.")
+    moved = replace(job, settings=Settings.model_validate(content))
+    return {**{name: read_file(path) for name, path in copies.items()}, **moved.files()}
+
+
+def _divide(job: Job, source: Path, shares: Sequence[Records], files: list[Path]) -> None:
+    assert isinstance(shares, Shares) and isinstance(shares.whole, TensorRecords)
+    whole = shares.whole
+    with writing(files[0].parent):
+        files[0].parent.mkdir(mode=0o700, exist_ok=True)
+    if job.schema is None:
+        for share, file in zip(shares, files, strict=True):
+            with replacing(file) as partial:
+                np.savez(partial, x=whole.inputs[share.positions], y=whole.targets[share.positions])
+        return
+    from tabir_core.data.tables import labelled_cells
+
+    cells = labelled_cells(source, job.schema, job.settings.data.label or "")
+    for share, file in zip(shares, files, strict=True):
+        with replacing(file) as partial:
+            cells.iloc[share.positions.numpy()].to_parquet(partial, index=False)
+        # Whether a date or a decimal comma can be read may depend on the other rows.
+        again = load_records(job, file).take(torch.arange(len(share)))
+        if not torch.equal(again.inputs, whole.inputs[share.positions]):
+            raise InputError(f"Some rows of {source} read differently by themselves. Give one --data for each site.")
+
+
+def _from(folder: Path, path: Path) -> str:
+    path, folder = path.parent.resolve() / path.name, folder.resolve()
+    return f"./{path.relative_to(folder)}" if path.is_relative_to(folder) else str(path)

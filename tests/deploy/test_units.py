@@ -1,0 +1,53 @@
+"""The image's, the unit's and the manifest's settings, against the commands that they start."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+import yaml
+
+from tabir.cli import app
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+
+
+def variables(command, required):
+    parameters = typer.main.get_command(app).commands[command].params
+    return {parameter.envvar for parameter in parameters if parameter.required or not required}
+
+
+def stage(name):
+    text = (DEPLOY / "Dockerfile").read_text().partition(f"AS {name}\n")[2].partition("\nFROM")[0]
+    return dict(re.findall(r"(TABIR_\w+)=(\S+)", text))
+
+
+def test_the_manifest_mounts_all_that_the_server_image_expects():
+    settings = stage("runtime") | stage("server")
+    _, job, service = yaml.safe_load_all((DEPLOY / "coordinator.yaml").read_text())
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    mounts = [mount["mountPath"] for mount in container["volumeMounts"]]
+
+    assert settings.keys() == variables("server", required=True)
+    assert {variable["name"] for variable in container["env"]} <= variables("server", required=False)
+    assert all(value.startswith(tuple(mounts)) for value in settings.values() if value.startswith("/"))
+    assert settings["TABIR_LISTEN"].endswith(f":{container['ports'][0]['containerPort']}")
+    assert service["spec"]["selector"] == job["spec"]["template"]["metadata"]["labels"]
+
+
+def test_the_unit_names_all_that_a_client_needs():
+    assert set(re.findall(r"TABIR_\w+", (DEPLOY / "tabir-client.service").read_text())) == variables(
+        "client", required=True
+    )
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="no systemd")
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = tmp_path / "tabir-client.service"
+    unit.write_text((DEPLOY / unit.name).read_text().replace("/opt/tabir/bin/tabir", sys.executable))
+    done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+
+    assert (done.returncode, unit.name in done.stderr) == (0, False)

@@ -1,0 +1,87 @@
+"""Builds the images with buildah and runs the demo's compose file from them. `make try-images` calls this, as root.
+
+The arguments are further options for `buildah build`. BASE_FOLDER names a root file system that debootstrap has made.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from support.compose import Project
+
+SOURCE = Path(__file__).parents[2]
+
+
+class InImages(Project):
+    """With chroot isolation the containers share this machine's network, so the coordinator listens on loopback."""
+
+    def __init__(self, file, volumes, buildah):
+        super().__init__(file, volumes)
+        self.buildah = buildah
+        self.containers = {
+            name: output(*buildah, "from", "--pull=never", service["image"]) for name, service in self.services.items()
+        }
+
+    def command(self, name, arguments):
+        mounts = [f"--volume={source}:{target}{':ro' * fixed}" for source, target, fixed in self.mounts(name)]
+        options = ["--isolation=chroot", f"--user={self.services[name]['user']}", *mounts]
+        return [*self.buildah, "run", *options, self.containers[name], "--", "tabir", *self.on_loopback(arguments)]
+
+
+def output(*command):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+def main(work, build_options):
+    buildah = ["buildah", "--storage-driver=vfs", f"--root={work}/images", f"--runroot={work}/running"]
+    if not (base := os.environ.get("BASE_FOLDER")):
+        output(
+            "debootstrap",
+            "--variant=minbase",
+            "--include=python3,python3-venv,ca-certificates",
+            "bookworm",
+            base := f"{work}/base",
+        )
+    empty = output(*buildah, "from", "scratch")
+    output(*buildah, "add", empty, base, "/")
+    output(*buildah, "config", "--env=PATH=/usr/sbin:/usr/bin", empty)
+    output(*buildah, "commit", "--rm", empty, "tabir-base")
+    for target in ("server", "client"):
+        options = [
+            "--isolation=chroot",
+            "--format=docker",
+            "--layers",
+            "--build-arg=BASE=localhost/tabir-base",
+            *build_options,
+        ]
+        subprocess.run(
+            [
+                *buildah,
+                "build",
+                *options,
+                "-f",
+                "deploy/Dockerfile",
+                f"--target={target}",
+                f"--tag=tabir-{target}",
+                ".",
+            ],
+            cwd=SOURCE,
+            check=True,
+        )
+    print(output(*buildah, "images"))
+
+    InImages(Path(shutil.copy(SOURCE / "docker-compose.yml", work)), work / "volumes", buildah).up()
+    summary = work / "runs/compose/summary.json"
+    accuracy = json.loads(summary.read_text())["metrics"]["accuracy"]
+    assert (accuracy >= 0.85, summary.stat().st_uid) == (True, 1000)
+    print(f"The federation ran from the images, as user 1000, to an accuracy of {accuracy:.3f}.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="tabir-images-") as folder:
+        Path(folder).chmod(0o755)
+        main(Path(folder), sys.argv[1:])
