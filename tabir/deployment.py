@@ -1,6 +1,8 @@
 """A coordinator or a site as a process of its own."""
 
 import logging
+import resource
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +36,7 @@ def run_server(
     identity = Identity.load(identity_folder, "server", job.settings.federation.pins)
     records = load_records(job, test, for_training=False) if test else None
     training = Training(job)
+    _allow_a_descriptor_for_every_site()
     with (
         coordinating(training, training.coordinator_half(records, alone=True), identity, out) as coordinator,
         listening(coordinator, listen, identity, identity_folder / REVOKED) as (switchboard, port),
@@ -41,6 +44,13 @@ def run_server(
     ):
         log.info("Listening on %s:%d.", host, port)
         return watched.run(on_round)
+
+
+def _allow_a_descriptor_for_every_site() -> None:
+    """The usual soft limit is 1,024, and on macOS 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard if 0 < hard < 1 << 16 else 1 << 16), hard))
 
 
 @dataclass(frozen=True)

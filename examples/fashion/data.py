@@ -1,4 +1,7 @@
-"""Reads Fashion-MNIST as it is published: give the path of an images file, with its labels file beside it."""
+"""Reads Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017) as it is published.
+
+Give the path of an images file, with its labels file beside it.
+"""
 
 import gzip
 from pathlib import Path

@@ -2,7 +2,8 @@
 
 usage: python examples/hospitals/compare.py FOLDER [--splits N]
 
-FOLDER holds the processed.*.data files of the UCI heart disease data.
+FOLDER holds the processed.*.data files of the Heart Disease data set in the UCI Machine Learning Repository, by
+Andras Janosi, William Steinbrunn, Matthias Pfisterer and Robert Detrano (CC BY 4.0).
 """
 
 import argparse

@@ -43,7 +43,9 @@ def test_a_sequence_model_learns_privately_on_the_batched_path(tmp_path, caplog,
         privacy={"mode": "shared", "sample_rate": 0.05},
         aggregation=MASKED,
     )
-    federation = train(job, [sequences(3000, seed) for seed in range(3)], tmp_path, test=sequences(500, 9), device=device)
+    federation = train(
+        job, [sequences(3000, seed) for seed in range(3)], tmp_path, test=sequences(500, 9), device=device
+    )
 
     assert federation.rounds()[-1]["metrics"]["accuracy"] > 0.9
     assert "one record at a time" not in caplog.text
