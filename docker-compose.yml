@@ -1,5 +1,5 @@
 # Written by `make docker-compose.yml`.
-#   docker compose up                  runs the federation, and leaves its run folder in ./runs/compose
+#   docker compose up                  runs the federation, and leaves its run folder in ./run
 #   docker compose --profile gpu up    the same, with the sites on an NVIDIA GPU
 #   docker compose down --volumes      also deletes the keys and the sites' privacy ledgers
 # Set TABIR_USER to your own UID:GID if it is not 1000:1000.
@@ -20,13 +20,12 @@ services:
     network_mode: none
     healthcheck: {disable: true}
     volumes: ['coordinator-secrets:/parties/coordinator', 'site-0-secrets:/parties/site-0', 'site-1-secrets:/parties/site-1',
-      'site-2-secrets:/parties/site-2', 'site-3-secrets:/parties/site-3', 'site-4-secrets:/parties/site-4', './runs/compose:/own/run',
+      'site-2-secrets:/parties/site-2', 'site-3-secrets:/parties/site-3', 'site-4-secrets:/parties/site-4', './run:/own/run',
       'site-0-state:/own/site-0', 'site-1-state:/own/site-1', 'site-2-state:/own/site-2', 'site-3-state:/own/site-3',
       'site-4-state:/own/site-4']
   coordinator:
     image: tabir-server
     pull_policy: never
-    build: {context: ., dockerfile: deploy/Dockerfile, target: server}
     command: [server, /secrets/job.toml, --identity, /secrets, --test, /secrets/data.npz, --listen, '0.0.0.0:8443', --out,
       /out]
     user: ${TABIR_USER:-1000:1000}
@@ -43,7 +42,7 @@ services:
       interval: 15s
       timeout: 10s
       start_period: 5m
-    volumes: ['coordinator-secrets:/secrets:ro', './runs/compose:/out']
+    volumes: ['coordinator-secrets:/secrets:ro', './run:/out']
   site-0:
     image: tabir-client
     pull_policy: never
@@ -69,7 +68,6 @@ services:
   site-1:
     image: tabir-client
     pull_policy: never
-    build: {context: ., dockerfile: deploy/Dockerfile, target: client}
     command: [client, /secrets/job.toml, --identity, /secrets, --data, /secrets/data.npz, --server, 'coordinator:8443',
       --state, /state, --device, cpu]
     user: ${TABIR_USER:-1000:1000}
@@ -91,7 +89,6 @@ services:
   site-2:
     image: tabir-client
     pull_policy: never
-    build: {context: ., dockerfile: deploy/Dockerfile, target: client}
     command: [client, /secrets/job.toml, --identity, /secrets, --data, /secrets/data.npz, --server, 'coordinator:8443',
       --state, /state, --device, cpu]
     user: ${TABIR_USER:-1000:1000}
@@ -113,7 +110,6 @@ services:
   site-3:
     image: tabir-client
     pull_policy: never
-    build: {context: ., dockerfile: deploy/Dockerfile, target: client}
     command: [client, /secrets/job.toml, --identity, /secrets, --data, /secrets/data.npz, --server, 'coordinator:8443',
       --state, /state, --device, cpu]
     user: ${TABIR_USER:-1000:1000}
@@ -135,7 +131,6 @@ services:
   site-4:
     image: tabir-client
     pull_policy: never
-    build: {context: ., dockerfile: deploy/Dockerfile, target: client}
     command: [client, /secrets/job.toml, --identity, /secrets, --data, /secrets/data.npz, --server, 'coordinator:8443',
       --state, /state, --device, cpu]
     user: ${TABIR_USER:-1000:1000}
@@ -190,11 +185,6 @@ services:
   site-1-gpu:
     image: tabir-client-cuda
     pull_policy: never
-    build:
-      context: .
-      dockerfile: deploy/Dockerfile
-      target: client
-      args: {TORCH: cuda}
     command: [client, /secrets/job.toml, --identity, /secrets, --data, /secrets/data.npz, --server, 'coordinator:8443',
       --state, /state, --device, cuda]
     user: ${TABIR_USER:-1000:1000}
@@ -223,11 +213,6 @@ services:
   site-2-gpu:
     image: tabir-client-cuda
     pull_policy: never
-    build:
-      context: .
-      dockerfile: deploy/Dockerfile
-      target: client
-      args: {TORCH: cuda}
     command: [client, /secrets/job.toml, --identity, /secrets, --data, /secrets/data.npz, --server, 'coordinator:8443',
       --state, /state, --device, cuda]
     user: ${TABIR_USER:-1000:1000}
@@ -256,11 +241,6 @@ services:
   site-3-gpu:
     image: tabir-client-cuda
     pull_policy: never
-    build:
-      context: .
-      dockerfile: deploy/Dockerfile
-      target: client
-      args: {TORCH: cuda}
     command: [client, /secrets/job.toml, --identity, /secrets, --data, /secrets/data.npz, --server, 'coordinator:8443',
       --state, /state, --device, cuda]
     user: ${TABIR_USER:-1000:1000}
@@ -289,11 +269,6 @@ services:
   site-4-gpu:
     image: tabir-client-cuda
     pull_policy: never
-    build:
-      context: .
-      dockerfile: deploy/Dockerfile
-      target: client
-      args: {TORCH: cuda}
     command: [client, /secrets/job.toml, --identity, /secrets, --data, /secrets/data.npz, --server, 'coordinator:8443',
       --state, /state, --device, cuda]
     user: ${TABIR_USER:-1000:1000}

@@ -75,7 +75,8 @@ async def _start(service: Service, listen: str, identity: Identity) -> tuple[grp
 
 async def _stop(server: grpc.aio.Server) -> None:
     await server.stop(grace=0.2)  # long enough for the last acknowledgements to leave
-    others = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in others:
-        task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)
+    # gRPC ends its calls' tasks itself, and prints a traceback for one that is cancelled for it.
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in (await asyncio.wait(others, timeout=5))[1]:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)

@@ -59,7 +59,7 @@ class Project:
         mounts = [f"{party}-secrets:/parties/{party}" for party in [COORDINATOR, *self.sites]]
         mounts += [f"{self.run}:/own/run", *(f"{site}-state:/own/{site}" for site in self.sites)]
         command = ["provision", "/parties", "--host", COORDINATOR, "--hand-over", "/own", "--to", self._user]
-        return self._image("server") | {
+        return self._image("server", builds=True) | {
             "command": command + ["--demo"] * (self.inputs is None),
             "user": "0",
             **_CONFINED,
@@ -71,11 +71,15 @@ class Project:
 
     def _coordinator(self) -> Service:
         options = ["--listen", f"0.0.0.0:{PORT}", "--out", "/out"]
-        return self._image("server") | self._party("server", COORDINATOR, options, "--test", f"{self.run}:/out")
+        return self._image("server", builds=False) | self._party(
+            "server", COORDINATOR, options, "--test", f"{self.run}:/out"
+        )
 
     def _site(self, site: str, gpu: bool) -> Service:
         options = ["--server", f"{COORDINATOR}:{PORT}", "--state", "/state", "--device", "cuda" if gpu else "cpu"]
-        service = self._image("client", gpu) | self._party("client", site, options, "--data", f"{site}-state:/state")
+        service = self._image("client", gpu, builds=site == self.sites[0]) | self._party(
+            "client", site, options, "--data", f"{site}-state:/state"
+        )
         # The profile without a name is the one in force when no other is.
         return service | ({"profiles": ["gpu"], "deploy": _GPU} if gpu else {"profiles": [""]})
 
@@ -103,10 +107,11 @@ class Project:
             "volumes": mounts,
         }
 
-    def _image(self, target: str, gpu: bool = False) -> Service:
+    def _image(self, target: str, gpu: bool = False, *, builds: bool) -> Service:
+        """One service builds each image, since two builds of one tag can collide."""
         # Never pulled: an image of this name in a registry would be a stranger's.
         service: Service = {"image": f"tabir-{target}" + "-cuda" * gpu, "pull_policy": "never"}
-        if self.source:
+        if self.source and builds:
             build = {"context": _literal(self.source), "dockerfile": "deploy/Dockerfile", "target": target}
             service["build"] = build | ({"args": {"TORCH": "cuda"}} if gpu else {})
         return service
@@ -145,7 +150,7 @@ def demo_file() -> str:
     from tabir.demo import SITES
 
     sites = [f"site-{index}" for index in range(SITES)]
-    return Project(sites, "./runs/compose", None, ".", name="tabir").text("make docker-compose.yml")
+    return Project(sites, "./run", None, ".", name="tabir").text("make docker-compose.yml")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import cloudpickle
 from cryptography import x509
@@ -36,7 +36,8 @@ class Population:
         self.is_small = len(shares) <= MOST_FULL_SITES
         self._rows = [len(share) for share in shares]
         # How many sites train in one call. That takes a whole cohort in one process.
-        self.group, self._company = group_size(training, shares), cast(Company | None, None)
+        self.group = group_size(training, shares)
+        self._company: Company | None = None
 
     def packed(self) -> bytes:
         """For this simulation's own workers, with the job's code inside, since they may not have its files."""
@@ -71,9 +72,8 @@ class Population:
             if envelope.open.attempt != self._attempt:
                 self._attempt, self._in_attempt = envelope.open.attempt, {}
                 if self.group > 1 and isinstance(self._shares, Shares):
-                    self._company = Company(
-                        self.training, self._shares, self.largest_first(envelope.open.cohort), self.group
-                    )
+                    cohort = self.largest_first(envelope.open.cohort)
+                    self._company = Company(self.training, self._shares, cohort, self.group)
             self._in_attempt[name] = self._site(name)
         return self._in_attempt[name].answer(request)
 

@@ -35,10 +35,10 @@ def test_the_top_level_file_is_current():
 def test_the_demos_services_finish_the_run_each_with_only_its_own_key_and_records(tmp_path):
     project = Project(Path(shutil.copy(TOP, tmp_path)), tmp_path / "volumes")
     project.up()
-    summary = json.loads((tmp_path / "runs/compose/summary.json").read_text())
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
 
     assert (summary["metrics"]["accuracy"] >= 0.85, list(summary["sites"])) == (True, SITES)
-    assert (tmp_path / "runs/compose/report.html").exists()
+    assert (tmp_path / "run/report.html").exists()
     secrets = {
         path: path.read_bytes() for name in ("key.pem", "data.npz") for path in tmp_path.glob(f"volumes/*/{name}")
     }

@@ -164,3 +164,21 @@ def test_the_server_control_is_always_the_weighted_mean_of_all_sites_controls(tm
     federation.restart_coordinator()
     federation.run(check)
     assert checked == [3, 3, 3, 2, 3, 3, 3, 3, 3, 3]
+
+
+def test_a_layer_that_moves_its_weights_as_it_runs_is_still_trained(tmp_path):
+    code = """
+    class Moving(nn.Linear):
+        def forward(self, x):
+            self.weight.data = self.weight.data.clone()
+            return super().forward(x)
+
+    def moving(): return Moving(4, 3)
+    def still(): return nn.Linear(4, 3)
+    """
+    shares, jobs = (
+        blob_sites(20, 70, 130),
+        {n: make_job(tmp_path / n, code, model={"factory": f"own.py:{n}"}) for n in ("moving", "still")},
+    )
+
+    assert_close(*(train(job, shares, tmp_path / name).model() for name, job in jobs.items()), atol=0, rtol=0)

@@ -54,7 +54,6 @@ def main(work, build_options):
         options = [
             "--isolation=chroot",
             "--format=docker",
-            "--layers",
             "--build-arg=BASE=localhost/tabir-base",
             *build_options,
         ]
@@ -75,7 +74,7 @@ def main(work, build_options):
     print(output(*buildah, "images"))
 
     InImages(Path(shutil.copy(SOURCE / "docker-compose.yml", work)), work / "volumes", buildah).up()
-    summary = work / "runs/compose/summary.json"
+    summary = work / "run/summary.json"
     accuracy = json.loads(summary.read_text())["metrics"]["accuracy"]
     assert (accuracy >= 0.85, summary.stat().st_uid) == (True, 1000)
     print(f"The federation ran from the images, as user 1000, to an accuracy of {accuracy:.3f}.")

@@ -3,7 +3,6 @@
 import math
 import secrets
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from itertools import count, islice
 
 import torch
@@ -57,7 +56,14 @@ class LocalTraining(SiteTask):
         local = LocalRound(round_number, start["weights"], unpack(received["strategy"]), own, rate)
         contribution, own = strategy.contribute(local, self._train(received, local, gate))
         changes = (learner.buffers().map(widen) - start["buffers"]).map(Tensor.double)
-        return pack({"strategy": pack(contribution), "buffers": changes}).map(self._apart), pack(own).map(self._apart)
+        held = {parameter.untyped_storage().data_ptr() for parameter in learner.parameters().values()}
+
+        def apart(tensor: Tensor) -> Tensor:
+            """On the CPU, and apart from the module, which other simulated sites go on to train."""
+            is_apart = tensor.is_cpu and tensor.untyped_storage().data_ptr() not in held
+            return tensor if is_apart and not tensor.requires_grad else tensor.detach().to("cpu", copy=True)
+
+        return pack({"strategy": pack(contribution), "buffers": changes}).map(apart), pack(own).map(apart)
 
     def export(self, result: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         return self._learner.export(result)
@@ -77,6 +83,7 @@ class LocalTraining(SiteTask):
         moments = optimizer.initial_state(weights, self._settings)  # those from another starting point would be stale
         total = local.start.zeros() if strategy.needs_mean_gradient else Tensors()
         for gradient in gradients:
+            weights = self._learner.weights()  # a layer may have moved its own, as flatten_parameters does
             for name, tensor in total.items():
                 tensor += gradient[name]
             if strategy.corrects_gradients:
@@ -97,15 +104,6 @@ class LocalTraining(SiteTask):
         for _ in range(self.releases(gate.public_rows)[1]):
             clipped = self._clipper.clipped_sum(self._records, gate.sample(self.rows), gate.usual_sample_size)
             yield gate.release(clipped, self._clipper.clip).map(lambda noised: noised.div_(gate.expected_sample_size))
-
-    def _apart(self, tensor: Tensor) -> Tensor:
-        """On the CPU, and apart from the module, which other simulated sites go on to train."""
-        is_apart = tensor.is_cpu and tensor.untyped_storage().data_ptr() not in self._module_memory
-        return tensor if is_apart and not tensor.requires_grad else tensor.detach().to("cpu", copy=True)
-
-    @cached_property
-    def _module_memory(self) -> set[int]:
-        return {parameter.untyped_storage().data_ptr() for parameter in self._learner.parameters().values()}
 
 
 def local_seed(settings: TrainingSettings, round_number: int, site: str) -> int:

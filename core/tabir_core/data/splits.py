@@ -85,7 +85,7 @@ def _labels(records: Records) -> Positions:
     targets = torch.cat([batch.targets for batch in in_order(records)])
     if targets[0].numel() > 1:
         raise InputError("Only --split iid can deal records that have several labels each.")
-    labels = targets.flatten().numpy()
+    labels = targets.flatten().cpu().numpy()
     if targets.is_floating_point():
         labels = np.searchsorted(np.quantile(labels, np.arange(1, REGRESSION_BINS) / REGRESSION_BINS), labels)
     return labels

@@ -1,7 +1,7 @@
 """The sum of per-record gradients, each scaled down to a norm of at most `clip`.
 
-Whichever way it is computed, the model is shown one record at a time and keeps nothing from it. So one record moves
-the sum by at most `clip` whatever the model does, and whatever weights the coordinator chose.
+Whichever way it is computed, the model cannot mix records and keeps nothing from them. So one record moves the sum by
+at most `clip` whatever the model does, and whatever weights the coordinator chose.
 """
 
 import logging
