@@ -11,8 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks import models
-from examples.fashion.model import build as fashion_cnn
+from benchmarks import fashion, models
 from tabir_client.training.preflight import preflight
 from tabir_core.data.records import TensorRecords
 from tabir_core.devices import reuse_free_memory
@@ -23,7 +22,7 @@ from tabir_core.privacy.accounting import Event
 from tabir_core.privacy.gate import Gate
 
 ROWS, BATCH, TURNS, STEPS = 60_000, 256, 15, 4
-BUILDERS = {"mlp": models.mlp, "cnn": fashion_cnn, "resnet": models.resnet}
+BUILDERS = {"mlp": models.mlp, "cnn": fashion.cnn, "resnet": models.resnet}
 SHAPES = {"mlp": (1, 28, 28), "cnn": (1, 28, 28), "resnet": (3, 32, 32)}
 
 Step = Callable[[], None]
