@@ -1,6 +1,7 @@
 """Seconds for a simulated round: 50 of 1,000 sites, each with 60 images, train an MLP for three steps."""
 
 import argparse
+import statistics
 
 import numpy as np
 
@@ -31,15 +32,21 @@ def population(sites: int, private: bool) -> tuple[float, float]:
         return seconds_a_round(folder / "run"), peak
 
 
+def beside_peers(pfl: str | None) -> None:
+    """In turns, since a run is short enough for a change in the machine's speed to show."""
+    runs = {"Tabir": cross_device, "loop": lambda: peer("simulation", "loop")["seconds"]}
+    if pfl:
+        runs["pfl"] = lambda: peer("simulation", "pfl", python=pfl)["seconds"]
+    turns = [{name: run() for name, run in runs.items()} for _ in range(3)]
+    seconds = {name: statistics.median(turn[name] for turn in turns) for name in runs}
+    for name, taken in (seconds | {"Flower": peer("simulation", "flower")["seconds"]}).items():
+        print(f"{name:7} {taken:.3f} s, {taken / seconds['Tabir']:.2f} times Tabir's", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pfl", metavar="PYTHON", help="of an environment with pfl, which pins old libraries")
-    pfl = parser.parse_args().pfl
-    ours = cross_device()
-    print(f"Tabir   {ours:.3f} s", flush=True)
-    peers = {"pfl": peer("simulation", "pfl", python=pfl)} if pfl else {}
-    for name, figures in (peers | {name: peer("simulation", name) for name in ("loop", "flower")}).items():
-        print(f"{name:7} {figures['seconds']:.3f} s, {figures['seconds'] / ours:.2f} times Tabir's", flush=True)
+    beside_peers(parser.parse_args().pfl)
     # Momentum rules out the batched call.
     one, every = (cross_device("--set", "training.momentum=0.5", *more) for more in (["--workers", "1"], []))
     print(f"Site by site, with momentum: {one:.3f} s in one process, {every:.3f} s on workers", flush=True)

@@ -96,14 +96,15 @@ class Site:
         envelope = request.envelope
         try:
             self.check(envelope, request.layout)
-            if name := first_non_finite(request.tensors):
+            tensors = request.tensors if isinstance(request.tensors, Broadcast) else Broadcast(request.tensors)
+            if name := tensors.first_non_finite:
                 raise ProtocolError(f"the coordinator's {name} holds NaN or infinity")
             if envelope.HasField("finish"):
                 self._finish(request)
                 return self._reply(request)
             if envelope.HasField("open"):
                 self._attempt = None
-                self._attempt = attempt = self._open(envelope.open, Broadcast(request.tensors))
+                self._attempt = attempt = self._open(envelope.open, tensors)
                 return self._reply(request, next(attempt.protocol), attempt.receipt)
             return self._step(request)
         except (BudgetError, UnfitError, ProtocolError) as error:
@@ -167,7 +168,7 @@ class Site:
     def _compute(self, opening: wire.Open, broadcast: Broadcast, state: Tensors | None) -> Update:
         gate, release = self._budget.gate() if self._private else None, secrets.token_hex(16)
         try:
-            contribution, state = self._task.contribute(broadcast.tensors, state, opening.round, gate)
+            contribution, state = self._task.contribute(broadcast, state, opening.round, gate)
             if layout_of(contribution) != self.agreement.shapes.contribution:
                 raise RunError("The strategy's contribution must have the same names, shapes and types every round.")
         except Exception:

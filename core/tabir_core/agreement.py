@@ -2,18 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-
-from torch import Tensor
 
 from tabir_core.aggregation.hook import Aggregation, Attempt
 from tabir_core.job.settings import Settings
 from tabir_core.job.terms import Terms, digest_of
 from tabir_core.network.identity import Identity
 from tabir_core.task import Shapes
-from tabir_core.tensors import fingerprint
+from tabir_core.tensors import Tensors, fingerprint, first_non_finite
 from tabir_protos.federation_pb2 import Open
 
 
@@ -39,12 +36,13 @@ class Agreement:
         return Attempt(cohort, opening.cohort_weight, quorum, shapes.contribution, identity, binding, shapes.weighted)
 
 
-@dataclass(frozen=True)
-class Broadcast:
-    """A round's tensors. Hashing a big model takes time, so it is done once, and only if something asks."""
-
-    tensors: Mapping[str, Tensor]
+class Broadcast(Tensors):
+    """A round's tensors. Each pass over them is made once, however many simulated sites ask, and only if one does."""
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.tensors)
+        return fingerprint(self)
+
+    @cached_property
+    def first_non_finite(self) -> str | None:
+        return first_non_finite(self)

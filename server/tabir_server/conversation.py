@@ -53,7 +53,7 @@ class CohortConversation:
         for site in self._opening.cohort:
             envelope = wire.Envelope(open=self._opening)
             envelope.open.last_counted = self._roster[site].receipt
-            requests[site] = Message(envelope, self._broadcast.tensors)
+            requests[site] = Message(envelope, self._broadcast)
         return self._carry(requests, receive, expect)
 
     def ask(self, requests: Mapping[str, Payload], receive: Receiver, expect: Layout | None = None) -> list[str]:

@@ -24,7 +24,7 @@ from tabir_core.tensors import Tensors
 from tabir_strategies.strategy import LocalResult, LocalRound
 
 # A group's weights should stay in the processor's cache.
-GROUP_BYTES = 8 << 20
+GROUP_BYTES = 16 << 20
 SMALLEST_GROUP, LARGEST_GROUP, LARGEST_BATCH = 8, 128, 128
 
 
@@ -102,7 +102,9 @@ class Company:
         learner, padded = self._training.learner, pad_sequence(list(positions), batch_first=True, padding_value=-1)
         batch = learner.prepare(self._shares.whole.take(padded.flatten().clamp(min=0)))
         is_real = send(padded >= 0, learner.device)
-        x, uses = batch.inputs.view(*padded.shape, -1) * is_real[:, :, None], list[_Use]()
+        x, uses = batch.inputs.view(*padded.shape, -1), list[_Use]()
+        if len({len(own) for own in positions}) > 1:
+            x = x * is_real[:, :, None]
         for name, layer in learner.module.named_children():
             if isinstance(layer, nn.Linear):
                 weight, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")

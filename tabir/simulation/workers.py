@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tabir.simulation.memory import MemoryTransport
 from tabir.simulation.population import Population
+from tabir_core.agreement import Broadcast
 from tabir_core.errors import InputError, RunError, TabirError
 from tabir_core.network.message import Message
 from tabir_protos.federation_pb2 import Envelope
@@ -62,7 +63,7 @@ class Host:
 
     def _answer(self, site: str, request: Parcel) -> Parcel:
         if request.arrays is not None:
-            self._tensors = _tensors(request.arrays)
+            self._tensors = Broadcast(_tensors(request.arrays))
         answer = self.population.answer(site, Message(Envelope.FromString(request.envelope), self._tensors))
         logged = [(record.name, record.levelno, record.getMessage()) for record in self._log.buffer]
         self._log.flush()
