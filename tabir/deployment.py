@@ -1,5 +1,6 @@
 """A coordinator or a site as a process of its own."""
 
+import gc
 import logging
 import resource
 from contextlib import suppress
@@ -42,8 +43,16 @@ def run_server(
         listening(coordinator, listen, identity, identity_folder / REVOKED) as (switchboard, port),
         exporting(metrics, (watched := WatchedRun(coordinator, switchboard)).status),
     ):
+        _collect_garbage_often()
         log.info("Listening on %s:%d.", host, port)
         return watched.run(on_round)
+
+
+def _collect_garbage_often() -> None:
+    """gRPC's calls end as cycles that hold frames. They pile up in proportion to what lives, unless that is frozen."""
+    gc.collect()
+    gc.freeze()
+    gc.collect()  # which now finds few survivors, and so sets the next one soon
 
 
 def _allow_a_descriptor_for_every_site() -> None:
