@@ -10,7 +10,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    rich_markup_mode="markdown",
 )
 for command in (simulations.demo, simulations.simulate, parties.server, parties.client, containers.compose):
     app.command()(command)

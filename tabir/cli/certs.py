@@ -90,7 +90,7 @@ def revoke(folder: Registry, site: Annotated[list[str], Option(metavar="NAME", h
 
 @app.command()
 def show(folders: Annotated[list[Path], Argument(metavar="IDENTITY...", help="Identity folders.")]) -> None:
-    """Print whom certificates name, when they expire, and their keys' fingerprints for [federation.pins]."""
+    """Print whom certificates name, when they expire, and their keys' fingerprints for federation.pins."""
     from tabir_core.network import peer, pem
 
     for folder in folders:

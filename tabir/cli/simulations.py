@@ -22,7 +22,7 @@ class Transport(StrEnum):
 
 @stoppable
 def demo(
-    out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. [default: a new one in runs/]")] = None,
+    out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. By default, a new one in runs.")] = None,
 ) -> None:
     """Train on handwritten digits with five client processes, privately, over mutual TLS."""
     log.info("Starting a coordinator and five sites on this machine.")
@@ -46,7 +46,7 @@ def simulate(
     ] = Transport.memory,
     workers: Annotated[
         int | None,
-        Option(metavar="N", min=1, max=1024, help="1 stays in this process. [default: every core that pays]"),
+        Option(metavar="N", min=1, max=1024, help="1 stays in this process. By default, every core that pays."),
     ] = None,
     device: DeviceChoice = Device.auto,
     log_format: Logs = LogFormat.text,
