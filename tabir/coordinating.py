@@ -3,7 +3,7 @@
 import logging
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from tabir_core.network.identity import Identity
 from tabir_core.storage import locked, write_file
 from tabir_core.summary import Summary
 from tabir_core.task import CoordinatorTask
+from tabir_server.captures import spans
 from tabir_server.checkpoints import RoundRecord
 from tabir_server.coordinator import Coordinator
 from tabir_server.doorkeeper import Doorkeeper
@@ -34,17 +35,21 @@ PACE_ROUNDS = 20
 
 
 @contextmanager
-def coordinating(training: Training, task: CoordinatorTask, identity: Identity, out: Path) -> Iterator[Coordinator]:
+def coordinating(
+    training: Training, task: CoordinatorTask, identity: Identity, out: Path, capture: Collection[int] = ()
+) -> Iterator[Coordinator]:
     """Locks the run folder and resumes or starts the run in it. Whatever the run comes to, it gets a report."""
     if (out / "job.toml").exists() and not (out / "checkpoints").exists():
         raise InputError(f"{out} holds a job.toml, which the run's own copy would replace. Choose another --out.")
     with locked(out):
-        coordinator = Coordinator(training.agreement, task, RunFolder(out), identity)
+        coordinator = Coordinator(training.agreement, task, RunFolder(out), identity, capture)
         for name, content in training.job.files().items():
             write_file(out / name, content)
         log.info("%s", describe(training.job.settings))
         for key in training.job.ignored_keys():
             log.warning('%s has no effect with privacy.mode = "%s".', key, training.job.settings.privacy.mode)
+        if capture:
+            log.warning("Capturing %s in %s. Guard it as you would the records.", spans(capture), out / "captures")
         if coordinator.progress.round:
             log.info("Resuming after round %d.", coordinator.progress.round)
         try:

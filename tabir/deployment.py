@@ -3,6 +3,7 @@
 import gc
 import logging
 import resource
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +32,14 @@ AFTERWARDS_SECONDS = 30.0
 
 
 def run_server(
-    job: Job, listen: str, identity_folder: Path, test: Path | None, out: Path, metrics: str | None, on_round: OnRound
+    job: Job,
+    listen: str,
+    identity_folder: Path,
+    test: Path | None,
+    out: Path,
+    metrics: str | None,
+    on_round: OnRound,
+    capture: Collection[int] = (),
 ) -> Summary:
     host, _ = split_address(listen, "--listen")
     identity = Identity.load(identity_folder, "server", job.settings.federation.pins)
@@ -39,7 +47,7 @@ def run_server(
     training = Training(job)
     _allow_a_descriptor_for_every_site()
     with (
-        coordinating(training, training.coordinator_half(records, alone=True), identity, out) as coordinator,
+        coordinating(training, training.coordinator_half(records, alone=True), identity, out, capture) as coordinator,
         listening(coordinator, listen, identity, identity_folder / REVOKED) as (switchboard, port),
         exporting(metrics, (watched := WatchedRun(coordinator, switchboard)).status),
     ):

@@ -3,7 +3,8 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from dataclasses import replace
 from itertools import count
 
 from tabir_core.aggregation.hook import AttemptError, Sum
@@ -15,6 +16,7 @@ from tabir_core.task import CoordinatorTask
 from tabir_core.tensors import Tensors, first_non_finite
 from tabir_protos import federation_pb2 as wire
 from tabir_server import early_stopping
+from tabir_server.captures import Capture
 from tabir_server.checkpoints import Progress, RoundRecord
 from tabir_server.conversation import CohortConversation
 from tabir_server.delivery import deliver
@@ -32,9 +34,17 @@ class _Stop(Exception):
 
 
 class Coordinator:
-    def __init__(self, agreement: Agreement, task: CoordinatorTask, folder: RunFolder, identity: Identity) -> None:
+    def __init__(
+        self,
+        agreement: Agreement,
+        task: CoordinatorTask,
+        folder: RunFolder,
+        identity: Identity,
+        capture: Container[int] = (),
+    ) -> None:
+        """`capture` holds the rounds of which to keep what the coordinator saw."""
         self._agreement, self.settings = agreement, agreement.settings
-        self._task, self.folder, self._identity = task, folder, identity
+        self._task, self.folder, self._identity, self._capture = task, folder, identity, capture
         if resumed := folder.resume(agreement.terms):
             self.progress, self._state, standings = resumed
         else:
@@ -119,6 +129,7 @@ class Coordinator:
     def _sum(self, transport: Transport, number: int) -> tuple[Sum, dict[str, str], int]:
         """Tries the round until an attempt yields a sum. Returns it, its sites' receipts, and the attempts made."""
         settings, roster, unfit, broadcast, deadline = self.settings, self.roster, set[str](), None, None
+        keep_singles = self._task.needs_single_updates or number in self._capture
         for tried in count():
             cohort = self._cohort(
                 transport, derive_seed(settings.training.seed, "cohort", number, tried), unfit, deadline
@@ -132,10 +143,13 @@ class Coordinator:
                 cohort=cohort,
                 cohort_weight=sum(roster[site].weight for site in cohort),
             )
-            sites = CohortConversation(transport, settings, roster, opening, broadcast, self._task.needs_single_updates)
+            sites = CohortConversation(transport, settings, roster, opening, broadcast, keep_singles)
             try:
                 attempt = self._agreement.attempt(opening, broadcast, self._identity)
-                return self._agreement.aggregation.recover(attempt, sites), sites.receipts, tried + 1
+                total = self._agreement.aggregation.recover(attempt, sites)
+                if number in self._capture:
+                    total = self._captured(number, broadcast, total)
+                return total, sites.receipts, tried + 1
             except AttemptError as error:
                 log.warning("Round %d, attempt %d failed: %s.", number, tried + 1, error)
             self.failed_attempts += 1
@@ -144,6 +158,13 @@ class Coordinator:
             if tried:
                 transport.wait(min(0.25 * 2 ** min(tried, 10), REMINDER_SECONDS, max(0, deadline - transport.now())))
         raise AssertionError("count() has no end")
+
+    def _captured(self, number: int, broadcast: Broadcast, total: Sum) -> Sum:
+        """Returns the sum as the task would have had it anyway."""
+        weights = {site: self.roster[site].weight for site in total.sites}
+        singles = {site: single for site, (_, single) in total.singles.items()}
+        self.folder.captures.save(Capture(number, broadcast, total.mean, weights, singles))
+        return total if self._task.needs_single_updates else replace(total, singles={})
 
     def _cohort(self, transport: Transport, seed: int, unfit: set[str], deadline: float | None) -> list[str]:
         """Waits until a quorum of sites could contribute, or stops the run if that cannot happen."""

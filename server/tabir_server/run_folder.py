@@ -13,6 +13,7 @@ from tabir_core.storage import append_file, read_file, write_file
 from tabir_core.summary import Summary
 from tabir_core.tensor_files import save_tensors
 from tabir_core.tensors import Tensors
+from tabir_server.captures import Captures
 from tabir_server.checkpoints import Checkpoints, Progress, RoundRecord
 from tabir_server.roster import Standing
 
@@ -23,6 +24,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.captures = Captures(path)
         self._log = path / "rounds.jsonl"
 
     def resume(self, terms: Terms) -> tuple[Progress, Tensors, dict[str, Standing]] | None:

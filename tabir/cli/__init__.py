@@ -2,7 +2,7 @@
 
 import typer
 
-from tabir.cli import certs, containers, parties, results, simulations
+from tabir.cli import audits, certs, containers, parties, results, simulations
 from tabir.cli.terminal import reporting
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ for command in (simulations.demo, simulations.simulate, parties.server, parties.
 for reader in (results.status, results.budget, results.report):
     app.command()(reader)
 app.command(hidden=True)(containers.provision)
+app.add_typer(audits.app, name="audit")
 app.add_typer(certs.app, name="certs")
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Collection
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tabir.cli.logs import FORMAT_VARIABLE, is_json
+from tabir_core.errors import InputError
 
 
 class Device(StrEnum):
@@ -33,6 +35,12 @@ def _use_log_format(chosen: LogFormat) -> str:
     return chosen
 
 
+def rounds_to_capture(every: bool, chosen: list[int] | None, rounds: int) -> Collection[int]:
+    if chosen and max(chosen) > rounds:
+        raise InputError(f"--capture-round {max(chosen)} is past the job's last round, {rounds}.")
+    return set(chosen) if chosen else range(1, rounds + 1) if every else ()
+
+
 OUT, TEST = "The run folder. An unfinished run in it is resumed.", "Records on which the coordinator scores the model."
 
 JobFile = Annotated[Path, Argument(metavar="JOB", help="The job file.")]
@@ -44,6 +52,10 @@ Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", hel
 IdentityFolder = Annotated[Path, setting("IDENTITY", "DIR", "This party's folder from `tabir certs`.")]
 DeviceChoice = Annotated[Device, setting("DEVICE", None, "Where to train.", case_sensitive=False)]
 Metrics = Annotated[str | None, setting("METRICS", "[HOST:]PORT", "Serve Prometheus metrics; on loopback by default.")]
+Capture = Annotated[bool, Option("--capture", help="Keep what the coordinator sees in every round, for `tabir audit`.")]
+CaptureRounds = Annotated[
+    list[int] | None, Option(metavar="N", min=1, help="Capture this round only. May be repeated.")
+]
 Logs = Annotated[
     LogFormat,
     setting("LOG_FORMAT", None, "json writes one object a line.", case_sensitive=False, callback=_use_log_format),

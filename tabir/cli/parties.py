@@ -16,6 +16,8 @@ def server(
     identity: IdentityFolder,
     out: Annotated[Path, setting("OUT", "RUN", options.OUT)],
     test: Annotated[Path | None, setting("TEST", "FILE", options.TEST)] = None,
+    capture: options.Capture = False,
+    capture_round: options.CaptureRounds = None,
     metrics: Metrics = None,
     log_format: Logs = LogFormat.text,
 ) -> None:
@@ -24,8 +26,9 @@ def server(
     from tabir_core.job.job import Job
 
     loaded = Job.load(job)
+    captured = options.rounds_to_capture(capture, capture_round, loaded.settings.training.rounds)
     with showing_rounds(loaded.settings.training.rounds) as show:
-        summary = run_server(loaded, listen, identity, test, out, metrics, show)
+        summary = run_server(loaded, listen, identity, test, out, metrics, show, captured)
     conclude(summary, out / "report.html")
 
 

@@ -48,6 +48,8 @@ def simulate(
         int | None,
         Option(metavar="N", min=1, max=1024, help="1 stays in this process. By default, every core that pays."),
     ] = None,
+    capture: options.Capture = False,
+    capture_round: options.CaptureRounds = None,
     device: DeviceChoice = Device.auto,
     log_format: Logs = LogFormat.text,
 ) -> None:
@@ -57,6 +59,8 @@ def simulate(
     from tabir_core.job.job import Job
 
     scenario = Scenario(job=job, data=data, split=split, overrides=overrides or [], device=device.value)
-    with showing_rounds(Job.load(job, scenario.overrides).settings.training.rounds) as show:
-        summary = simulation.simulate(scenario, test, out, transport.value, workers, show)
+    rounds = Job.load(job, scenario.overrides).settings.training.rounds
+    captured = options.rounds_to_capture(capture, capture_round, rounds)
+    with showing_rounds(rounds) as show:
+        summary = simulation.simulate(scenario, test, out, transport.value, workers, show, captured)
     conclude(summary, out / "report.html")

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-import jinja2
-
 from tabir_core.job.settings import Settings
 from tabir_core.job.toml import read_toml, validate
+from tabir_core.pages import render
 from tabir_core.storage import write_file
 from tabir_core.summary import MEANINGS
 from tabir_server.run_folder import RunFolder
@@ -32,8 +31,9 @@ def write_report(run: Path) -> Path:
     rounds_by_site = dict.fromkeys(summary.sites, 0)
     for site in (site for record in records for site in record.sites):
         rounds_by_site[site] += 1
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("tabir.report", "."), autoescape=True)
-    page = templates.get_template("report.html").render(
+    page = render(
+        __name__,
+        "run.html",
         name=run.resolve().name,
         summary=summary,
         settings=settings,

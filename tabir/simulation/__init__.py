@@ -1,6 +1,6 @@
 """A whole federation on one machine, with the engine and the site code of a deployment."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,6 +28,7 @@ def simulate(
     transport: str = "memory",
     workers: int | None = None,
     on_round: OnRound = lambda record: None,
+    capture: Collection[int] = (),
 ) -> Summary:
     if workers and transport == "grpc":
         raise InputError("--transport grpc starts a process for each site, so leave out --workers.")
@@ -38,7 +39,7 @@ def simulate(
     shares = scenario.deal(job, [source.on(training.learner.device) for source in sources])
     if transport == "grpc":
         with (
-            coordinating(training, task, identity, out) as coordinator,
+            coordinating(training, task, identity, out, capture) as coordinator,
             listening(coordinator, f"{LOOPBACK}:0", identity) as (switchboard, port),
             site_processes(scenario, job, authority, f"{LOOPBACK}:{port}", out, switchboard),
         ):
@@ -47,10 +48,12 @@ def simulate(
     for path, source in zip(scenario.data, sources, strict=True):
         training.try_out(source, path)
     population = Population(training, shares, authority, out / "sites")
-    with _hosting(population, transport, workers) as hosted, coordinating(training, task, identity, out) as coordinator:
+    with (
+        _hosting(population, transport, workers) as hosted,
+        coordinating(training, task, identity, out, capture) as coordinator,
+    ):
         try:
-            for name, weight in population.weights():
-                coordinator.roster.enrol(name, weight)
+            population.enrol(coordinator.roster)
         except ProtocolError as error:
             raise InputError(f"{out}: {error}.") from error
         return WatchedRun(coordinator, hosted).run(on_round)

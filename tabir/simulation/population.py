@@ -1,6 +1,6 @@
 """The simulated sites. Each is built when it is asked for and lasts one attempt, so the idle ones cost nothing."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from tabir_core.network.identity import Identity
 from tabir_core.network.message import Message
 from tabir_core.network.pem import certificates_pem, key_pem
 from tabir_core.task import SiteTask
+from tabir_server.roster import Roster
 
 # Up to this many, every site gets a ledger at the start and the model at the end, as in a deployment.
 MOST_FULL_SITES = 100
@@ -56,13 +57,13 @@ class Population:
     def largest_first(self, names: Iterable[str]) -> list[str]:
         return sorted(sorted(names), key=lambda name: self._rows[site_index(name)], reverse=True)
 
-    def weights(self) -> Iterator[tuple[str, int]]:
+    def enrol(self, roster: Roster) -> None:
         for index, rows in enumerate(self._rows):
             name = site_name(index)
             if self.is_small:
-                yield name, self._site(name).hello().rows
+                roster.enrol(name, self._site(name).hello().rows)
             else:
-                yield name, rounded_count(rows) if self.training.job.settings.private else rows
+                roster.enrol(name, rounded_count(rows) if self.training.job.settings.private else rows)
 
     def answer(self, name: str, request: Message) -> Message:
         envelope = request.envelope

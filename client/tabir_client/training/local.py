@@ -38,9 +38,7 @@ class LocalTraining(SiteTask):
         self.rows, self.keeps_state = len(records), keeps_state
 
     def releases(self, public_rows: int) -> tuple[float, int]:
-        size = self._settings.batch_size
-        steps = self._settings.local_steps or self._settings.epochs * math.ceil(public_rows / size)
-        return min(1.0, size / public_rows), steps
+        return private_steps(public_rows, self._settings)
 
     def contribute(
         self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None
@@ -104,6 +102,12 @@ class LocalTraining(SiteTask):
         for _ in range(self.releases(gate.public_rows)[1]):
             clipped = self._clipper.clipped_sum(self._records, gate.sample(self.rows), gate.usual_sample_size)
             yield gate.release(clipped, self._clipper.clip).map(lambda noised: noised.div_(gate.expected_sample_size))
+
+
+def private_steps(public_rows: int, settings: TrainingSettings) -> tuple[float, int]:
+    """The rate at which a step samples under DP, and a round's steps."""
+    steps = settings.local_steps or settings.epochs * math.ceil(public_rows / settings.batch_size)
+    return min(1.0, settings.batch_size / public_rows), steps
 
 
 def local_seed(settings: TrainingSettings, round_number: int, site: str) -> int:

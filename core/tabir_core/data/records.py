@@ -103,5 +103,32 @@ class Subset(Records):
         return self.whole.take(self.positions.index_select(0, positions))
 
 
+@dataclass(frozen=True)
+class Joined(Records):
+    """Several sets of records, one after another."""
+
+    parts: Sequence[Records]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def take(self, positions: Tensor) -> Batch:
+        batches, places, start = [], [], 0
+        for part in self.parts:
+            if len(own := ((positions >= start) & (positions < start + len(part))).nonzero()[:, 0]):
+                batches.append(part.take(positions[own] - start))
+                places.append(own)
+            start += len(part)
+        inputs = tree_map(lambda *tensors: torch.cat(tensors), *(batch.inputs for batch in batches))
+        return Batch(inputs, torch.cat([batch.targets for batch in batches]))[torch.cat(places).argsort()]
+
+
+def holds_bytes(records: Records) -> bool:
+    """Whether the inputs were stored as 0 to 255, and are read as 0 to 1."""
+    if isinstance(records, Joined):
+        return all(map(holds_bytes, records.parts))
+    return isinstance(records, TensorRecords) and records.scales_bytes and records.inputs.dtype == torch.uint8
+
+
 def in_order(records: Records, size: int = 256) -> Iterator[Batch]:
     return (records.take(positions) for positions in torch.arange(len(records)).split(size))

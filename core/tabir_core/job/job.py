@@ -1,7 +1,7 @@
 """A job: its settings, its schema, and the files that it names."""
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,15 @@ class Job:
 
     def with_data(self, data: DataSettings) -> "Job":
         return replace(self, settings=self.settings.model_copy(update={"data": data}))
+
+    def changed(self, **tables: Mapping[str, Any]) -> "Job":
+        """With these tables' keys set, or where they are None back at their defaults."""
+        content = self.settings.model_dump(by_alias=True, exclude_unset=True)
+        for name, table in tables.items():
+            content[name] = {
+                key: value for key, value in (content.get(name, {}) | dict(table)).items() if value is not None
+            }
+        return replace(self, settings=validate(Settings, content, self.path))
 
     def ignored_keys(self) -> list[str]:
         """Those that the file gives although its privacy mode has no use for them."""

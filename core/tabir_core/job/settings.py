@@ -49,6 +49,7 @@ class DataSettings(Table):
     schema_file: str | None = Field(None, alias="schema")
     label: str | None = None
     loader: str | None = None
+    tokenizer: str | None = None
     shape: list[PositiveInt] | None = None
     classes: Annotated[int, Field(ge=2)] | None = None
     outputs: PositiveInt | None = None

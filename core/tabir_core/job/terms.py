@@ -14,6 +14,7 @@ Terms = Mapping[str, str]
 NOT_TERMS = {
     "data.schema",
     "data.loader",
+    "data.tokenizer",
     "model.weights",
     "training.eval_every",
     "training.early_stopping",

@@ -1,0 +1,1 @@
+"""Attacks on what a job lets out, and their scoring. They are for auditing one's own records."""

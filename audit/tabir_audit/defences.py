@@ -1,0 +1,140 @@
+"""`tabir audit defences`: the same attack on a job's first round, with each defence on and off.
+
+Among hundreds of records no attack would work, with or without a defence. So each site keeps only a few, as if the
+attacker knew the rest. They are used as often as in the real round, and get the real round's noise.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tabir_audit.exhibits import MOST_SHOWN, side_by_side
+from tabir_audit.findings import Audit, Control, Findings, counted
+from tabir_audit.inversion.attacks import Effort
+from tabir_audit.inversion.audit import KNOWLEDGE, Bench, defences_of
+from tabir_audit.inversion.evidence import read_evidence
+from tabir_audit.inversion.scoring import Score, score
+from tabir_audit.subject import Runner, Subject, among, undefended
+from tabir_client.budget import rounded_count
+from tabir_client.training.local import private_steps
+from tabir_core.data.records import Joined, Records, Subset
+from tabir_core.errors import InputError
+from tabir_core.job.job import Job
+from tabir_core.job.settings import MIN_MASKED_QUORUM
+from tabir_core.privacy import accounting
+from tabir_core.privacy.accounting import Event
+
+log = logging.getLogger(__name__)
+
+MOST_SITES = 8
+
+
+@dataclass(frozen=True)
+class Defence:
+    caption: str
+    private: bool
+    masked: bool
+
+
+DEFENCES = {
+    "undefended": Defence("No defence", private=False, masked=False),
+    "masked": Defence("Masking alone", private=False, masked=True),
+    "dp": Defence("DP alone", private=True, masked=False),
+    "both": Defence("DP and masking", private=True, masked=True),
+}
+
+
+def audit_defences(subject: Subject, shares: Sequence[Records], run: Runner, records: int, effort: Effort) -> Audit:
+    job, settings = subject.job, subject.job.settings
+    if settings.aggregation.method not in ("plain", "masked"):
+        raise InputError("This audit compares plain and masked aggregation. Add --set aggregation.method=plain.")
+    few = _few(shares, max(MIN_MASKED_QUORUM, min(settings.cohort, MOST_SITES)), records)
+    bench = Bench(subject, Joined(few), effort)
+    # The largest site has the least noise.
+    rows = max(map(len, shares))
+    own = next(name for name, d in DEFENCES.items() if (d.private, d.masked) == (settings.private, settings.masked))
+    scores: dict[str, Score] = {}
+    for name, defence in DEFENCES.items():
+        log.info("Attacking round 1. %s.", defence.caption)
+        try:
+            trial = run(_thinned(job, defence, len(few), len(few[0]), rows), few, capture=True)
+        except InputError as error:
+            if settings.private or not defence.private:
+                raise
+            log.warning("This job cannot run with DP: %s", error)
+            continue
+        seen = [read_evidence(trial, 1, site) for site in trial.captures[1].singles or [None]]
+        guesses = [bench.guess(evidence, stop_if_exact=True) for evidence in seen]
+        scores[name] = score(bench.space, torch.cat([each.inputs[each.chosen] for each in guesses]), bench.truth)
+        if name == "undefended":
+            must_not_leak, _ = bench.must_not_leak(seen[0])
+
+    def rebuilt(name: str) -> str:
+        return f"{int(scores[name].rebuilt.sum())} of {counted(len(scores[name].rebuilt), 'record')}"
+
+    first = scores["undefended"]
+    # Where there are more records than guesses, each attack may have come nearest to different ones.
+    shown = [at for at in first.positions.tolist() if all(at in each.positions for each in scores.values())][
+        :MOST_SHOWN
+    ]
+    versions = {"True records": bench.truth[shown]} | {
+        DEFENCES[name].caption + "\n(this job)" * (name == own): each.guesses[
+            torch.isin(each.positions, torch.tensor(shown))
+        ]
+        for name, each in scores.items()
+    }
+    exhibit = side_by_side(bench.space, versions) if shown else bench.exhibit(first)
+    headline = f"With no defence, {rebuilt('undefended')} could be rebuilt."
+    findings = Findings(
+        audit="defences",
+        leak_found=scores[own].leaks,
+        headline=headline + f" With this job's defences, {rebuilt(own)} could." * (own != "undefended"),
+        attacker_knows=["what the coordinator saw: each site's update, or under masking their sum", *KNOWLEDGE],
+        attacks={name: each.figures for name, each in scores.items()},
+        baseline=first.baseline_figures,
+        must_leak=Control(case="the round with no defence", leaked=first.leaks, figures=first.figures),
+        must_not_leak=must_not_leak,
+        details={"job": own, "sites": len(few), "records_a_site": len(few[0]), "epsilon": settings.privacy.epsilon},
+    )
+    page = {
+        "exhibit": exhibit,
+        "defences": defences_of(settings),
+        "captions": {n: d.caption for n, d in DEFENCES.items()},
+    }
+    return Audit(findings, page, {"defences.png": exhibit.picture} if exhibit.picture else {})
+
+
+def _few(shares: Sequence[Records], sites: int, records: int) -> list[Records]:
+    """That many records for each of that many sites. Masking needs three, which a smaller job must make up."""
+    if len(shares) < sites:
+        whole = Joined(shares)
+        shares = [Subset(whole, part) for part in torch.randperm(len(whole)).tensor_split(sites)]
+    if not (records := min(records, *(len(shares[at]) for at in range(sites)))):
+        raise InputError(f"Masking needs {sites} sites, so --data must hold at least {sites} records.")
+    return [Subset(shares[at], torch.randperm(len(shares[at]))[:records]) for at in range(sites)]
+
+
+def _thinned(job: Job, defence: Defence, sites: int, records: int, rows: int) -> Job:
+    """The first round of `job` for sites of `records` each, with the noise that a site of `rows` adds."""
+    settings, privacy = job.settings, job.settings.privacy
+    rate, steps = (
+        (privacy.sample_rate, 1) if settings.shares_noise else private_steps(rounded_count(rows), settings.training)
+    )
+    size = records if settings.shares_noise else min(records, settings.training.batch_size)
+    few_steps = max(1, round(steps * rate * records / size))
+    training = {"rounds": 1, "local_steps": few_steps, "local_epochs": None, "batch_size": size, "early_stopping": None}
+    thinned = among(undefended(job), sites).changed(
+        training=training, aggregation={"method": "masked" if defence.masked else "plain"}
+    )
+    if not defence.private:
+        return thinned
+    attempts = settings.training.rounds + settings.spare_attempts
+    noise = accounting.calibrate(privacy.epsilon, privacy.delta, rate, steps * attempts).noise_multiplier
+    # Sites derive their noise from epsilon, so they are given the epsilon that this noise amounts to here.
+    epsilon = accounting.compose(
+        [Event(noise, min(1, size / rounded_count(records)), few_steps)], privacy.delta
+    ).epsilon
+    mode = "shared" if settings.shares_noise and defence.masked else "local"
+    return thinned.changed(privacy={"mode": mode, "epsilon": epsilon, "sample_rate": 1.0, "spare_attempts": 0})

@@ -1,0 +1,77 @@
+"""What every audit ends in: a verdict that rests on two controls, `audit.json`, and a page."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, computed_field
+
+from tabir_core.pages import render
+from tabir_core.storage import write_file
+
+Verdict = Literal["leaks", "no leak found", "inconclusive"]
+Figures = dict[str, Any]
+
+
+class Control(BaseModel):
+    """The attack on a case whose answer is known. A broken attack would otherwise look like safety."""
+
+    case: str
+    leaked: bool
+    figures: Figures
+
+
+class Findings(BaseModel):
+    format: Literal[1] = 1
+    audit: str
+    leak_found: bool
+    # One sentence, for someone who reads no further.
+    headline: str
+    attacker_knows: list[str]
+    attacks: dict[str, Figures]
+    baseline: Figures = {}
+    must_leak: Control
+    must_not_leak: Control
+    details: Figures = {}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> Verdict:
+        if self.must_not_leak.leaked:
+            return "inconclusive"
+        if self.leak_found:
+            return "leaks"  # which shows, better than any control, that the attack works
+        return "no leak found" if self.must_leak.leaked else "inconclusive"
+
+    @property
+    def doubt(self) -> str:
+        """Why the verdict is inconclusive; empty if it is not."""
+        if self.must_not_leak.leaked:
+            return f"The attack also seemed to succeed on {self.must_not_leak.case}, so its results cannot be trusted."
+        if self.verdict == "inconclusive":
+            return f"The attack also failed on {self.must_leak.case}, so its failure shows nothing."
+        return ""
+
+
+@dataclass(frozen=True)
+class Audit:
+    findings: Findings
+    # For the template that is named after the audit.
+    page: Mapping[str, Any] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+    def write(self, out: Path) -> None:
+        """Only the user may read the files, since they can hold records."""
+        page = render("tabir_audit", f"{self.findings.audit}.html", findings=self.findings, **self.page)
+        files: dict[str, str | bytes] = {
+            **self.files,
+            "report.html": page,
+            "audit.json": self.findings.model_dump_json(indent=2) + "\n",
+        }
+        for name, content in files.items():
+            write_file(out / name, content, mode=0o600)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,97 @@
+"""What can be read off a gradient with no search: labels, tokens, and the inputs of a first linear layer."""
+
+import torch
+from scipy.optimize import nnls
+from torch import Tensor, nn
+
+from tabir_audit.inversion.evidence import Evidence
+from tabir_audit.layers import calls
+from tabir_audit.spaces.space import Space
+from tabir_audit.spaces.text import Text
+from tabir_core.models.losses import default_loss
+
+MOST_ROWS = 2048
+# Points closer than this in every coordinate are the same record.
+SAME = 1e-3
+
+
+def linear_inputs(evidence: Evidence, space: Space, count: int) -> Tensor | None:
+    """Points for the inputs of a first linear layer with a bias (Phong et al., 2017); None if there is no such layer.
+
+    A unit's weight gradient over its bias gradient is a mixture of the records, and is one record exactly if no other
+    woke that unit.
+    """
+    learner, gradient = evidence.learner, evidence.gradient
+    probe = space.inputs(torch.rand(1, *space.point_shape, device=learner.device))
+    first = calls(learner, probe)[0]
+    weight, bias = first.parameter(learner, "weight"), first.parameter(learner, "bias")
+    if evidence.signs_only or not (isinstance(first.layer, nn.Linear) and weight and bias):
+        return None
+    if not torch.equal(first.input, probe.flatten(1)):
+        return None
+    units = gradient[bias].abs().argsort(descending=True)[: min(MOST_ROWS, int(gradient[bias].count_nonzero()))]
+    if not len(units):
+        return None
+    raw = space.points((gradient[weight][units] / gradient[bias][units, None]).view(-1, *space.point_shape))
+    points = space.settle(raw)
+    # A mixture is seldom a possible record, and two mixtures are seldom the same.
+    is_possible = (raw - points).flatten(1).abs().amax(1) < SAME
+    same = torch.cdist(points.flatten(1), points.flatten(1), p=torch.inf) < SAME
+    merit = (2 * (same.sum(1) > 1) + is_possible) - 4 * same.tril(-1).any(1)
+    return points[merit.argsort(descending=True, stable=True)[:count]]
+
+
+def output_pull(evidence: Evidence, inputs: Tensor) -> Tensor | None:
+    """The gradient of the last layer's bias, or without a bias what has the same signs after a ReLU."""
+    learner = evidence.learner
+    last = calls(learner, inputs)[-1]
+    if not isinstance(last.layer, nn.Linear):
+        return None
+    if bias := last.parameter(learner, "bias"):
+        return evidence.gradient[bias]
+    if weight := last.parameter(learner, "weight"):
+        typical = last.input.flatten(0, -2).mean(0)
+        return evidence.gradient[weight] @ typical / typical.square().sum().clamp(min=1e-12)
+    return None
+
+
+def labels(evidence: Evidence, space: Space, classes: int, count: int) -> Tensor:
+    """The labels of `count` records, from the last layer (Zhao et al., 2020; Wainakh et al., 2022)."""
+    learner = evidence.learner
+    dummies = space.inputs(space.settle(torch.rand(16, *space.point_shape, device=learner.device)))
+    pull, outputs = output_pull(evidence, dummies), learner.predict(dummies).detach().requires_grad_()
+    if pull is None or pull.shape != outputs.shape[1:]:
+        return torch.arange(count) % classes
+    if learner.loss is default_loss:
+        # The pull is the mean prediction, less the share of the records that each class has.
+        shares = (outputs.softmax(1).mean(0) - pull).detach().cpu().clamp(min=0)
+        present = (pull < 0).cpu()
+    else:
+        losses = (
+            learner.loss(outputs, torch.full((16,), label, device=learner.device)).mean() for label in range(classes)
+        )
+        pulls = torch.stack([torch.autograd.grad(loss, outputs)[0].sum(0) for loss in losses], 1)
+        system = torch.cat([pulls, torch.ones(1, classes).to(pulls)]).double().cpu()
+        shares = torch.from_numpy(nnls(system.numpy(), [*pull.tolist(), 1.0])[0])
+        present = torch.zeros(classes, dtype=torch.bool)
+    # A class that pulls the other way is there for certain. The rest go to whichever class is owed most.
+    owed, found = count * shares / shares.sum().clamp(min=1e-12), list[int]()
+    for _ in range(count):
+        found.append(label := int((owed + 2 * count * present).argmax()))
+        owed[label], present[label] = owed[label] - 1, False
+    return torch.tensor(sorted(found))
+
+
+def tokens(evidence: Evidence, text: Text, count: int) -> Tensor:
+    """Only the embeddings of tokens that occur have a gradient (Melis et al., 2019). Under noise, the likeliest."""
+    learner, most = evidence.learner, count * text.point_shape[0]
+    probe = torch.zeros(1, text.size, dtype=torch.int64, device=learner.device)
+    embedding = next(call for call in calls(learner, probe) if call.name == text.embedding)
+    if (weight := embedding.parameter(learner, "weight")) is None:
+        return text.tokens
+    sizes = evidence.gradient[weight].norm(dim=1)
+    found = sizes.argsort(descending=True)[: min(most, max(1, int((sizes > SAME * sizes.max()).sum())))]
+    pull = output_pull(evidence, probe) if text.is_language_model else None
+    if pull is not None and len(pull) == len(sizes):  # a record's last token is only ever a target
+        found = torch.cat([found, pull.argsort()[: min(most, int((pull < 0).sum()))]])
+    return torch.tensor(sorted(set(found.tolist())))

@@ -1,0 +1,55 @@
+"""Every attack on one piece of evidence."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tabir_audit.inversion import analytic
+from tabir_audit.inversion.evidence import Evidence
+from tabir_audit.inversion.matching import Matcher, Reconstruction
+from tabir_audit.spaces.space import Space
+from tabir_audit.spaces.text import Text
+from tabir_core.job.code import blaming
+
+# A mismatch that only rounding explains, so that no search can do better.
+EXACT = 1e-7
+
+
+@dataclass(frozen=True)
+class Effort:
+    iterations: int = 500
+    restarts: int = 3
+    # Past this many records, the made-up ones each stand for several.
+    most_records: int = 32
+
+
+@dataclass(frozen=True)
+class Guesses:
+    # Each attack's records, as the model's inputs.
+    inputs: dict[str, Tensor]
+    found: dict[str, Reconstruction]
+    labels: Tensor | None
+    tokens: Tensor | None
+
+    @property
+    def chosen(self) -> str:
+        """The attack that the attacker would believe."""
+        return min(self.found, key=lambda name: self.found[name].mismatch)
+
+
+def attack(
+    evidence: Evidence, space: Space, classes: int | None, effort: Effort, *, stop_if_exact: bool = False
+) -> Guesses:
+    """`classes` is given where each record has one class for its label."""
+    count, found, tokens = min(evidence.records, effort.most_records), dict[str, Reconstruction](), None
+    with blaming("Differentiating the model twice, as gradient matching must,"):
+        if isinstance(space, Text):
+            space = space.limited_to(tokens := analytic.tokens(evidence, space, count))
+        labels = analytic.labels(evidence, space, classes, count) if classes else None
+        matcher = Matcher(evidence, space, count, labels)
+        if not isinstance(space, Text) and (points := analytic.linear_inputs(evidence, space, count)) is not None:
+            found["linear"] = matcher.assess(points)
+        if not (stop_if_exact and found and found["linear"].mismatch < EXACT):
+            found["l2"] = matcher.l2(effort.restarts, effort.iterations // 4)
+            found["cosine"] = matcher.cosine(effort.restarts, effort.iterations)
+    return Guesses({name: space.inputs(own.points) for name, own in found.items()}, found, labels, tokens)

@@ -1,0 +1,166 @@
+"""From a captured contribution back to the mean gradient that it stands for, by what a coordinator knows."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from tabir_audit.subject import Subject
+from tabir_client.training.local import batches, private_steps
+from tabir_core.data.records import Batch
+from tabir_core.errors import InputError
+from tabir_core.job.settings import Settings
+from tabir_core.models import optimizer
+from tabir_core.models.learner import Learner
+from tabir_core.tensors import Tensors, unpack
+from tabir_server.captures import Capture
+from tabir_strategies.strategy import LocalResult, LocalRound, Vectors
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that an attack is given."""
+
+    # The model as it was broadcast.
+    learner: Learner
+    # The mean over the local steps.
+    gradient: Tensors
+    # How many records went into it; under DP, how many are expected to have.
+    records: int = 1
+    steps: int = 1
+    # How far the weights moved, where that took several steps.
+    travel: Tensors | None = None
+    # Adam divides a gradient by its own size.
+    signs_only: bool = False
+    # Whether all records weigh the same, which clipping and uneven batches undo.
+    is_even: bool = True
+
+
+def read_evidence(subject: Subject, round_number: int, site: str | None) -> Evidence:
+    """Of one site's contribution, or of the sum."""
+    settings, capture = subject.job.settings, subject.captures[round_number]
+    learner = attackable(subject.learner)
+    learner.write(unpack(capture.broadcast))
+    rows = [capture.weights[site]] if site else list(capture.weights.values())
+    work = [_work(settings, count) for count in rows]
+    steps = round(sum(count * steps for count, (_, steps) in zip(rows, work, strict=True)) / sum(rows))
+    records = max(1, round(sum(records for records, _ in work)))
+    if settings.shares_noise:
+        gradient, travel = capture.mean / settings.privacy.sample_rate, None
+    else:
+        gradient, travel, _ = _undo(subject, capture, site, steps, _site_state(subject, capture, site, steps))
+
+    def placed(tensors: Tensors) -> Tensors:
+        return Tensors({name: tensors[name].to(weight) for name, weight in learner.weights().items()})
+
+    return Evidence(
+        learner,
+        placed(gradient),
+        records,
+        steps,
+        placed(travel) if travel and steps > 1 else None,
+        signs_only=settings.training.optimizer != "sgd"
+        and not (settings.shares_noise or subject.strategy.needs_mean_gradient),
+        is_even=not settings.private
+        and steps == 1
+        and len({count / used for count, (used, _) in zip(rows, work, strict=True)}) == 1,
+    )
+
+
+def of_one_record(evidence: Evidence, record: Batch) -> Evidence:
+    """For the control that must leak: the same model's gradient on one record, with no defence."""
+    learner = evidence.learner
+    twice = learner.prepare(record[torch.zeros(2, dtype=torch.int64)])  # BatchNorm may refuse a lone record
+    return Evidence(learner, learner.gradient(learner.mean_loss(twice)))
+
+
+def of_no_record(evidence: Evidence) -> Evidence:
+    """For the control that must not leak: noise, with each tensor as large as it was."""
+    return replace(evidence, gradient=evidence.gradient.map(lambda g: torch.randn_like(g) * g.square().mean().sqrt()))
+
+
+def attackable(learner: Learner) -> Learner:
+    """A copy in float32 whose passes are repeatable: no dropout, and batch statistics that are used but not kept."""
+    module: nn.Module = copy.deepcopy(learner.module).float().train()
+    normalising = [layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training]
+    module_learner = Learner(module, learner.loss, private=not learner.manifest.buffers)
+    module.eval()
+    for layer in normalising:
+        layer.training, layer.track_running_stats = True, False
+    return module_learner
+
+
+def _work(settings: Settings, rows: int) -> tuple[float, int]:
+    """How many of a site's records go into its contribution, and in how many steps."""
+    if settings.private:
+        rate, steps = (
+            (settings.privacy.sample_rate, 1) if settings.shares_noise else private_steps(rows, settings.training)
+        )
+        return rows * (1 - (1 - rate) ** steps), steps
+    sizes = [len(batch) for batch in batches(rows, settings.training, torch.Generator())]
+    return min(rows, sum(sizes)), len(sizes)
+
+
+def _site_state(subject: Subject, capture: Capture, site: str | None, steps: int) -> Vectors:
+    """What the strategy keeps at the site, such as SCAFFOLD's control, replayed from the rounds before."""
+    state = subject.strategy.initial_site_state(unpack(capture.broadcast)["weights"].map(Tensor.double))
+    for number in range(1, capture.round) if state else ():
+        if number not in subject.captures:
+            raise InputError(
+                f"Under {subject.job.settings.strategy.name} a contribution depends on the site's earlier ones, and "
+                f"round {number} was not captured. Audit round 1, or capture every round up to {capture.round}."
+            )
+        earlier = subject.captures[number]
+        if site is None or site in earlier.singles:
+            _, _, state = _undo(subject, earlier, site, steps, state)
+    return state
+
+
+def _undo(
+    subject: Subject, capture: Capture, site: str | None, steps: int, state: Vectors
+) -> tuple[Tensors, Tensors, Vectors]:
+    """The constant gradient under which the site's own steps give this contribution; their travel; its next state.
+
+    With SGD, momentum, weight decay and any built-in strategy, a contribution is `slope * gradient + offset`. Two
+    trial runs of the optimiser and the strategy give both, so nothing here is written for a certain strategy.
+    """
+    strategy, settings = subject.strategy, subject.job.settings.training
+    received = unpack(capture.broadcast.map(Tensor.double), "strategy")
+    seen = unpack(unpack((capture.singles[site] if site else capture.mean).map(Tensor.double))["strategy"])
+    start = received["weights"]
+    local = LocalRound(capture.round, start, unpack(received["strategy"]), state, settings.learning_rate)
+
+    def descend(gradient: Tensors) -> Tensors:
+        weights, moments = start.map(Tensor.clone), optimizer.initial_state(start, settings)
+        for _ in range(steps):
+            optimizer.descend(weights, strategy.correct(gradient, weights, local), moments, settings)
+        return weights
+
+    def contribute(weights: Tensors, gradient: Tensors) -> tuple[Vectors, Vectors]:
+        return strategy.contribute(
+            local, LocalResult(weights, steps, gradient if strategy.needs_mean_gradient else Tensors())
+        )
+
+    # Adam's step is the same for any large gradient, which is what is wanted of it here.
+    down, up = start.zeros() - 1e3, start.zeros() + 1e3
+    unit = 1e3 if settings.optimizer == "sgd" else 1.0
+    # A strategy that sends its mean gradient gives it away exactly, whatever the optimiser.
+    trials = [(1e3, start, start)] * strategy.needs_mean_gradient + [(unit, descend(down), descend(up))]
+    for scale, lowered, raised in trials:
+        low, high = contribute(lowered, down)[0], contribute(raised, up)[0]
+        for name, vector in seen.items():
+            if _is_like(vector, start) and all(slope.all() for slope in (high[name] - low[name]).values()):
+                gradient = scale * (2 * vector - low[name] - high[name]) / (high[name] - low[name])
+                end = descend(gradient)
+                return gradient, end - start, contribute(end, gradient)[1]
+    raise InputError(
+        f"Strategy {subject.job.settings.strategy.name} sends nothing of the model's shape that follows its gradients, "
+        "so this audit cannot read its contributions. Use `tabir audit membership` on the final model."
+    )
+
+
+def _is_like(vector: Mapping[str, Tensor], weights: Tensors) -> bool:
+    return {name: t.shape for name, t in vector.items()} == {name: t.shape for name, t in weights.items()}

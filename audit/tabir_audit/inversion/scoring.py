@@ -1,0 +1,56 @@
+"""Compares guesses with the true records, and with what could be guessed without the update."""
+
+from dataclasses import dataclass
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from tabir_audit.spaces.space import Space
+
+# The chance, roughly, that any of an attack's guesses counts as rebuilt by luck.
+FALSE_ALARMS = 0.002
+
+
+@dataclass(frozen=True)
+class Score:
+    guesses: Tensor
+    # For each guess: its true record's position, that record, the baseline's guess of it, and whether it is rebuilt.
+    positions: Tensor
+    matches: Tensor
+    baseline: Tensor
+    rebuilt: Tensor
+    figures: dict[str, float]
+    baseline_figures: dict[str, float]
+
+    @property
+    def leaks(self) -> bool:
+        return bool(self.rebuilt.any())
+
+
+def score(space: Space, guesses: Tensor, truth: Tensor) -> Score:
+    """Guesses come in no order, so each is paired with a true record by the best assignment."""
+    errors = space.errors(guesses, truth) + space.grain
+    rows, positions = map(torch.from_numpy, linear_sum_assignment(errors.log().numpy()))
+    rows, positions = rows[order := positions.argsort()], positions[order]
+    guesses, matches = guesses[rows], truth[positions]
+    baseline = torch.stack([_baseline(space, truth, int(position)) for position in positions])
+    baseline_errors = space.errors(baseline, matches).diagonal() + space.grain
+    # In d dimensions a guess falls within a share t of some squared distance by a chance of t^(d/2).
+    bar = min(0.5, (FALSE_ALARMS / len(guesses)) ** (2 / space.size))
+    rebuilt = errors[rows, positions] <= bar * baseline_errors
+    figures = space.figures(guesses, matches, truth) | {"rebuilt": int(rebuilt.sum()), "guesses": len(guesses)}
+    return Score(guesses, positions, matches, baseline, rebuilt, figures, space.figures(baseline, matches, truth))
+
+
+def _baseline(space: Space, truth: Tensor, position: int) -> Tensor:
+    """The best guess of someone who sees no update, but knows every other record.
+
+    An update shows what records are like in general, as it is meant to. Only what is one record's own is a leak.
+    """
+    record = truth[position]
+    nearest = space.errors(record[None], truth)[0].argsort()
+    nearest = nearest[nearest != position][:64]
+    blends = [space.blend(truth[nearest[: 2**power]])[None] for power in range(7) if 2**power < 2 * len(nearest)]
+    candidates = torch.cat([space.blind_guesses(record).to(truth.dtype), *blends])
+    return candidates[space.errors(record[None], candidates)[0].argmin()]

@@ -1,0 +1,42 @@
+"""Finds a model's first and last layers by running it, since the order in which they were declared says nothing."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tabir_core.models.learner import Learner
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    layer: nn.Module
+    input: Tensor
+
+    def parameter(self, learner: Learner, kind: str) -> str | None:
+        """The name under which the layer's `weight` or `bias` travels, if it is trained."""
+        own = getattr(self.layer, kind, None)
+        return next((name for name, parameter in learner.parameters().items() if parameter is own), None)
+
+
+@torch.no_grad()
+def calls(learner: Learner, inputs: Tensor) -> list[Call]:
+    """Of the layers that have weights of their own, in order."""
+    found: list[Call] = []
+    with ExitStack() as hooks:
+        for name, layer in learner.module.named_modules():
+
+            def note(layer: nn.Module, arguments: tuple[Any, ...], name: str = name) -> None:
+                if layer._parameters and arguments and isinstance(arguments[0], Tensor):
+                    found.append(Call(name, layer, arguments[0]))
+
+            hooks.enter_context(layer.register_forward_pre_hook(note))
+        was_training = {layer: layer.training for layer in learner.module.modules()}
+        learner.module.eval()
+        learner.predict(torch.cat([inputs, inputs]))  # BatchNorm may refuse a lone record
+        for layer, training in was_training.items():
+            layer.training = training
+    return [Call(call.name, call.layer, call.input[: len(inputs)]) for call in found]

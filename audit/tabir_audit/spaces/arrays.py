@@ -1,0 +1,78 @@
+"""Images, and other arrays of numbers."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from skimage.metrics import structural_similarity
+from torch import Tensor
+
+from tabir_audit.spaces.space import Space
+
+# Neighbouring pixels of a photograph differ by about a tenth of the range.
+SMOOTHNESS = 10.0
+HIGHEST_PSNR = 100.0
+COLOURS = (1, 3, 4)
+
+
+class Arrays(Space):
+    grain = 1e-10
+    score = "psnr"
+
+    def __init__(self, shape: tuple[int, ...], bounds: Sequence[float] | None) -> None:
+        self.point_shape, self.size = shape, math.prod(shape)
+        self._is_bounded = bounds is not None and bounds[0] < bounds[1]
+        self._low, self._high = bounds if bounds and self._is_bounded else (-1.0, 2.0)
+        self.is_image = len(shape) in (2, 3)
+        self._channels_last = len(shape) == 3 and shape[0] not in COLOURS and shape[2] in COLOURS
+
+    def planes(self, records: Tensor) -> Tensor:
+        """With each record as (channels, height, width)."""
+        if self._channels_last:
+            return records.movedim(-1, -3)
+        leading = records.shape[: records.dim() - len(self.point_shape)]
+        return records.reshape(*leading, -1, *(1, *self.point_shape)[-2:])
+
+    def constrain(self, points: Tensor) -> Tensor:
+        return points.clamp(0, 1) if self._is_bounded else points
+
+    def prior(self, points: Tensor) -> Tensor:
+        """Total variation."""
+        planes = self.planes(points)
+        variation = planes.diff(dim=-1).abs().sum((-1, -2, -3)) + planes.diff(dim=-2).abs().sum((-1, -2, -3))
+        return SMOOTHNESS * self.is_image * variation
+
+    def inputs(self, points: Tensor) -> Tensor:
+        return self._low + points * (self._high - self._low)
+
+    def points(self, inputs: Tensor) -> Tensor:
+        return (inputs - self._low) / (self._high - self._low)
+
+    def errors(self, guesses: Tensor, truth: Tensor) -> Tensor:
+        apart = torch.cdist(guesses.flatten(1), truth.flatten(1), compute_mode="donot_use_mm_for_euclid_dist")
+        return apart.double().square() / self.size
+
+    def blend(self, records: Tensor) -> Tensor:
+        return records.mean(0)
+
+    def blind_guesses(self, record: Tensor) -> Tensor:
+        flat = record.clone()
+        if self.is_image:  # the best of all images of one colour
+            self.planes(flat).copy_(self.planes(record).mean((-1, -2), keepdim=True))
+            return flat[None]
+        return super().blind_guesses(record)
+
+    def figures(self, guesses: Tensor, matches: Tensor, truth: Tensor) -> dict[str, float]:
+        # The true records' own span. The job's range is rounded outward, which would flatter the attack.
+        span = float(truth.max() - truth.min()) or self._high - self._low
+        squared = (guesses - matches).double().flatten(1).square().mean(1)
+        figures = {"psnr": float((10 * (span**2 / squared).log10()).clamp(max=HIGHEST_PSNR).mean())}
+        pairs = list(zip(self.planes(guesses).double().numpy(), self.planes(matches).double().numpy(), strict=True))
+        if self.is_image and (side := min(7, *pairs[0][0].shape[1:])) >= 3:
+            options = {"data_range": span, "channel_axis": 0, "win_size": side - 1 + side % 2}
+            figures["ssim"] = float(np.mean([structural_similarity(*pair, **options) for pair in pairs]))
+        return figures
+
+    def files(self, guesses: Tensor) -> tuple[Tensor, dict[str, bytes]]:
+        return guesses, {}

@@ -1,0 +1,116 @@
+"""Sequences of tokens. A point gives each position a mixture of tokens, so that it can be moved smoothly."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from tabir_audit.layers import calls
+from tabir_audit.spaces.space import Cells, onto_simplex
+from tabir_core.data.records import Batch
+from tabir_core.errors import InputError
+from tabir_core.job.code import blaming, load_object
+from tabir_core.job.job import Job
+from tabir_core.models.learner import Learner
+
+DISCRETENESS = 2.0
+
+
+class Tokenizer(Protocol):
+    def encode(self, text: str) -> Sequence[int]: ...
+
+    def decode(self, tokens: list[int]) -> str: ...
+
+
+def load_tokenizer(job: Job) -> Tokenizer | None:
+    if not (reference := job.settings.data.tokenizer):
+        return None
+    make = load_object(job, "data.tokenizer", reference)
+    with blaming("data.tokenizer"):
+        tokenizer: Tokenizer = make()
+        tokenizer.decode(list(tokenizer.encode("1")))
+    return tokenizer
+
+
+def predicts_next_token(example: Batch) -> bool:
+    inputs, targets = example.inputs, example.targets
+    is_text = isinstance(inputs, Tensor) and inputs.dim() == 2 and not inputs.is_floating_point()
+    return is_text and inputs.shape == targets.shape and torch.equal(inputs[:, 1:], targets[:, :-1])
+
+
+def by_position(outputs: Tensor, length: int) -> Tensor:
+    """A language model's scores as (record, position, token). The default loss has the last two the other way."""
+    return outputs.mT if outputs.shape[-1] == length else outputs
+
+
+@dataclass(eq=False)
+class Text(Cells):
+    # The name of the layer that embeds the tokens.
+    embedding: str
+    size: int
+    is_language_model: bool
+    tokenizer: Tokenizer | None
+    # Those that a point may mix.
+    tokens: Tensor
+
+    @classmethod
+    def of(cls, learner: Learner, example: Batch, tokenizer: Tokenizer | None) -> "Text":
+        for call in calls(learner, example.inputs) if example.inputs.dim() == 2 else ():
+            if isinstance(call.layer, nn.Embedding) and torch.equal(call.input, example.inputs):
+                every = torch.arange(call.layer.num_embeddings)
+                return cls(call.name, example.inputs.shape[1], predicts_next_token(example), tokenizer, every)
+        raise InputError("This audit reads integer inputs as text: one sequence, which goes whole to an nn.Embedding.")
+
+    def __post_init__(self) -> None:
+        # A language model's record has one more token, which is only a target.
+        self.point_shape = (self.size + self.is_language_model, len(self.tokens))
+
+    def limited_to(self, tokens: Tensor) -> "Text":
+        return replace(self, tokens=tokens.cpu())
+
+    def constrain(self, points: Tensor) -> Tensor:
+        return onto_simplex(points)
+
+    def prior(self, points: Tensor) -> Tensor:
+        return DISCRETENESS * (points * (1 - points)).abs().sum((-1, -2))
+
+    def inputs(self, points: Tensor) -> Tensor:
+        return self.tokens.to(points.device)[points[..., : self.size, :].argmax(-1)]
+
+    def points(self, inputs: Tensor) -> Tensor:
+        padded = nn.functional.pad(inputs, (0, int(self.is_language_model)))
+        return (padded[..., None] == self.tokens.to(inputs.device)).float()
+
+    def predict(self, learner: Learner, weights: Mapping[str, Tensor], points: Tensor) -> Tensor:
+        def mix(layer: nn.Embedding, *_: object) -> Tensor:
+            return points[..., : self.size, :] @ layer.weight[self.tokens.to(points.device)]
+
+        with learner.module.get_submodule(self.embedding).register_forward_hook(mix):
+            return learner.predict(points.new_zeros(len(points), self.size, dtype=torch.int64), weights)
+
+    def language_losses(self, outputs: Tensor, points: Tensor) -> Tensor:
+        """Each record's cross-entropy, where the next token is a mixture too."""
+        chances = by_position(outputs, self.size).log_softmax(-1)[..., self.tokens.to(points.device)]
+        return -(chances * points[..., 1:, :]).sum(-1).mean(-1)
+
+    def settle(self, points: Tensor) -> Tensor:
+        return nn.functional.one_hot(points.argmax(-1), points.shape[-1]).to(points.dtype)
+
+    def blind_guesses(self, record: Tensor) -> Tensor:
+        return record.mode().values.expand(1, self.size)
+
+    def wrong(self, guess: Tensor, records: Tensor) -> Tensor:
+        return records != guess
+
+    def blend(self, records: Tensor) -> Tensor:
+        return records.mode(0).values
+
+    def spell(self, record: Tensor) -> list[str]:
+        return [self.tokenizer.decode([token]) if self.tokenizer else f"{token} " for token in record.tolist()]
+
+    def files(self, guesses: Tensor) -> tuple[Tensor, dict[str, bytes]]:
+        lines = "".join(json.dumps("".join(self.spell(guess)), ensure_ascii=False) + "\n" for guess in guesses)
+        return guesses, {"reconstruction.txt": lines.encode()}

@@ -1,0 +1,42 @@
+"""What an audit is handed by `tabir`: a job with its model, and a way to run a job."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tabir_core.data.records import Records
+from tabir_core.job.job import Job
+from tabir_core.models.learner import Learner
+from tabir_server.captures import Capture
+from tabir_strategies.strategy import Strategy
+
+
+@dataclass(frozen=True)
+class Subject:
+    job: Job
+    # After a run, it holds the final weights.
+    learner: Learner
+    strategy: Strategy
+    captures: Mapping[int, Capture] = field(default_factory=dict)
+
+
+class Runner(Protocol):
+    def __call__(self, job: Job, shares: Sequence[Records], *, capture: bool = False) -> Subject:
+        """Runs the job to its end with the real coordinator and sites, and keeps nothing of it on disk."""
+
+
+def undefended(job: Job) -> Job:
+    """With neither DP nor masking. A job with shared noise takes one step a round, and still does."""
+    return job.changed(
+        privacy={"mode": "off"},
+        aggregation={"method": "plain"} | dict.fromkeys(job.settings.aggregation.options),
+        training={"local_steps": 1} if job.settings.shares_noise else {},
+    )
+
+
+def among(job: Job, sites: int) -> Job:
+    """With this many sites, all of which are in every round."""
+    colluders = min(job.settings.privacy.colluders, max(0, sites - 2))
+    return job.changed(
+        federation={"sites": sites, "cohort": None, "quorum": sites, "pins": None}, privacy={"colluders": colluders}
+    )

@@ -1,0 +1,112 @@
+"""`tabir audit`: attacks on your own job, to show what it lets out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from tabir.cli.logs import out as console
+from tabir.cli.options import Device, DeviceChoice, JobFile, Overrides, SiteData, Split
+from tabir_core.errors import InputError, RunError
+from tabir_core.storage import locked
+
+if TYPE_CHECKING:
+    from tabir.training import Training
+    from tabir_audit.findings import Audit
+    from tabir_audit.subject import Subject
+
+app = Typer(help="Attack your own job, to see what it lets out.", no_args_is_help=True, rich_markup_mode="markdown")
+
+Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
+Out = Annotated[Path, Option(metavar="DIR", help="For audit.json and report.html, which can show records.")]
+OwnJob = Annotated[Path | None, Option(metavar="FILE", help="The job file, if the job has code of its own.")]
+Gate = Annotated[bool, Option("--fail-on-leak", help="Exit with 1 unless the verdict is `no leak found`.")]
+Iterations = Annotated[int, Option(metavar="N", min=1, max=1_000_000, help="Steps of gradient matching.")]
+Restarts = Annotated[int, Option(metavar="N", min=1, max=256, help="Starting points of gradient matching.")]
+
+
+@app.command()
+def inversion(
+    run: Run,
+    truth: Annotated[list[Path], Option(metavar="FILE", help="The records behind the update, for scoring only.")],
+    out: Out,
+    job: OwnJob = None,
+    round_number: Annotated[int | None, Option("--round", metavar="N", help="By default the first captured.")] = None,
+    site: Annotated[str | None, Option(metavar="NAME", help="By default the one that the truth is from.")] = None,
+    iterations: Iterations = 500,
+    restarts: Restarts = 3,
+    device: DeviceChoice = Device.auto,
+    fail_on_leak: Gate = False,
+) -> None:
+    """Rebuild records from what the coordinator saw in a run made with --capture."""
+    from tabir.runs import open_run
+    from tabir_audit.inversion.attacks import Effort
+    from tabir_audit.inversion.audit import audit_inversion
+    from tabir_core.data.loading import load_records
+    from tabir_core.data.records import Joined
+
+    subject = _subject(open_run(run, job, device.value), run)
+    if not subject.captures:
+        raise InputError(f"{run} has no captures. Run the job again, in a new folder, with --capture.")
+    records = Joined([load_records(subject.job, path, for_training=False) for path in truth])
+    number = min(subject.captures) if round_number is None else round_number
+    with _auditing(out):
+        _conclude(audit_inversion(subject, records, number, site, Effort(iterations, restarts)), out, fail_on_leak)
+
+
+@app.command()
+def defences(
+    job: JobFile,
+    data: SiteData,
+    out: Out,
+    split: Split = None,
+    overrides: Overrides = None,
+    records: Annotated[int, Option(metavar="N", min=1, help="How many of its records each site keeps.")] = 1,
+    iterations: Iterations = 250,
+    restarts: Restarts = 3,
+    device: DeviceChoice = Device.auto,
+    fail_on_leak: Gate = False,
+) -> None:
+    """Attack the job's first round with no defence, with masking, with DP, and with both."""
+    from tabir.simulation.scenario import Scenario
+    from tabir.training import Training
+    from tabir.trials import run_trial
+    from tabir_audit.defences import audit_defences
+    from tabir_audit.inversion.attacks import Effort
+
+    scenario = Scenario(job=job, data=data, split=split, overrides=overrides or [])
+    loaded, sources = scenario.load()
+    subject, runner = _subject(Training(loaded, device.value)), partial(run_trial, device=device.value)
+    with _auditing(out):
+        found = audit_defences(subject, scenario.deal(loaded, sources), runner, records, Effort(iterations, restarts))
+        _conclude(found, out, fail_on_leak)
+
+
+def _subject(training: "Training", run: Path | None = None) -> "Subject":
+    from tabir_audit.subject import Subject
+    from tabir_server.captures import Captures
+
+    return Subject(training.job, training.learner, training.strategy, Captures(run) if run else {})
+
+
+@contextmanager
+def _auditing(out: Path) -> Iterator[None]:
+    """Holds the folder, and seeds the attacker's choices. Sites' noise is never seeded."""
+    from tabir_core.seeds import seeded_torch
+
+    if (out / "report.html").exists() and not (out / "audit.json").exists():
+        raise InputError(f"{out} holds a report.html that is not an audit's. Choose another --out.")
+    with locked(out, mode=0o700), seeded_torch(0):
+        yield
+
+
+def _conclude(audit: "Audit", out: Path, fail_on_leak: bool) -> None:
+    audit.write(out)
+    findings = audit.findings
+    console.print(f"{findings.verdict.capitalize()}. {findings.headline} {findings.doubt}".strip(), style="bold")
+    console.print(f"See {out / 'report.html'}")
+    if fail_on_leak and findings.verdict != "no leak found":
+        raise RunError(f'--fail-on-leak: the verdict is "{findings.verdict}".')
