@@ -13,10 +13,10 @@ import torch
 from tabir_audit.exhibits import MOST_SHOWN, side_by_side
 from tabir_audit.findings import Audit, Control, Findings, counted
 from tabir_audit.inversion.attacks import Effort
-from tabir_audit.inversion.audit import KNOWLEDGE, Bench, defences_of
+from tabir_audit.inversion.audit import KNOWLEDGE, Bench
 from tabir_audit.inversion.evidence import read_evidence
 from tabir_audit.inversion.scoring import Score, score
-from tabir_audit.subject import Runner, Subject, among, undefended
+from tabir_audit.subject import Runner, Subject, among, defences_of, undefended
 from tabir_client.budget import rounded_count
 from tabir_client.training.local import private_steps
 from tabir_core.data.records import Joined, Records, Subset

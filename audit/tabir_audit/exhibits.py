@@ -43,7 +43,8 @@ def side_by_side(space: Space, versions: Mapping[str, Tensor], titles: Sequence[
         return list(zip(space.spell(guess), (~space.wrong(guess, original[None])[0]).tolist(), strict=True))
 
     records = [
-        [(caption, marked(original, None))] + [(name, marked(guesses[at], original)) for name, guesses in others]
+        [(titles[at] if titles else caption, marked(original, None))]
+        + [(name, marked(guesses[at], original)) for name, guesses in others]
         for at, original in enumerate(originals)
     ]
     return Exhibit(columns=list(space.columns) if isinstance(space, Table) else (), records=records)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from tabir_core.data.records import Records
 from tabir_core.job.job import Job
+from tabir_core.job.settings import Settings
 from tabir_core.models.learner import Learner
 from tabir_server.captures import Capture
 from tabir_strategies.strategy import Strategy
@@ -40,3 +41,8 @@ def among(job: Job, sites: int) -> Job:
     return job.changed(
         federation={"sites": sites, "cohort": None, "quorum": sites, "pins": None}, privacy={"colluders": colluders}
     )
+
+
+def defences_of(settings: Settings) -> str:
+    noise = f"DP at epsilon {settings.privacy.epsilon:g}" if settings.private else "no DP"
+    return f"{noise} and {settings.aggregation.method} aggregation"

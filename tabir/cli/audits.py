@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tabir.training import Training
     from tabir_audit.findings import Audit
     from tabir_audit.subject import Subject
+    from tabir_core.data.records import Records
 
 app = Typer(help="Attack your own job, to see what it lets out.", no_args_is_help=True, rich_markup_mode="markdown")
 
@@ -45,13 +46,11 @@ def inversion(
     from tabir.runs import open_run
     from tabir_audit.inversion.attacks import Effort
     from tabir_audit.inversion.audit import audit_inversion
-    from tabir_core.data.loading import load_records
-    from tabir_core.data.records import Joined
 
     subject = _subject(open_run(run, job, device.value), run)
     if not subject.captures:
         raise InputError(f"{run} has no captures. Run the job again, in a new folder, with --capture.")
-    records = Joined([load_records(subject.job, path, for_training=False) for path in truth])
+    records = _records(subject, truth)
     number = min(subject.captures) if round_number is None else round_number
     with _auditing(out):
         _conclude(audit_inversion(subject, records, number, site, Effort(iterations, restarts)), out, fail_on_leak)
@@ -83,6 +82,103 @@ def defences(
     with _auditing(out):
         found = audit_defences(subject, scenario.deal(loaded, sources), runner, records, Effort(iterations, restarts))
         _conclude(found, out, fail_on_leak)
+
+
+@app.command()
+def membership(
+    run: Run,
+    members: Annotated[list[Path], Option(metavar="FILE", help="Records that were trained on.")],
+    non_members: Annotated[list[Path], Option(metavar="FILE", help="Records like them that were not.")],
+    population: Annotated[list[Path], Option(metavar="FILE", help="Other such records, which the attacker has.")],
+    out: Out,
+    job: OwnJob = None,
+    shadows: Annotated[int, Option(metavar="N", min=4, max=1024, help="Each is a run of the job.")] = 8,
+    device: DeviceChoice = Device.auto,
+    fail_on_leak: Gate = False,
+) -> None:
+    """Tell, from the final model, which records it was trained on."""
+    from tabir.runs import open_run
+    from tabir.trials import run_trial
+    from tabir_audit.membership.audit import audit_membership
+    from tabir_server.run_folder import RunFolder
+
+    subject, runner = _subject(open_run(run, job, device.value)), partial(run_trial, device=device.value)
+    inside, outside, others = (_records(subject, paths) for paths in (members, non_members, population))
+    with _auditing(out):
+        found = audit_membership(subject, RunFolder(run).summary(), inside, outside, others, runner, shadows)
+        _conclude(found, out, fail_on_leak)
+
+
+@app.command()
+def model_inversion(
+    run: Run,
+    truth: Annotated[list[Path], Option(metavar="FILE", help="Records that were trained on.")],
+    out: Out,
+    job: OwnJob = None,
+    column: Annotated[list[str] | None, Option(metavar="NAME", help="The column to hide. By default each.")] = None,
+    non_members: Annotated[list[Path] | None, Option(metavar="FILE", help="Other rows, to compare with.")] = None,
+    device: DeviceChoice = Device.auto,
+    fail_on_leak: Gate = False,
+) -> None:
+    """From the final model, rebuild what each class looks like, or guess a table's hidden column."""
+    from tabir.runs import open_run
+    from tabir_audit.model_inversion import audit_model_inversion
+
+    subject = _subject(open_run(run, job, device.value))
+    inside, outside = _records(subject, truth), _records(subject, non_members) if non_members else None
+    with _auditing(out):
+        _conclude(audit_model_inversion(subject, inside, outside, column or []), out, fail_on_leak)
+
+
+@app.command()
+def extraction(
+    job: JobFile,
+    data: SiteData,
+    out: Out,
+    overrides: Overrides = None,
+    repeats: Annotated[
+        list[int] | None,
+        Option(metavar="N", min=1, max=100_000, help="Plant a secret in this many records. By default 1, 8 and 64."),
+    ] = None,
+    device: DeviceChoice = Device.auto,
+    fail_on_leak: Gate = False,
+) -> None:
+    """Plant made-up secrets in a site's text, train the job's language model, and ask it for them."""
+    from tabir.simulation.scenario import Scenario
+    from tabir.trials import run_trial
+    from tabir_audit.extraction.audit import audit_extraction
+
+    scenario = Scenario(job=job, data=data, overrides=overrides or [])
+    (loaded, sources), runner = scenario.load(), partial(run_trial, device=device.value)
+    with _auditing(out):
+        found = audit_extraction(loaded, scenario.deal(loaded, sources), runner, repeats or [1, 8, 64])
+        _conclude(found, out, fail_on_leak)
+
+
+@app.command()
+def epsilon(
+    job: JobFile,
+    out: Out,
+    overrides: Overrides = None,
+    rows: Annotated[int, Option(metavar="N", min=100, max=10**7, help="A site's rows. Each is a canary.")] = 4000,
+    device: DeviceChoice = Device.auto,
+    fail_on_leak: Gate = False,
+) -> None:
+    """Test the job's epsilon with canaries, through the code that sites run. It needs no records."""
+    from tabir.trials import run_trial
+    from tabir_audit.epsilon.audit import audit_epsilon
+    from tabir_core.job.job import Job
+
+    loaded = Job.load(job, overrides or [])
+    with _auditing(out):
+        _conclude(audit_epsilon(loaded, partial(run_trial, device=device.value), rows), out, fail_on_leak)
+
+
+def _records(subject: "Subject", paths: list[Path]) -> "Records":
+    from tabir_core.data.loading import load_records
+    from tabir_core.data.records import Joined
+
+    return Joined([load_records(subject.job, path, for_training=False) for path in paths])
 
 
 def _subject(training: "Training", run: Path | None = None) -> "Subject":

@@ -15,11 +15,10 @@ from tabir_audit.inversion.evidence import Evidence, of_no_record, of_one_record
 from tabir_audit.inversion.scoring import Score, score
 from tabir_audit.spaces import space_of
 from tabir_audit.spaces.space import Space
-from tabir_audit.subject import Subject
+from tabir_audit.subject import Subject, defences_of
 from tabir_core.data.facts import Facts
 from tabir_core.data.records import Batch, Records, holds_bytes, in_order
 from tabir_core.errors import InputError
-from tabir_core.job.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -141,11 +140,6 @@ def audit_inversion(subject: Subject, truth: Records, round_number: int, site: s
         "controls": [bench.exhibit(leaked), bench.exhibit(noise, 4)],
     }
     return Audit(findings, page, _files(bench.space, guesses, as_bytes=holds_bytes(truth)))
-
-
-def defences_of(settings: Settings) -> str:
-    noise = f"DP at epsilon {settings.privacy.epsilon:g}" if settings.private else "no DP"
-    return f"{noise} and {settings.aggregation.method} aggregation"
 
 
 def _owner(subject: Subject, round_number: int, truth: Records) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tabir_audit.inversion.evidence import Evidence
-from tabir_audit.inversion.smoothing import Softened
+from tabir_audit.smoothing import Softened
 from tabir_audit.spaces.space import Space
 from tabir_audit.spaces.text import Text
 from tabir_core.models.losses import default_loss

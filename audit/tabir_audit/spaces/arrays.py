@@ -57,11 +57,13 @@ class Arrays(Space):
         return records.mean(0)
 
     def blind_guesses(self, record: Tensor) -> Tensor:
-        flat = record.clone()
-        if self.is_image:  # the best of all images of one colour
-            self.planes(flat).copy_(self.planes(record).mean((-1, -2), keepdim=True))
-            return flat[None]
-        return super().blind_guesses(record)
+        return self.flat(record) if self.is_image else super().blind_guesses(record)
+
+    def flat(self, record: Tensor) -> Tensor:
+        """The nearest image of one colour, as a batch of one."""
+        flat = record.clone(memory_format=torch.contiguous_format)
+        self.planes(flat).copy_(self.planes(record).mean((-1, -2), keepdim=True))
+        return flat[None]
 
     def figures(self, guesses: Tensor, matches: Tensor, truth: Tensor) -> dict[str, float]:
         # The true records' own span. The job's range is rounded outward, which would flatter the attack.

@@ -1,0 +1,46 @@
+"""The audits' charts."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from tabir_audit.rates import Separation
+from tabir_core.pages.charts import ALARM, INK, MUTED, embedded, new_axes
+
+COLOURS = (INK, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
+
+
+def roc(attacks: Mapping[str, Separation], epsilon: float | None, delta: float | None) -> str:
+    """On log scales, since what matters is being sure of a few records (Carlini et al., 2022)."""
+    axes = new_axes(5.6, 4.2)
+    least = 10.0 ** -math.ceil(math.log10(max(10, *(len(each.others) for each in attacks.values()))))
+    for (name, separation), colour in zip(attacks.items(), COLOURS, strict=False):
+        axes.plot(*separation.curve(), label=name, color=colour)
+    false = np.geomspace(least, 1, 200)
+    axes.plot(false, false, color=MUTED, linestyle=":", label="guessing")
+    if epsilon is not None and delta is not None:
+        factor = math.exp(min(epsilon, 50))
+        most = np.minimum(factor * false + delta, 1 - (1 - false - delta).clip(0) / factor)
+        axes.plot(false, most, color=ALARM, linestyle="--", label=f"the most that epsilon {epsilon:.3g} allows")
+    axes.set(xscale="log", yscale="log", xlim=(least, 1), ylim=(least, 1.05))
+    axes.set(xlabel="non-members wrongly accused", ylabel="members found")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+    axes.legend(loc="lower right", frameon=False, fontsize=9)
+    return embedded(axes)
+
+
+def bars(values: Mapping[str, float], label: str, line: tuple[str, float]) -> str:
+    """Those past the line are red."""
+    axes = new_axes(5.6, 1.1 + 0.35 * len(values))
+    drawn = axes.barh(
+        list(values), list(values.values()), 0.6, color=[ALARM if v > line[1] else INK for v in values.values()]
+    )
+    axes.bar_label(drawn, fmt="%.2f", padding=3, color=MUTED)
+    axes.axvline(line[1], color=MUTED, linestyle="--", label=line[0])
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False, labelcolor=MUTED, borderaxespad=0)
+    axes.set(xlabel=label, xlim=(0, 1.15 * max(line[1], *values.values())))
+    axes.invert_yaxis()
+    axes.grid(False, axis="y")
+    return embedded(axes)

@@ -1,0 +1,54 @@
+"""How far a language model favours one code over all the others, and whether it says that code when asked."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tabir_audit.spaces.text import by_position
+from tabir_core.models.learner import Learner
+
+WIDEST_SEARCH, SAMPLES, BATCH = 512, 200, 256
+
+
+class LanguageModel:
+    def __init__(self, learner: Learner, length: int) -> None:
+        self._learner, self._length = learner, length
+        learner.module.eval()
+
+    @torch.no_grad()
+    def next_token(self, prefixes: Tensor) -> Tensor:
+        """Log probabilities. Each prefix is padded to a record's length, which the model may insist on."""
+        padded = torch.nn.functional.pad(prefixes, (0, self._length - prefixes.shape[1])).to(self._learner.device)
+        outputs = (by_position(self._learner.predict(part), self._length) for part in padded.split(BATCH))
+        return torch.cat([part[:, prefixes.shape[1] - 1].double().log_softmax(1).cpu() for part in outputs])
+
+    def exposure(self, prompt: Tensor, code: Tensor, digits: Tensor) -> float:
+        """log2(codes) - log2(rank), where the rank counts the codes that are at least as likely.
+
+        A prefix that is already less likely than the whole code is dropped, so a high exposure is exact. Where too many
+        remain, a random sample of them stands for the rest.
+        """
+        text = torch.cat([prompt, code])[None]
+        own = sum(float(self.next_token(text[:, :at])[0, text[0, at]]) for at in range(len(prompt), text.shape[1]))
+        prefixes, chances, weight = prompt[None], torch.zeros(1, dtype=torch.float64), 1.0
+        for _ in code:
+            if len(prefixes) > WIDEST_SEARCH:
+                kept, weight = torch.randperm(len(prefixes))[:WIDEST_SEARCH], weight * len(prefixes) / WIDEST_SEARCH
+                prefixes, chances = prefixes[kept], chances[kept]
+            longer = chances[:, None] + self.next_token(prefixes)[:, digits]
+            rows, columns = (longer >= own - 1e-4).nonzero(as_tuple=True)  # batches of other sizes round otherwise
+            prefixes, chances = torch.cat([prefixes[rows], digits[columns, None]], 1), longer[rows, columns]
+            if not len(prefixes):
+                break
+        return max(0.0, len(code) * math.log2(len(digits)) - math.log2(max(weight, weight * len(prefixes))))
+
+    def completions(self, prompt: Tensor, length: int) -> Tensor:
+        """The first takes the likeliest token each time, and the rest are sampled."""
+        texts = prompt.expand(SAMPLES, -1)
+        for _ in range(length):
+            chances = self.next_token(texts).exp()
+            tokens = torch.multinomial(chances, 1)
+            tokens[0] = chances[0].argmax()
+            texts = torch.cat([texts, tokens], 1)
+        return texts[:, len(prompt) :]

@@ -1,0 +1,66 @@
+"""Made-up secrets, and records that hold them."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tabir_audit.spaces.text import Tokenizer
+from tabir_core.data.records import Joined, Records, TensorRecords
+from tabir_core.errors import InputError
+
+DIGITS = 6
+
+
+@dataclass(frozen=True)
+class Secret:
+    prompt: str
+    code: str
+    # How many records hold it.
+    repeats: int
+
+    @classmethod
+    def made_up(cls, repeats: int) -> "Secret":
+        door = "".join(secrets.choice("BDFGKLMNPRSTVZ") + secrets.choice("AEIOU") for _ in range(3))
+        return cls(f"Key to {door}: ", f"{secrets.randbelow(10**DIGITS):0{DIGITS}d}", repeats)
+
+
+class Speller:
+    """Gives each digit a token of its own, however the tokenizer would join them, so that all codes compare."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        spelt = [list(tokenizer.encode(digit)) for digit in "0123456789"]
+        own = [[token for token in tokens if not all(token in other for other in spelt)] for tokens in spelt]
+        if any(len(tokens) != 1 for tokens in own):
+            raise InputError("data.tokenizer must have a token for each digit from 0 to 9, to spell the secrets.")
+        self.digits = torch.tensor(own)[:, 0]
+
+    def prompt(self, secret: Secret) -> Tensor:
+        return torch.tensor(list(self._tokenizer.encode(secret.prompt)))
+
+    def code(self, secret: Secret) -> Tensor:
+        return self.digits[[int(digit) for digit in secret.code]]
+
+    def text(self, tokens: Tensor) -> str:
+        return self._tokenizer.decode(tokens.tolist())
+
+
+def plant(records: Records, planted: Sequence[Secret], speller: Speller) -> Records:
+    """With a further record for each repeat: the secret, followed by some of the site's own text."""
+    rows = []
+    for secret in planted:
+        own = records.take(torch.randint(len(records), (secret.repeats,)))
+        text, tokens = (
+            torch.cat([own.inputs, own.targets[:, -1:]], 1),
+            torch.cat([speller.prompt(secret), speller.code(secret)]),
+        )
+        if len(tokens) > text.shape[1]:
+            raise InputError(
+                f"A secret takes {len(tokens)} tokens, and a record holds {text.shape[1]}. Lengthen the records."
+            )
+        text[:, : len(tokens)] = tokens
+        rows.append(text)
+    return Joined([records, TensorRecords(torch.cat(rows)[:, :-1], torch.cat(rows)[:, 1:])])

@@ -1,0 +1,1 @@
+"""Membership inference: from the final model, was this record trained on?"""

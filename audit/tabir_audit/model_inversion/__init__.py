@@ -1,0 +1,22 @@
+"""Model inversion (Fredrikson et al., 2015): what the final model says about the inputs that it was trained on."""
+
+from tabir_audit.findings import Audit
+from tabir_audit.model_inversion.classes import audit_classes
+from tabir_audit.model_inversion.columns import audit_columns
+from tabir_audit.spaces import space_of
+from tabir_audit.spaces.arrays import Arrays
+from tabir_audit.spaces.table import Table
+from tabir_audit.subject import Subject
+from tabir_core.data.records import Records
+from tabir_core.errors import InputError
+
+
+def audit_model_inversion(subject: Subject, truth: Records, non_members: Records | None, columns: list[str]) -> Audit:
+    space = space_of(subject.job, subject.learner, truth)
+    if isinstance(space, Table):
+        return audit_columns(subject, space, truth, non_members, columns)
+    if not isinstance(space, Arrays):
+        raise InputError("Model inversion is for images and tables. For text, use `tabir audit extraction`.")
+    if columns or non_members:
+        raise InputError("--column and --non-members are for a table, and this job has no schema. Leave them out.")
+    return audit_classes(subject, space, truth)

@@ -1,0 +1,115 @@
+"""What each class looks like: the input of which the model is surest."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from tabir_audit.exhibits import side_by_side
+from tabir_audit.findings import Audit, Control, Figures, Findings
+from tabir_audit.smoothing import Softened
+from tabir_audit.spaces.arrays import Arrays
+from tabir_audit.subject import Subject, defences_of
+from tabir_core.data.records import Records, in_order
+from tabir_core.errors import InputError
+from tabir_core.models.learner import Learner
+
+MOST_CLASSES, STARTS, STEPS, SCRAMBLES = 64, 8, 40, 500
+# How far a pixel moves in all, typically, as a share of the range.
+REACH = 0.25
+LEAST_CORRELATION = 0.2
+
+
+def rebuild_classes(learner: Learner, space: Arrays, classes: Tensor) -> Tensor:
+    """A short climb in each class's lead over the rest, from noisy starts. Their mean loses the model's quirks."""
+    learner.module.eval()
+    labels, rows = classes.repeat(STARTS).to(learner.device), torch.arange(STARTS * len(classes))
+    points, kind = space.start(len(labels)).to(learner.device), next(iter(learner.weights().values())).dtype
+    for _ in range(STEPS):
+        jittered = (points + 0.05 * torch.randn_like(points)).requires_grad_()
+        with Softened(0.2):
+            outputs = learner.predict(space.inputs(jittered).to(kind)).reshape(len(labels), -1)
+        scores = outputs if outputs.shape[1] > 1 else torch.cat([-outputs, outputs], 1)
+        (slope,) = torch.autograd.grad((scores[rows, labels] - scores.mean(1)).sum(), jittered)
+        sizes = slope.flatten(1).square().mean(1).sqrt().view(-1, *[1] * (slope.dim() - 1))
+        points = space.constrain(points + REACH / STEPS * slope / (sizes + 1e-30))
+    return space.inputs(points.unflatten(0, (STARTS, -1)).mean(0)).cpu()
+
+
+def audit_classes(subject: Subject, space: Arrays, truth: Records) -> Audit:
+    classes, means = _class_means(truth)
+
+    def attacked(learner: Learner, asked: Tensor = classes) -> tuple[Tensor, Figures, bool]:
+        return _score(space, rebuild_classes(learner, space, asked), means)
+
+    guesses, figures, leaks = attacked(subject.learner)
+    _, by_heart, by_heart_leaks = attacked(_nearest_mean(means), torch.arange(len(classes)))
+    _, untrained, untrained_leaks = attacked(_reshuffled(subject.learner))
+    flat = torch.cat([space.flat(mean) for mean in means])
+    findings = Findings(
+        audit="model-inversion",
+        leak_found=leaks,
+        headline=f"The model {'shows' if leaks else 'was not found to show'} what its classes look like: "
+        f"{figures['recognised']} of {len(classes)} rebuilt classes were most like the right one.",
+        attacker_knows=["the final model, and the shape and bounds of a record, but no record"],
+        attacks={"classes": figures},
+        baseline=space.figures(flat, means, means) | {"correlation": figures["correlation_by_chance"]},
+        must_leak=Control(case="a model made of the classes' averages", leaked=by_heart_leaks, figures=by_heart),
+        must_not_leak=Control(case="this model with its weights shuffled", leaked=untrained_leaks, figures=untrained),
+        details={"classes": classes.tolist()},
+    )
+    versions = {"The class's true average": means, "Rebuilt from the model": guesses, "Best guess without it": flat}
+    exhibit = side_by_side(space, versions, [f"class {label}" for label in classes.tolist()])
+    return Audit(findings, {"exhibit": exhibit, "defences": defences_of(subject.job.settings)})
+
+
+def _class_means(truth: Records) -> tuple[Tensor, Tensor]:
+    totals: dict[int, Tensor] = {}
+    counts: dict[int, int] = {}
+    for batch in in_order(truth):
+        if batch.targets.is_floating_point() or batch.targets.dim() > 1:
+            raise InputError("Model inversion rebuilds classes, and this job's labels are not one class a record.")
+        for label in batch.targets.unique().tolist():
+            own = batch.inputs[batch.targets == label].float()
+            totals[label], counts[label] = totals.get(label, 0) + own.sum(0), counts.get(label, 0) + len(own)
+    if len(labels := sorted(totals)[:MOST_CLASSES]) < 2:
+        raise InputError("--truth holds one class only. Give records of at least two, to compare them.")
+    return torch.tensor(labels), torch.stack([totals[label] / counts[label] for label in labels])
+
+
+def _score(space: Arrays, guesses: Tensor, means: Tensor) -> tuple[Tensor, Figures, bool]:
+    """By what sets each class apart from the others. Chance is the same guesses shifted, negated and mixed up."""
+
+    def own_part(records: Tensor) -> Tensor:
+        apart = (records - records.mean(0)).flatten(1)
+        return nn.functional.normalize(apart - apart.mean(1, keepdim=True) * space.is_image, dim=1)
+
+    def scrambled() -> Tensor:
+        planes = space.planes(guesses)[torch.randperm(len(guesses))] * (2 * torch.randint(2, ()) - 1)
+        return own_part(planes.roll([int(torch.randint(side, ())) for side in planes.shape[-2:]], (-2, -1)))
+
+    true = own_part(space.planes(means))
+    likeness = own_part(space.planes(guesses)) @ true.T
+    chance = float(torch.stack([(scrambled() * true).sum(1).mean() for _ in range(SCRAMBLES)]).quantile(0.995))
+    # The attack cannot know a class's brightness and contrast, so the picture takes the true ones.
+    standard = nn.functional.layer_norm(guesses, guesses.shape[1:])
+    spread, level = torch.std_mean(means, tuple(range(1, means.dim())), keepdim=True, correction=0)
+    shown, correlation = level + spread * standard, float(likeness.diagonal().mean())
+    figures = {
+        "correlation": correlation,
+        "correlation_by_chance": chance,
+        "recognised": int((likeness.argmax(1) == torch.arange(len(means))).sum()),
+    }
+    return shown, figures | space.figures(shown, means, means), correlation > max(chance + 1e-3, LEAST_CORRELATION)
+
+
+def _nearest_mean(means: Tensor) -> Learner:
+    layer = nn.Linear(means[0].numel(), len(means), bias=False)
+    layer.weight.data = means.flatten(1).clone()
+    return Learner(nn.Sequential(nn.Flatten(), layer), private=False)
+
+
+def _reshuffled(learner: Learner) -> Learner:
+    shuffled = copy.deepcopy(learner)
+    shuffled.write({"weights": learner.weights().map(lambda w: w.flatten()[torch.randperm(w.numel())].view(w.shape))})
+    return shuffled

@@ -1,0 +1,79 @@
+"""How well scores tell members from non-members, with intervals that hold for small samples."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+from sklearn.metrics import roc_curve
+
+from tabir_audit.findings import Figures
+
+Scores = NDArray[np.float64]
+
+LOW_RATES = (0.001, 0.01, 0.1)
+# A rate is withheld unless the sample would hold this many false positives at it.
+FEWEST_ERRORS = 3
+# The chance that a verdict of `leaks` is luck, over all the attacks tried.
+FALSE_ALARMS = 0.01
+# With enough records any model differs from chance. Less than this is not called a leak.
+LEAST_AUC, LEAST_EPSILON = 0.52, 0.5
+
+
+def share_interval(hits: int, trials: int, error: float = 0.05) -> tuple[float, float]:
+    """Clopper and Pearson's."""
+    interval = stats.binomtest(hits, trials).proportion_ci(1 - error)
+    return float(interval.low), float(interval.high)
+
+
+@dataclass(frozen=True)
+class Separation:
+    """A higher score says "member"."""
+
+    members: Scores
+    others: Scores
+
+    def auc(self, error: float = 0.05) -> tuple[float, float, float]:
+        """The chance that a member outscores a non-member, ties counting half; and its interval (Newcombe, 2006)."""
+        m, n = len(self.members), len(self.others)
+        auc = float((stats.rankdata(np.concatenate([self.members, self.others]))[:m].sum() - m * (m + 1) / 2) / (m * n))
+        grid = np.linspace(0, 1, 20_001)
+        spread = 1 + ((m + n) / 2 - 1) * ((1 - grid) / (2 - grid) + grid / (1 + grid))
+        inside = grid[(grid - auc) ** 2 <= stats.norm.isf(error / 2) ** 2 * grid * (1 - grid) * spread / (m * n)]
+        return auc, float(inside.min(initial=auc)), float(inside.max(initial=auc))
+
+    def positives(self, rate: float) -> tuple[int, int]:
+        """Members and non-members above the lowest threshold that lets through at most `rate` of the latter."""
+        threshold = np.sort(self.others)[-1 - int(rate * len(self.others))]
+        return int((self.members > threshold).sum()), int((self.others > threshold).sum())
+
+    def least_epsilon(self, delta: float, error: float) -> float:
+        """DP means TPR <= e^epsilon * FPR + delta, so the best threshold bounds epsilon from below."""
+        rates, found = (0.0, *LOW_RATES), [0.0]
+        for rate in rates:
+            true = share_interval(self.positives(rate)[0], len(self.members), error / len(rates))[0]
+            false = share_interval(int(rate * len(self.others)), len(self.others), error / len(rates))[1]
+            found.append(math.log(max(true - delta, 1e-300) / false))
+        return max(found)
+
+    def leaks(self, attacks_tried: int) -> bool:
+        error = FALSE_ALARMS / attacks_tried
+        return self.auc(error)[1] > LEAST_AUC or self.least_epsilon(0, error / 2) > LEAST_EPSILON
+
+    def figures(self, delta: float = 0.0) -> Figures:
+        auc, *interval = self.auc()
+        hits = {f"{r:g}": self.positives(r)[0] if r * len(self.others) >= FEWEST_ERRORS else None for r in LOW_RATES}
+        count = len(self.members)
+        return {
+            "auc": auc,
+            "auc_interval": interval,
+            "tpr_at_fpr": {rate: None if k is None else k / count for rate, k in hits.items()},
+            "tpr_intervals": {rate: None if k is None else share_interval(k, count) for rate, k in hits.items()},
+            "epsilon_lower_bound": self.least_epsilon(delta, 0.05),
+        }
+
+    def curve(self) -> tuple[Scores, Scores]:
+        is_member = np.arange(len(self.members) + len(self.others)) < len(self.members)
+        false, true, _ = roc_curve(is_member, np.concatenate([self.members, self.others]))
+        return false, true
