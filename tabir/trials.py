@@ -1,7 +1,10 @@
 """Runs a job in memory for an audit, and leaves nothing behind."""
 
+import logging
+import shutil
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tabir.simulation.memory import MemoryTransport
@@ -14,21 +17,39 @@ from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
 from tabir_core.summary import MEANINGS
 from tabir_core.tensor_files import load_tensors
+from tabir_server.captures import Capture
+from tabir_server.checkpoints import RoundRecord
 from tabir_server.coordinator import Coordinator
 from tabir_server.run_folder import RunFolder
+from tabir_server.transport import REMINDER_SECONDS
+
+log = logging.getLogger(__name__)
 
 
-def run_trial(job: Job, shares: Sequence[Records], *, capture: bool = False, device: str = "cpu") -> Subject:
+def run_trial(
+    job: Job, shares: Sequence[Records], watch: Callable[[Capture], None] | None = None, device: str = "cpu"
+) -> Subject:
     training, authority = Training(job.changed(training={"early_stopping": None}), device), Authority.create()
     training.try_out(shares[0], "the audit")
-    captured = range(1, job.settings.training.rounds + 1) if capture else ()
+    rounds, reminded = job.settings.training.rounds, time.monotonic()
+
+    def on_round(record: RoundRecord) -> None:
+        nonlocal reminded
+        if watch:
+            watch(folder.captures[record.round])
+            shutil.rmtree(folder.captures.folder)
+        if time.monotonic() > reminded + REMINDER_SECONDS:
+            log.info("Round %d of %d.", record.round, rounds)
+            reminded = time.monotonic()
+
     with tempfile.TemporaryDirectory(prefix="tabir-") as scratch:
         folder, population = RunFolder(Path(scratch)), Population(training, shares, authority, Path(scratch, "sites"))
-        task, transport = training.coordinator_half(None), MemoryTransport(population)
-        coordinator = Coordinator(training.agreement, task, folder, authority.server(["127.0.0.1"]), captured)
+        task, identity = training.coordinator_half(None), authority.server(["127.0.0.1"])
+        coordinator = Coordinator(training.agreement, task, folder, identity, range(1, rounds + 1) if watch else ())
         population.enrol(coordinator.roster)
+        transport = MemoryTransport(population)
         transport.delivers_result = False
-        if not (summary := coordinator.run(transport)).is_final:
+        if not (summary := coordinator.run(transport, on_round)).is_final:
             raise RunError(f"A run that the audit needs has failed. {MEANINGS[summary.stop_reason]}")
         training.learner.module.load_state_dict(load_tensors(folder.path / "model.safetensors")[0])
-        return Subject(job, training.learner, training.strategy, dict(folder.captures))
+    return Subject(job, training.learner, training.strategy)

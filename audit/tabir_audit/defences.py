@@ -6,7 +6,7 @@ attacker knew the rest. They are used as often as in the real round, and get the
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -25,6 +25,7 @@ from tabir_core.job.job import Job
 from tabir_core.job.settings import MIN_MASKED_QUORUM
 from tabir_core.privacy import accounting
 from tabir_core.privacy.accounting import Event
+from tabir_server.captures import Capture
 
 log = logging.getLogger(__name__)
 
@@ -58,14 +59,16 @@ def audit_defences(subject: Subject, shares: Sequence[Records], run: Runner, rec
     scores: dict[str, Score] = {}
     for name, defence in DEFENCES.items():
         log.info("Attacking round 1. %s.", defence.caption)
+        captures = list[Capture]()
         try:
-            trial = run(_thinned(job, defence, len(few), len(few[0]), rows), few, capture=True)
+            trial = run(_thinned(job, defence, len(few), len(few[0]), rows), few, captures.append)
         except InputError as error:
             if settings.private or not defence.private:
                 raise
             log.warning("This job cannot run with DP: %s", error)
             continue
-        seen = [read_evidence(trial, 1, site) for site in trial.captures[1].singles or [None]]
+        trial = replace(trial, captures={1: captures[0]})
+        seen = [read_evidence(trial, 1, site) for site in captures[0].singles or [None]]
         guesses = [bench.guess(evidence, stop_if_exact=True) for evidence in seen]
         scores[name] = score(bench.space, torch.cat([each.inputs[each.chosen] for each in guesses]), bench.truth)
         if name == "undefended":

@@ -62,7 +62,7 @@ def _gallery(space: Arrays, versions: Mapping[str, Tensor], titles: Sequence[str
         row[0].text(0.97, 0.5, caption, ha="right", va="center", fontsize=9.5, parse_math=False)
         for axes, planes in zip(row[1:], space.planes((records - low) / (high - low or 1)).clamp(0, 1), strict=True):
             axes.imshow(
-                _pixels(planes),
+                _pixels(planes).numpy(),
                 cmap="gray",
                 vmin=0,
                 vmax=1,

@@ -1,6 +1,6 @@
 """What an audit is handed by `tabir`: a job with its model, and a way to run a job."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -22,8 +22,8 @@ class Subject:
 
 
 class Runner(Protocol):
-    def __call__(self, job: Job, shares: Sequence[Records], *, capture: bool = False) -> Subject:
-        """Runs the job to its end with the real coordinator and sites, and keeps nothing of it on disk."""
+    def __call__(self, job: Job, shares: Sequence[Records], watch: Callable[[Capture], None] | None = None) -> Subject:
+        """Runs the job with the real coordinator and sites. `watch` is shown what the coordinator saw in each round."""
 
 
 def undefended(job: Job) -> Job:

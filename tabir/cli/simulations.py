@@ -7,11 +7,13 @@ from typing import Annotated
 
 from typer import Option
 
-from tabir.cli import options
+from tabir.cli import audits, options
 from tabir.cli.options import Device, DeviceChoice, JobFile, LogFormat, Logs, Overrides, SiteData, Split, Test
 from tabir.cli.terminal import conclude, showing_rounds, stoppable
 
 log = logging.getLogger(__name__)
+
+DEMO_ITERATIONS = 120
 
 
 class Transport(StrEnum):
@@ -24,13 +26,15 @@ class Transport(StrEnum):
 def demo(
     out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. By default, a new one in runs.")] = None,
 ) -> None:
-    """Train on handwritten digits with five client processes, privately, over mutual TLS."""
+    """Train on handwritten digits with five client processes, privately, over mutual TLS. Then attack it."""
     log.info("Starting a coordinator and five sites on this machine.")
     from tabir.demo import new_folder, write_demo
 
     out = out or new_folder(Path("runs"))
     files = write_demo(out / "inputs")
     simulate(files.job, files.sites, out, test=files.test, transport=Transport.grpc, device=Device.cpu)
+    log.info("Now attacking the first round, with each defence on and off.")
+    audits.defences(files.job, files.sites, out / "audit", iterations=DEMO_ITERATIONS, device=Device.cpu)
 
 
 @stoppable

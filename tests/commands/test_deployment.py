@@ -18,6 +18,8 @@ def test_the_demo(tmp_path):
     assert 2.9 < summary["privacy"]["epsilon"] <= 3
     assert (summary["aggregation"], len(summary["sites"])) == ("masked", 5)
     assert "See runs/demo/report.html" in done.stdout
+    attacks = json.loads((tmp_path / "runs/demo/audit/audit.json").read_text())["attacks"]
+    assert (attacks["undefended"]["rebuilt"], attacks["both"]["rebuilt"]) == (5, 0)
 
 
 def test_a_server_and_a_client_as_an_operator_starts_them(tmp_path):

@@ -37,13 +37,11 @@ def audit_epsilon(job: Job, run: Runner, rows: int) -> Audit:
 
     def trial(job: Job, *, planted: bool = True) -> Figures:
         is_in = np.random.default_rng(secrets.randbits(128)).random(canaries) < 0.5
-        places = torch.where(torch.from_numpy(is_in & planted), torch.arange(canaries), canaries)
-        targets = torch.full((rows,), LOUDNESS * settings.privacy.clip / 2)
-        learner = run(job, [TensorRecords(part[:, None], targets) for part in places.split(rows)]).learner
-        scores = learner.weights()["0.weight"][:-1, 0].double().cpu().numpy()
-        return Separation(scores[is_in], scores[~is_in]).figures(settings.privacy.delta) | best_bound(
-            scores, is_in, settings.privacy.delta
-        )
+        places = torch.where(torch.from_numpy(is_in & planted), torch.arange(canaries), canaries + probe.IDLE)
+        targets, watcher = torch.full((rows,), LOUDNESS * settings.privacy.clip / 2), probe.Watcher(job.settings, rows)
+        run(job, [TensorRecords(part[:, None], targets) for part in places.split(rows)], watcher)
+        scores, delta = watcher.scores, settings.privacy.delta
+        return Separation(scores[is_in], scores[~is_in]).figures(delta) | best_bound(scores, is_in, delta)
 
     log.info("Running the job's %d rounds on %d canaries, then the two controls.", settings.training.rounds, canaries)
     found, quiet, empty = (
@@ -57,7 +55,10 @@ def audit_epsilon(job: Job, run: Runner, rows: int) -> Audit:
         leak_found=bound > claim,
         headline=f"The attack shows that epsilon is at least {bound:.2f}, and the job claims at most {claim:g}."
         + f" These canaries can show no more than {reach:.2f}: raise --rows." * (bound <= claim and reach <= claim),
-        attacker_knows=["the final model", "every canary, which it designed, but not which of them were trained on"],
+        attacker_knows=[
+            "what the coordinator saw in every round",
+            "every canary, which it designed, but not which of them were trained on",
+        ],
         attacks={"canaries": found},
         must_leak=Control(case="the same job with hardly any noise", leaked=reach > claim, figures=quiet),
         must_not_leak=Control(

@@ -31,9 +31,19 @@ def rebuild_classes(learner: Learner, space: Arrays, classes: Tensor) -> Tensor:
             outputs = learner.predict(space.inputs(jittered).to(kind)).reshape(len(labels), -1)
         scores = outputs if outputs.shape[1] > 1 else torch.cat([-outputs, outputs], 1)
         (slope,) = torch.autograd.grad((scores[rows, labels] - scores.mean(1)).sum(), jittered)
+        slope = _blurred(space, slope) if space.is_image else slope
         sizes = slope.flatten(1).square().mean(1).sqrt().view(-1, *[1] * (slope.dim() - 1))
         points = space.constrain(points + REACH / STEPS * slope / (sizes + 1e-30))
     return space.inputs(points.unflatten(0, (STARTS, -1)).mean(0)).cpu()
+
+
+def _blurred(space: Arrays, images: Tensor) -> Tensor:
+    """The paper's denoising: a model's slope has much fine detail that no picture has."""
+    blurred = images.clone(memory_format=torch.contiguous_format)
+    planes = space.planes(blurred)
+    for _ in range(round(min(planes.shape[-2:]) / 14)):
+        planes.copy_((planes + 2 * nn.functional.avg_pool2d(planes, 3, 1, 1, count_include_pad=False)) / 3)
+    return blurred
 
 
 def audit_classes(subject: Subject, space: Arrays, truth: Records) -> Audit:

@@ -1,0 +1,44 @@
+import pytest
+
+from support.audits import DIGITS, QUICK, audit, digits
+from support.commands import tabir
+from support.jobs import MASKED, PRIVATE, save, write_job
+from tabir_core.privacy import accounting
+from tabir_core.privacy.gate import Gate
+
+
+@pytest.fixture
+def data(tmp_path):
+    return save(tmp_path / "all.npz", digits(0, 600))
+
+
+@pytest.mark.parametrize(
+    ("privacy", "rate", "steps"),
+    [(PRIVATE, 64 / 200, 20 * 4), ({"mode": "shared", "sample_rate": 0.1}, 0.1, 21)],
+    ids=["local", "shared"],
+)
+def test_dp_stops_the_attack_with_the_noise_of_the_real_job(tmp_path, data, monkeypatch, privacy, rate, steps):
+    noises, release = set(), Gate.release
+    monkeypatch.setattr(Gate, "release", lambda gate, *a: noises.add(gate.used.noise_multiplier) or release(gate, *a))
+    job = write_job(tmp_path, data=DIGITS, training={"rounds": 20}, privacy=privacy, aggregation=MASKED)
+    found = audit("defences", job, "--data", data, "--fail-on-leak", "--iterations", 60)
+    rebuilt = {name: figures["rebuilt"] for name, figures in found["attacks"].items()}
+
+    assert (found["verdict"], rebuilt["undefended"], rebuilt["dp"], rebuilt["both"]) == ("no leak found", 3, 0, 0)
+    assert list(noises) == pytest.approx(
+        [accounting.calibrate(3, 1e-6, rate, steps).noise_multiplier] * len(noises), rel=0.01
+    )
+    assert (found["out"] / "defences.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_masking_alone_fails_the_gate_and_a_model_unfit_for_dp_is_still_audited(tmp_path, data):
+    code = (
+        "def build():\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 50), nn.ReLU(), nn.Unflatten(1, (2, 25)), "
+    )
+    code += "nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(50, 10))"
+    job = write_job(tmp_path, code, model={"factory": "own.py:build"}, data=DIGITS, aggregation=MASKED)
+    result = tabir("audit", "defences", job, "--data", data, "--out", tmp_path / "audit", "--fail-on-leak", *QUICK)
+
+    assert (result.status, result.out.startswith("Leaks.")) == (1, True)
+    assert "cannot run with DP" in result.err
+    assert (tmp_path / "audit/report.html").exists()
