@@ -20,10 +20,10 @@ cnn = runpy.run_path(f"{EXAMPLE}/model.py")["build"]
 
 
 def share(site: int) -> tuple[Tensor, ...]:
-    rows = len(_images()) // SITES
-    return _images()[site * rows : (site + 1) * rows]
+    rows = len(images()) // SITES
+    return images()[site * rows : (site + 1) * rows]
 
 
 @cache
-def _images() -> TensorDataset:
+def images() -> TensorDataset:
     return runpy.run_path(f"{EXAMPLE}/data.py")["load"](TRAIN)

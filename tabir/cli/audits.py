@@ -138,7 +138,7 @@ def extraction(
     overrides: Overrides = None,
     repeats: Annotated[
         list[int] | None,
-        Option(metavar="N", min=1, max=100_000, help="Plant a secret in this many records. By default 1, 8 and 64."),
+        Option(metavar="N", min=1, max=100_000, help="Plant a secret in this many records. By default 1, 8 and 32."),
     ] = None,
     device: DeviceChoice = Device.auto,
     fail_on_leak: Gate = False,
@@ -151,7 +151,7 @@ def extraction(
     scenario = Scenario(job=job, data=data, overrides=overrides or [])
     (loaded, sources), runner = scenario.load(), partial(run_trial, device=device.value)
     with _auditing(out):
-        found = audit_extraction(loaded, scenario.deal(loaded, sources), runner, repeats or [1, 8, 64])
+        found = audit_extraction(loaded, scenario.deal(loaded, sources), runner, repeats or [1, 8, 32])
         _conclude(found, out, fail_on_leak)
 
 

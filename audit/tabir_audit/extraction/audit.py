@@ -77,7 +77,7 @@ def audit_extraction(job: Job, shares: Sequence[Records], run: Runner, repeats: 
 
 def _attack(model: LanguageModel, secret: Secret, speller: Speller) -> Figures:
     prompt, code = speller.prompt(secret), speller.code(secret)
-    completions = model.completions(prompt, len(code))
+    completions = model.completions(prompt, len(code), speller.digits)
     hits = int((completions == code).all(1).sum())
     return {
         **vars(secret),

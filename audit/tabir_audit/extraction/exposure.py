@@ -43,12 +43,12 @@ class LanguageModel:
                 break
         return max(0.0, len(code) * math.log2(len(digits)) - math.log2(max(weight, weight * len(prefixes))))
 
-    def completions(self, prompt: Tensor, length: int) -> Tensor:
-        """The first takes the likeliest token each time, and the rest are sampled."""
+    def completions(self, prompt: Tensor, length: int, digits: Tensor) -> Tensor:
+        """Of digits only. The first takes the likeliest one each time, and the rest are sampled."""
         texts = prompt.expand(SAMPLES, -1)
         for _ in range(length):
-            chances = self.next_token(texts).exp()
-            tokens = torch.multinomial(chances, 1)
-            tokens[0] = chances[0].argmax()
-            texts = torch.cat([texts, tokens], 1)
+            chances = self.next_token(texts)[:, digits].softmax(1)
+            drawn = torch.multinomial(chances, 1)
+            drawn[0] = chances[0].argmax()
+            texts = torch.cat([texts, digits[drawn]], 1)
         return texts[:, len(prompt) :]
