@@ -1,6 +1,7 @@
 """How well scores tell members from non-members, with intervals that hold for small samples."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,9 +62,10 @@ class Separation:
         error = FALSE_ALARMS / attacks_tried
         return self.auc(error)[1] > LEAST_AUC or self.least_epsilon(0, error / 2) > LEAST_EPSILON
 
-    def figures(self, delta: float = 0.0) -> Figures:
+    def figures(self, delta: float = 0.0, rates: Sequence[float] = LOW_RATES) -> Figures:
+        """A rate of 0 means above every non-member of this sample, whatever its size."""
         auc, *interval = self.auc()
-        hits = {f"{r:g}": self.positives(r)[0] if r * len(self.others) >= FEWEST_ERRORS else None for r in LOW_RATES}
+        hits = {f"{r:g}": None if 0 < r * len(self.others) < FEWEST_ERRORS else self.positives(r)[0] for r in rates}
         count = len(self.members)
         return {
             "auc": auc,

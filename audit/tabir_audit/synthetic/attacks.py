@@ -1,0 +1,76 @@
+"""Each attack scores the targets from the synthetic and the reference rows. None is told which are members."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from sklearn.ensemble import ExtraTreesClassifier
+
+from tabir_audit.rates import Scores
+from tabir_audit.synthetic.density import Kde
+from tabir_audit.synthetic.gen_lra import log_ratios
+from tabir_audit.synthetic.geometry import Floats, Neighbours, nearest
+
+KS = (1, 5, 20, 50, 200)
+DPI_NEIGHBOURS = 20
+# Categories, constants and duplicates make the covariance singular. Encoded numbers have a variance of about 1.
+RIDGE = 0.01
+
+
+@dataclass(frozen=True)
+class View:
+    """What the attacker has, as points."""
+
+    targets: Floats
+    synthetic: Floats
+    reference: Floats
+
+    @cached_property
+    def near_synthetic(self) -> Neighbours:
+        return nearest(self.targets, self.synthetic, max(KS))
+
+    @cached_property
+    def near_reference(self) -> Neighbours:
+        return nearest(self.targets, self.reference, DPI_NEIGHBOURS)
+
+
+def gen_lra_by_k(view: View, bandwidth: float = 1.0, ks: Sequence[int] = KS) -> dict[int, Scores]:
+    """Ward et al. (2025). The sum for the largest k passes through all the others."""
+    near = view.near_synthetic.positions[:, : max(ks)]
+    sums = log_ratios(view.targets, view.synthetic, near, Kde(view.reference, bandwidth, RIDGE)).cumsum(1)
+    return {k: sums[:, k - 1] for k in (min(k, near.shape[1]) for k in ks)}
+
+
+def domias(view: View, bandwidth: float = 1.0) -> Scores:
+    """Van Breugel et al. (2023): is the target likelier among the synthetic rows than in the population?"""
+    made, real = (Kde(rows, bandwidth, RIDGE).log_density(view.targets) for rows in (view.synthetic, view.reference))
+    return made - real
+
+
+def dcr(view: View) -> Scores:
+    """Chen et al. (2020): the distance to the closest synthetic row."""
+    return -view.near_synthetic.distances[:, 0]
+
+
+def dcr_difference(view: View) -> Scores:
+    """The same, but allowing for how crowded the population is there."""
+    return view.near_reference.distances[:, 0] + dcr(view)
+
+
+def dpi(view: View) -> Scores:
+    """Ward et al. (2024): the share of synthetic rows among the target's neighbours, of both kinds."""
+    made, real = view.near_synthetic.distances[:, :DPI_NEIGHBOURS], view.near_reference.distances
+    radius = np.sort(np.hstack([made, real]))[:, :DPI_NEIGHBOURS].max(1, keepdims=True)
+    return np.asarray((made <= radius).sum(1) / ((made <= radius).sum(1) + (real <= radius).sum(1)))
+
+
+def classifier(view: View) -> Scores:
+    """Houssiau et al. (2022): learn to tell synthetic rows from real ones, and ask which the target is like."""
+    rows = np.vstack([view.synthetic, view.reference])
+    forest = ExtraTreesClassifier(50, class_weight="balanced", random_state=0)
+    forest.fit(rows, np.arange(len(rows)) < len(view.synthetic))
+    return np.asarray(forest.predict_proba(view.targets)[:, 1])
+
+
+RIVALS = {"domias": domias, "dcr": dcr, "dcr_difference": dcr_difference, "dpi": dpi, "classifier": classifier}

@@ -1,0 +1,42 @@
+"""Distances between sets of points, in blocks, so that memory does not grow with the product of their sizes."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.neighbors import NearestNeighbors
+
+Floats = NDArray[np.float64]
+Positions = NDArray[np.intp]
+
+# Numbers in a block: few enough to stay in the processor's cache.
+BLOCK = 1 << 16
+
+
+class Neighbours(NamedTuple):
+    """A row for each point, nearest first."""
+
+    distances: Floats
+    positions: Positions
+
+
+def nearest(points: Floats, among: Floats, k: int) -> Neighbours:
+    centre = np.median(among, axis=0)  # far from the origin, distances would be lost to rounding
+    search = NearestNeighbors(n_neighbors=min(k, len(among)), algorithm="brute").fit(among - centre)
+    return Neighbours(*search.kneighbors(points - centre))
+
+
+def blocks(rows: int, width: int, size: int = BLOCK) -> Iterator[slice]:
+    step = max(1, size // width)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def squared_distances(points: Floats, others: Floats) -> Iterator[Floats]:
+    """From each point in turn to all the others."""
+    lengths = np.square(others).sum(1)
+    for block in blocks(len(points), len(others), 16 * BLOCK):
+        squares = -2 * points[block] @ others.T
+        squares += lengths
+        squares += np.square(points[block]).sum(1, keepdims=True)
+        yield from squares

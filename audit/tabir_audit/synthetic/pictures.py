@@ -1,0 +1,73 @@
+"""What the page shows of the tables. Whatever holds a user's words is drawn in HTML, so that they stay text."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from tabir_audit.charts import COLOURS
+from tabir_audit.findings import Figures
+from tabir_audit.synthetic.geometry import Floats, Positions
+from tabir_audit.synthetic.tables import Tables
+from tabir_core.data.schema import Column
+from tabir_core.pages.charts import embedded, new_axes
+
+MOST_BARS, MOST_MAPPED = 8, 20
+
+
+def histograms(tables: Tables) -> dict[str, list[tuple[str, float, float]]]:
+    """For each column, bars: a caption, the share of training rows, and the share of synthetic rows."""
+    drawn = {}
+    for at, (name, column) in enumerate(tables.schema.columns.items()):
+        real, made = tables.train.values[:, at], tables.synthetic.values[:, at]
+        captions, bars = (
+            _by_category(column, real, made) if column.type == "category" else _by_range(column, real, made)
+        )
+        shares = [
+            np.bincount(np.where(np.isnan(values), len(captions), bar), minlength=len(captions) + 1) / len(values)
+            for values, bar in zip((real, made), bars, strict=True)
+        ]
+        drawn[name] = [bar for bar in zip([*captions, "(missing)"], *shares, strict=True) if bar[1] or bar[2]]
+    return drawn
+
+
+def _by_category(column: Column, real: Floats, made: Floats) -> tuple[list[str], list[Positions]]:
+    shares = pd.concat([pd.Series(values).value_counts(normalize=True) for values in (real, made)])
+    shown, names = shares.groupby(level=0).max().nlargest(MOST_BARS).index, column.categories
+    bars = [shown.get_indexer(pd.Index(values)) % (len(shown) + 1) for values in (real, made)]
+    return [*(names[int(code)] for code in shown), "(others)"], bars
+
+
+def _by_range(column: Column, real: Floats, made: Floats) -> tuple[list[str], list[Positions]]:
+    present = real[~np.isnan(real)]
+    low, high = np.quantile(present, [0.01, 0.99]) if len(present) else (0, 0)
+    if column.type == "datetime":
+        step = 86_400 if high - low > 86_400 * MOST_BARS else 1
+        edges = np.unique(np.linspace(low, high, MOST_BARS)[1:-1] // step * step)
+        texts = np.datetime_as_string(edges.astype("int64").astype("datetime64[s]"), "auto").tolist()
+    else:
+        ticks = np.array(MaxNLocator(MOST_BARS, integer=column.type == "integer").tick_values(low, high))
+        edges = ticks[(ticks > low) & (ticks <= high)] if high > low else np.array([low])
+        texts = [f"{edge + 0:,.12g}" for edge in edges]
+    captions = [f"under {texts[0]}", *(f"from {text}" for text in texts)]
+    return captions, [np.searchsorted(edges, values, "right") for values in (real, made)]
+
+
+def differences(names: list[str], pairs: list[Figures]) -> dict[str, dict[str, float | None]]:
+    """How far each association is from the real one, among the columns of the worst pairs, which come first."""
+    worst = list(dict.fromkeys(name for pair in pairs for name in pair["columns"]))[:MOST_MAPPED]
+    shown = [name for name in names if name in worst]
+    change = {frozenset(pair["columns"]): abs(pair["synthetic"] - pair["train"]) for pair in pairs}
+    return {one: {other: change.get(frozenset((one, other))) for other in shown} for one in shown}
+
+
+def closeness(distances: dict[str, Floats]) -> str:
+    axes, shares = new_axes(5.6, 3), np.linspace(0, 1, 401)
+    for name, caption, colour in (("holdout", "real holdout rows", 0), ("synthetic", "synthetic rows", 1)):
+        steps = np.quantile(distances[name], shares)
+        axes.plot([0, *steps], [0, *shares], label=caption, color=COLOURS[colour])
+    widest = max(np.quantile(each, 0.95) for each in distances.values()) or 1
+    axes.set(xlabel="distance to the closest training row", ylabel="rows at least this close")
+    axes.set(xlim=(-0.02 * widest, widest), ylim=(0, 1.02))
+    axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+    axes.legend(loc="lower right", frameon=False, fontsize=9)
+    return embedded(axes)
