@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from tabir.halves import Halves
 from tabir.monitoring.status import CoordinatorStatus, publishing
 from tabir.report import write_report
-from tabir.training import Training
 from tabir_core.errors import InputError
 from tabir_core.job.settings import Settings
 from tabir_core.network.identity import Identity
@@ -36,18 +36,18 @@ PACE_ROUNDS = 20
 
 @contextmanager
 def coordinating(
-    training: Training, task: CoordinatorTask, identity: Identity, out: Path, capture: Collection[int] = ()
+    halves: Halves, task: CoordinatorTask, identity: Identity, out: Path, capture: Collection[int] = ()
 ) -> Iterator[Coordinator]:
     """Locks the run folder and resumes or starts the run in it. Whatever the run comes to, it gets a report."""
     if (out / "job.toml").exists() and not (out / "checkpoints").exists():
         raise InputError(f"{out} holds a job.toml, which the run's own copy would replace. Choose another --out.")
     with locked(out):
-        coordinator = Coordinator(training.agreement, task, RunFolder(out), identity, capture)
-        for name, content in training.job.files().items():
+        coordinator = Coordinator(halves.agreement, task, RunFolder(out), identity, capture)
+        for name, content in halves.job.files().items():
             write_file(out / name, content)
-        log.info("%s", describe(training.job.settings))
-        for key in training.job.ignored_keys():
-            log.warning('%s has no effect with privacy.mode = "%s".', key, training.job.settings.privacy.mode)
+        log.info("%s", describe(halves.job.settings))
+        for key in halves.job.ignored_keys():
+            log.warning('%s has no effect with privacy.mode = "%s".', key, halves.job.settings.privacy.mode)
         if capture:
             log.warning("Capturing %s in %s. Guard it as you would the records.", spans(capture), out / "captures")
         if coordinator.progress.round:
@@ -96,12 +96,12 @@ class WatchedRun:
         coordinator, board = self._coordinator, self._transport
         settings, progress = coordinator.settings, coordinator.progress
         status = CoordinatorStatus(
-            rounds=settings.training.rounds,
+            rounds=settings.rounds,
             rounds_completed=progress.round,
             epsilon=coordinator.roster.largest_epsilon if settings.private else None,
             metrics=self._metrics,
             last_round_seconds=progress.last.seconds if progress.last else None,
-            remaining_seconds=self._pace and self._pace * (settings.training.rounds - progress.round),
+            remaining_seconds=self._pace and self._pace * (settings.rounds - progress.round),
             failed_attempts=coordinator.failed_attempts,
             sites=settings.federation.sites,
             quorum=settings.quorum,
@@ -118,7 +118,13 @@ class WatchedRun:
 
 def describe(settings: Settings) -> str:
     privacy, spare = settings.privacy, settings.cohort - settings.quorum
-    noise = f"DP-SGD at epsilon {privacy.epsilon:g}, delta {privacy.delta:g}" if settings.private else "No DP"
+    noise = (
+        f"DP{'-SGD' * (settings.task == 'train')} at epsilon {privacy.epsilon:g}, delta {privacy.delta:g}"
+        if settings.private
+        else "No DP"
+    )
+    if settings.private and privacy.person_column:
+        noise += f", for each {privacy.person_column}"
     if settings.shares_noise:
         noise += f", with the noise shared among {settings.noise_sharers} honest sites and "
         noise += f"budget for {settings.spare_attempts} retries"

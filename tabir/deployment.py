@@ -11,9 +11,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from tabir.coordinating import OnRound, WatchedRun, coordinating, listening
+from tabir.halves import halves_of
 from tabir.monitoring.metrics import exporting
 from tabir.monitoring.status import SiteStatus, publishing
-from tabir.training import Training
 from tabir_client.connection import Connection, UnreachableError
 from tabir_client.site import Site
 from tabir_core.data.loading import load_records
@@ -44,10 +44,10 @@ def run_server(
     host, _ = split_address(listen, "--listen")
     identity = Identity.load(identity_folder, "server", job.settings.federation.pins)
     records = load_records(job, test, for_training=False) if test else None
-    training = Training(job)
+    halves = halves_of(job)
     _allow_a_descriptor_for_every_site()
     with (
-        coordinating(training, training.coordinator_half(records, alone=True), identity, out, capture) as coordinator,
+        coordinating(halves, halves.coordinator_half(records, alone=True), identity, out, capture) as coordinator,
         listening(coordinator, listen, identity, identity_folder / REVOKED) as (switchboard, port),
         exporting(metrics, (watched := WatchedRun(coordinator, switchboard)).status),
     ):
@@ -78,11 +78,12 @@ class SiteOptions:
     max_epsilon: float | None = None
     public_rows: int | None = None
     metrics: str | None = None
+    held_out: Records | None = None
 
 
 def run_site(job: Job, server: str, identity: Identity, records: Records, state: Path, options: SiteOptions) -> Summary:
     split_address(server, "--server")
-    training, settings = Training(job, options.device), job.settings
+    halves, settings = halves_of(job, options.device), job.settings
 
     def status() -> SiteStatus:
         return SiteStatus(
@@ -90,13 +91,17 @@ def run_site(job: Job, server: str, identity: Identity, records: Records, state:
             server=server,
             connected=connection.is_admitted,
             round=site.round,
-            rounds=settings.training.rounds,
+            rounds=settings.rounds,
             epsilon=site.spent if settings.private else None,
         )
 
     with locked(state, mode=0o700):
-        task = training.site_half(identity.name, records)
-        site = Site(training.agreement, task, identity, state, options.max_epsilon, options.public_rows)
+        halves.try_out(records, identity.name)
+        task = halves.site_half(identity.name, records.on(halves.device))
+        if options.held_out:
+            halves.try_held_out(options.held_out, records)
+        scoring = halves.scoring_half(options.held_out) if options.held_out else None
+        site = Site(halves.agreement, task, identity, state, options.max_epsilon, options.public_rows, scoring)
         earlier, patience = _completed_run(site), settings.federation.patience
         connection = Connection(site, server, patience, min(patience, AFTERWARDS_SECONDS) if earlier else patience)
         try:

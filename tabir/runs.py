@@ -1,22 +1,26 @@
 """Opens a run folder again. Nothing in the folder decides what code is run."""
 
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
+from tabir.plugins import AGGREGATIONS
 from tabir.training import Training
 from tabir_core.errors import InputError
-from tabir_core.job.code import is_reference
+from tabir_core.job.code import FILE_KEYS
 from tabir_core.job.job import Job
 from tabir_core.job.terms import differences
+from tabir_core.models.builtin import MODELS
 from tabir_core.tensor_files import DamagedFileError, load_tensors
 from tabir_server.run_folder import RunFolder
+from tabir_strategies import STRATEGIES
 
-# The keys that may name a file of the job's own.
-FILE_KEYS = {
-    "model": ("factory", "loss", "weights"),
-    "data": ("loader", "tokenizer"),
-    "strategy": ("name",),
-    "aggregation": ("method",),
+BUILT_IN: dict[str, Collection[str]] = {
+    "model.factory": MODELS,
+    "strategy.name": STRATEGIES,
+    "aggregation.method": AGGREGATIONS,
 }
 
 
@@ -25,22 +29,21 @@ def open_run(run: Path, job_file: Path | None, device: str = "cpu") -> Training:
     if not (run / "summary.json").is_file() or not (run / "job.toml").is_file():
         raise InputError(f"{run} is not the folder of a run that has ended. Give the --out of `simulate` or `server`.")
     folder, stored = RunFolder(run), Job.load(run / "job.toml")
-    files = {
-        (table, key): name
-        for (table, key), name in _named(stored).items()
-        if name and (is_reference(name) or key == "weights")
-    }
+    if stored.settings.task != "train":
+        raise InputError(f'{run} is a run of task = "{stored.settings.task}", which trains no model.')
+    own_code = {key: name for key, name in _named(stored).items() if name and name not in BUILT_IN.get(key, ())}
     job = stored
     if job_file:
-        # Every file comes from the user's copy. The other settings are the run's, which `--set` may have changed.
-        own, tables = _named(Job.load(job_file)), {table: dict[str, str | None]() for table in FILE_KEYS}
-        for table, key in [*files, ("data", "loader"), ("data", "tokenizer")]:
-            tables[table][key] = own[table, key]
+        # All code comes from the user's copy. The other settings are the run's, which `--set` may have changed.
+        given, tables = _named(Job.load(job_file)), defaultdict[str, dict[str, str | None]](dict)
+        for key in {*own_code, "data.loader", "data.tokenizer"}:
+            table, name = key.split(".")
+            tables[table][name] = given[key]
         job = replace(stored.changed(**tables), path=job_file)
-    elif files:
-        (table, key), name = next(iter(files.items()))
+    elif own_code:
+        key, name = next(iter(own_code.items()))
         raise InputError(
-            f"{run} was made with a file of the job's own ({table}.{key} is {name}). Pass --job with the job file: "
+            f"{run} was made with a file of the job's own ({key} is {name}). Pass --job with the job file: "
             "code is never loaded from a run folder."
         )
     training = Training(job, device)
@@ -55,5 +58,5 @@ def open_run(run: Path, job_file: Path | None, device: str = "cpu") -> Training:
     return training
 
 
-def _named(job: Job) -> dict[tuple[str, str], str | None]:
-    return {(table, key): getattr(getattr(job.settings, table), key) for table in FILE_KEYS for key in FILE_KEYS[table]}
+def _named(job: Job) -> dict[str, str | None]:
+    return {key: attrgetter(key)(job.settings) for key in FILE_KEYS}

@@ -1,6 +1,7 @@
 """Builds the two halves of the training task from a job, for the coordinator and the sites to run."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -10,16 +11,18 @@ from tabir.rehearsal import rehearse, shared_shapes
 from tabir_client.training.clipping import Clipper, forgetting
 from tabir_client.training.local import LocalTraining
 from tabir_client.training.preflight import preflight
+from tabir_client.training.scoring import Scoring, refuse_overlap
 from tabir_client.training.shared import SharedGradient
 from tabir_core.agreement import Agreement
-from tabir_core.data.facts import Facts
+from tabir_core.data.augmenting import Augmented
 from tabir_core.data.records import Batch, Records, in_order
 from tabir_core.devices import choose_device, reuse_free_memory
 from tabir_core.errors import InputError
-from tabir_core.job.code import blaming
+from tabir_core.job.code import blaming, load_object
 from tabir_core.job.job import Job
 from tabir_core.job.terms import terms_of
 from tabir_core.models.learner import Learner
+from tabir_core.models.scorecard import Scorecard
 from tabir_core.task import SiteTask
 from tabir_server.shared_training import SharedTraining
 from tabir_server.training import GlobalTraining
@@ -30,6 +33,10 @@ class Training:
 
     def __init__(self, job: Job, device: str = "cpu") -> None:
         self.job, settings = job, job.settings
+        if settings.task != "train":
+            raise InputError(
+                f'{job.path} has task = "{settings.task}", and this command is for a job that trains a model.'
+            )
         self.strategy, strategy_terms = load_strategy(job)
         aggregation, aggregation_terms = load_aggregation(job)
         if self.strategy.needs_single_updates and not aggregation.reveals_single_updates:
@@ -44,7 +51,10 @@ class Training:
         if settings.shares_noise:
             self._refuse_local_strategy()
             shapes = shared_shapes(learner.read(), settings.privacy.clip)
-        self.agreement = Agreement(settings, terms, shapes, aggregation)
+        self._scorecard = Scorecard.of(job)
+        self.agreement = Agreement(settings, terms, replace(shapes, scores=self._scorecard.layout), aggregation)
+        augment = settings.data.augment and load_object(job, "data.augment", settings.data.augment)
+        self._augment = augment() if isinstance(augment, type) else augment
         learner.module.to(choose_device(device))
         self._clipper: Clipper | None = None
         reuse_free_memory()
@@ -54,7 +64,7 @@ class Training:
         settings, kind = self.job.settings, SharedTraining if self.job.settings.shares_noise else GlobalTraining
         if test is not None:
             _try_on(self.learner, islice(in_order(test, 2), 1), "--test")
-        task = kind(self.learner, self.strategy, settings, test, Facts.of(self.job).target_unit, alone=alone)
+        task = kind(self.learner, self.strategy, settings, test, self._scorecard, alone=alone)
         if settings.training.early_stopping:
             if test is None:
                 raise InputError("training.early_stopping goes by the coordinator's test set. Give one with --test.")
@@ -63,9 +73,17 @@ class Training:
                 raise InputError(f"training.early_stopping_metric is {metric}, but this model is scored by {scores}.")
         return task
 
-    def site_half(self, site: str, records: Records) -> SiteTask:
-        self.try_out(records, site)
-        return self.tried_site_half(site, records.on(self.learner.device))
+    @property
+    def device(self) -> torch.device:
+        return self.learner.device
+
+    def try_held_out(self, held_out: Records, records: Records) -> None:
+        if self.job.settings.private:
+            refuse_overlap(records, held_out)
+        _try_on(self.learner, islice(in_order(held_out, 2), 1), "the held-out file")
+
+    def scoring_half(self, held_out: Records) -> SiteTask:
+        return Scoring(held_out, self.learner, self._scorecard)
 
     def try_out(self, records: Records, source: object) -> None:
         """Finds now, and not in a round, what the model cannot do with these records."""
@@ -75,14 +93,25 @@ class Training:
             self._clipper = preflight(learner, first, settings.privacy.clip)
         # DP-SGD leaves out a record that the model fails on. Better to hear of it now, so all are tried.
         _try_on(learner, in_order(records) if self._clipper else islice(in_order(records, 2), 1), source)
+        if self._augment:
+            _try_on(learner, islice(in_order(Augmented(records, self._augment), 8), 1), f"{source} after data.augment")
+        if settings.training.class_weights:
+            if first.targets.dim() > 1:
+                raise InputError(
+                    "training.class_weights needs one class for each record. Weigh the others in model.loss."
+                )
+            if not settings.private:
+                with blaming("Weighing the classes"), torch.no_grad():
+                    learner.weighted_loss(learner.prepare(next(in_order(records, 2))))
         if self._clipper:
             learner.module.train()
             with blaming("Training on a batch of one record (does the model call squeeze() with no dimension?)"):
                 self._clipper.alone(learner.prepare(first))
 
-    def tried_site_half(self, site: str, records: Records) -> SiteTask:
+    def site_half(self, site: str, records: Records) -> SiteTask:
         settings, clipper = self.job.settings, self._clipper
         assert bool(clipper) == settings.private
+        records = Augmented(records, self._augment) if self._augment else records
         if settings.shares_noise and clipper:
             return SharedGradient(records, clipper, settings.privacy.sample_rate)
         return LocalTraining(

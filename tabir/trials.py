@@ -31,7 +31,7 @@ def run_trial(
 ) -> Subject:
     training, authority = Training(job.changed(training={"early_stopping": None}), device), Authority.create()
     training.try_out(shares[0], "the audit")
-    rounds, reminded = job.settings.training.rounds, time.monotonic()
+    rounds, reminded = job.settings.rounds, time.monotonic()
 
     def on_round(record: RoundRecord) -> None:
         nonlocal reminded

@@ -16,10 +16,12 @@ from tabir_audit.inversion.attacks import Effort
 from tabir_audit.inversion.audit import KNOWLEDGE, Bench
 from tabir_audit.inversion.evidence import read_evidence
 from tabir_audit.inversion.scoring import Score, score
+from tabir_audit.spaces import space_of
 from tabir_audit.subject import Runner, Subject, among, defences_of, undefended
 from tabir_client.budget import rounded_count
 from tabir_client.training.local import private_steps
-from tabir_core.data.records import Joined, Records, Subset
+from tabir_core.data.records import Joined, Records, Subset, TensorRecords
+from tabir_core.data.units import Units
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.settings import MIN_MASKED_QUORUM
@@ -51,10 +53,11 @@ def audit_defences(subject: Subject, shares: Sequence[Records], run: Runner, rec
     job, settings = subject.job, subject.job.settings
     if settings.aggregation.method not in ("plain", "masked"):
         raise InputError("This audit compares plain and masked aggregation. Add --set aggregation.method=plain.")
+    space_of(job, subject.learner, shares[0])  # which refuses records that cannot be rebuilt
     few = _few(shares, max(MIN_MASKED_QUORUM, min(settings.cohort, MOST_SITES)), records)
     bench = Bench(subject, Joined(few), effort)
     # The largest site has the least noise.
-    rows = max(map(len, shares))
+    rows = max(len(Units(share)) for share in shares)
     own = next(name for name, d in DEFENCES.items() if (d.private, d.masked) == (settings.private, settings.masked))
     scores: dict[str, Score] = {}
     for name, defence in DEFENCES.items():
@@ -116,7 +119,8 @@ def _few(shares: Sequence[Records], sites: int, records: int) -> list[Records]:
         shares = [Subset(whole, part) for part in torch.randperm(len(whole)).tensor_split(sites)]
     if not (records := min(records, *(len(shares[at]) for at in range(sites)))):
         raise InputError(f"Masking needs {sites} sites, so --data must hold at least {sites} records.")
-    return [Subset(shares[at], torch.randperm(len(shares[at]))[:records]) for at in range(sites)]
+    chosen = (shares[at].take(torch.randperm(len(shares[at]))[:records]) for at in range(sites))
+    return [TensorRecords(batch.inputs, batch.targets, scales_bytes=False) for batch in chosen]  # each its own person
 
 
 def _thinned(job: Job, defence: Defence, sites: int, records: int, rows: int) -> Job:
@@ -133,8 +137,7 @@ def _thinned(job: Job, defence: Defence, sites: int, records: int, rows: int) ->
     )
     if not defence.private:
         return thinned
-    attempts = settings.training.rounds + settings.spare_attempts
-    noise = accounting.calibrate(privacy.epsilon, privacy.delta, rate, steps * attempts).noise_multiplier
+    noise = accounting.plan_for(settings, rate, steps).noise_multiplier
     # Sites derive their noise from epsilon, so they are given the epsilon that this noise amounts to here.
     epsilon = accounting.compose(
         [Event(noise, min(1, size / rounded_count(records)), few_steps)], privacy.delta

@@ -31,7 +31,7 @@ class Budget:
             ledger.open_account(own.account)
             history.append(own)
         self._account, self._steps = own.account, own.steps
-        self.weight = self._account.public_rows if self._private else task.rows
+        self.weight = self._account.public_rows
         if self._private:
             self._check_rows(task.rows, public_rows)
         self._steps_a_round = task.releases(self.weight)[1]
@@ -43,19 +43,20 @@ class Budget:
         if others or self._cap.epsilon < self._account.epsilon:
             self._allowed = accounting.affordable_steps(others, self._account.plan, self._cap.epsilon, self._cap.delta)
 
+    def join(self) -> None:
+        """Without DP the job is charged now, since even joining gives the exact row count away."""
         if not self._private:
-            # Charged now, since even joining gives the exact row count away.
             if not self._allowed:
                 raise InputError(
                     f"This job runs without DP, but the site's ledger is capped at epsilon {self._cap.epsilon:g}. "
                     "To give up that guarantee for good, pass --max-epsilon inf."
                 )
-            self.charge(digest, UNPROTECTED.steps)
+            self.charge(self._account.digest, UNPROTECTED.steps)
 
     @property
     def spent(self) -> float:
-        """This job's epsilon so far; zero with DP off, where there is none to report."""
-        return accounting.spent_so_far(self._account.plan, self._steps, self._account.delta) if self._private else 0.0
+        """This job's epsilon so far."""
+        return accounting.spent_so_far(self._account.plan, self._steps, self._account.delta)
 
     def gate(self) -> Gate:
         """For one round's releases."""
@@ -82,11 +83,11 @@ class Budget:
         privacy = settings.privacy
         if not settings.private:
             return Account(digest, privacy.mode, math.inf, 0.0, task.rows, None, UNPROTECTED)
-        _check_delta(privacy.delta, max(task.rows, public_rows or 0))
-        rows = self._ledger.public_rows(default=rounded_count(task.rows), given=public_rows)
-        rate, steps = task.releases(rows)
-        attempts = settings.training.rounds + settings.spare_attempts
-        plan = accounting.calibrate(privacy.epsilon, privacy.delta, rate, steps * attempts)
+        check_delta(privacy.delta, max(task.rows, public_rows or 0))
+        rows = self._ledger.public_rows(
+            rounded_count(task.rows), public_rows, "person" if privacy.person_column else "row"
+        )
+        plan = accounting.plan_for(settings, *task.releases(rows))
         if accounting.compose([plan], privacy.delta).accountant == "rdp":
             log.info("These settings are beyond the PRV accountant, so the looser RDP bound sets the noise.")
         trust = f"at most {privacy.colluders} of the sites in any sum over {settings.quorum} side with the coordinator"
@@ -94,7 +95,7 @@ class Budget:
         return Account(digest, privacy.mode, privacy.epsilon, privacy.delta, rows, assumption, plan)
 
     def _check_rows(self, rows: int, public_rows: int | None) -> None:
-        _check_delta(self._account.delta, rows)
+        check_delta(self._account.delta, rows)
         if public_rows not in (None, self.weight):
             raise InputError(
                 f"This job began with {self.weight} public rows here, and must keep them. Drop --public-rows."
@@ -113,7 +114,7 @@ def rounded_count(rows: int) -> int:
     return int(float(f"{rows:.2g}"))
 
 
-def _check_delta(delta: float, rows: int) -> None:
+def check_delta(delta: float, rows: int) -> None:
     if rows > MOST_PRIVATE_ROWS:
         raise InputError(f"A private site may have at most {MOST_PRIVATE_ROWS} rows, not {rows}. Divide it in two.")
     if delta >= 1 / rows:

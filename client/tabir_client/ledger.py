@@ -5,27 +5,38 @@ import secrets
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from tabir_core.errors import InputError, RunError
 from tabir_core.privacy.accounting import Event
 from tabir_core.storage import replacing
 
-FORMAT = 1
+FORMAT = 2
 FILE = "ledger.sqlite"
+# The folder, within a site's, for the ledger of its held-out records.
+HELD_OUT = "held-out"
 
 _TABLES = """
-CREATE TABLE site (id TEXT NOT NULL, public_rows INTEGER, max_epsilon REAL);
+CREATE TABLE site (id TEXT NOT NULL, public_rows INTEGER, max_epsilon REAL, unit TEXT);
 CREATE TABLE jobs (
     digest TEXT PRIMARY KEY, mode TEXT NOT NULL, epsilon REAL NOT NULL, delta REAL NOT NULL,
     public_rows INTEGER NOT NULL, assumption TEXT,
-    noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL, steps INTEGER NOT NULL
+    noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL, steps INTEGER NOT NULL,
+    mechanism TEXT NOT NULL DEFAULT 'gaussian'
 );
 CREATE TABLE releases (
     id TEXT PRIMARY KEY, job TEXT NOT NULL REFERENCES jobs, steps INTEGER NOT NULL,
     time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
 );
+"""
+_FROM_FORMAT_1 = """
+BEGIN;
+ALTER TABLE site ADD COLUMN unit TEXT;
+UPDATE site SET unit = 'row' WHERE public_rows IS NOT NULL;
+ALTER TABLE jobs ADD COLUMN mechanism TEXT NOT NULL DEFAULT 'gaussian';
+PRAGMA user_version = 2;
+COMMIT;
 """
 
 
@@ -50,7 +61,7 @@ class Spending:
 
     @property
     def event(self) -> Event:
-        return Event(self.account.plan.noise_multiplier, self.account.plan.sample_rate, self.steps)
+        return replace(self.account.plan, steps=self.steps)
 
 
 @dataclass(frozen=True)
@@ -73,15 +84,25 @@ class Ledger:
                 database.executescript(f"{_TABLES} PRAGMA user_version = {FORMAT};")
                 database.execute("INSERT INTO site (id) VALUES (?)", [secrets.token_hex(16)])
         with self._transaction() as database:
-            if database.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
+            if (found := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
                 raise InputError(f"{self._path} was written by a newer Tabir. Upgrade to open it.")
             if database.execute("PRAGMA quick_check").fetchone()[0] != "ok":
                 raise sqlite3.DatabaseError("its pages are inconsistent")
             self.id: str = database.execute("SELECT id FROM site").fetchone()[0]
+            if found == 1 and create:  # a reader may have no right to write
+                database.executescript(_FROM_FORMAT_1)
 
-    def public_rows(self, default: int, given: int | None) -> int:
+    def public_rows(self, default: int, given: int | None, unit: str = "row") -> int:
         """The count first made public. One that followed the records from day to day would be a release."""
         with self._transaction() as database:
+            if (before := database.execute("SELECT unit FROM site").fetchone()[0]) not in (None, unit):
+                if database.execute("SELECT 1 FROM releases").fetchone():
+                    raise InputError(
+                        f"{self._path} counts privacy for each {before}, and this job for each {unit}. The two do not "
+                        "add up to one guarantee, so give privacy.unit as the earlier jobs did."
+                    )
+                database.execute("UPDATE site SET public_rows = NULL")
+            database.execute("UPDATE site SET unit = ?", [unit])
             database.execute("UPDATE site SET public_rows = coalesce(?, public_rows, ?)", [given, default])
             return int(database.execute("SELECT public_rows FROM site").fetchone()[0])
 
@@ -92,7 +113,8 @@ class Ledger:
                 "DELETE FROM jobs WHERE digest = ?1 AND ?1 NOT IN (SELECT job FROM releases)", [account.digest]
             )
             database.execute(
-                "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", [*astuple(account)[:-1], *astuple(account.plan)]
+                "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                [*astuple(account)[:-1], *astuple(account.plan)],
             )
 
     def has(self, release: str) -> bool:
@@ -110,7 +132,7 @@ class Ledger:
                    GROUP BY digest ORDER BY min(releases.rowid)"""
         with self._transaction() as database:
             rows = database.execute(query).fetchall()
-        return [Spending(Account(*row[:6], Event(*row[6:9])), row[9]) for row in rows]  # type: ignore[call-arg]
+        return [Spending(Account(*row[:6], Event(*row[6:-1])), row[-1]) for row in rows]  # type: ignore[call-arg]
 
     def set_max_epsilon(self, epsilon: float) -> None:
         with self._transaction() as database:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from tabir_client.ledger import Ledger, Spending
+from tabir_client.ledger import FILE, HELD_OUT, Ledger, Spending
 from tabir_core.privacy.accounting import compose, grouped, spent_so_far
 
 
@@ -15,6 +15,7 @@ class EventStatement(BaseModel):
     noise_multiplier: float
     sample_rate: float
     steps: int
+    mechanism: str
     # With shared noise, the multiplier is that of the sum, and holds only if this does.
     assumption: str | None
 
@@ -41,6 +42,7 @@ class Statement(BaseModel):
     accountant: str
     events: list[EventStatement]
     jobs: list[JobStatement]
+    held_out: "Statement | None" = None
 
 
 def statement(folder: Path) -> Statement:
@@ -55,6 +57,7 @@ def statement(folder: Path) -> Statement:
         accountant=total.accountant,
         events=[EventStatement(**asdict(spent.event), assumption=spent.account.assumption) for spent in history],
         jobs=jobs,
+        held_out=statement(folder / HELD_OUT) if (folder / HELD_OUT / FILE).exists() else None,
     )
 
 

@@ -25,15 +25,26 @@ class Agreement:
     def digest(self) -> str:
         return digest_of(self.terms)
 
+    @cached_property
+    def for_scoring(self) -> "Agreement":
+        return Agreement(
+            self.settings.for_scoring,
+            {**self.terms, "records": "held out"},
+            Shapes(self.shapes.result, self.shapes.scores, self.shapes.result, weighted=False),
+            self.aggregation,
+        )
+
     def attempt(self, opening: Open, broadcast: "Broadcast", identity: Identity) -> Attempt:
         cohort = tuple(opening.cohort)
 
         def binding() -> bytes:
-            facts = [self.digest, opening.run, opening.round, opening.attempt, cohort, opening.cohort_weight]
+            facts = [agreed.digest, opening.run, opening.round, opening.attempt, cohort, opening.cohort_weight]
             return hashlib.sha256(json.dumps([*facts, broadcast.fingerprint]).encode()).digest()
 
-        quorum, shapes = self.settings.quorum, self.shapes
-        return Attempt(cohort, opening.cohort_weight, quorum, shapes.contribution, identity, binding, shapes.weighted)
+        agreed = self.for_scoring if opening.scoring else self
+        # Shares of noise are added exactly as they are. Anything else is weighted, as every method expects.
+        layout, weighted = agreed.shapes.contribution, not agreed.settings.shares_noise
+        return Attempt(cohort, opening.cohort_weight, self.settings.quorum, layout, identity, binding, weighted)
 
 
 class Broadcast(Tensors):

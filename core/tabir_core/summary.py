@@ -24,6 +24,21 @@ class PrivacySummary(BaseModel):
     epsilon_by_site: dict[str, float]
 
 
+class SiteScores(BaseModel):
+    """On the held-out records of these sites together. Under DP, each figure is noised."""
+
+    format: Literal[1] = 1
+    model_round: int
+    sites: list[str]
+    rows: float = 0.0
+    metrics: dict[str, float] = {}
+    # 95%, for the noise alone.
+    intervals: dict[str, tuple[float, float]] = {}
+    # A row for each true class, and a column for each predicted one.
+    confusion: list[list[float]] | None = None
+    count_margin: float = 0.0
+
+
 class Summary(BaseModel):
     format: Literal[1] = 1
     run: str
@@ -38,6 +53,16 @@ class Summary(BaseModel):
     aggregation: str
     # Each site's weight: its public row count under DP, its exact one otherwise.
     sites: dict[str, int]
+    site_scores: SiteScores | None = None
+
+    def with_site_scores(self, scores: SiteScores) -> "Summary":
+        """They fill in the metrics that the coordinator has none of its own for."""
+        added = {name: value for name, value in scores.metrics.items() if name not in self.metrics}
+        source = f"the held-out records of {len(scores.sites)} sites" + ", with noise" * bool(scores.count_margin)
+        sources = self.metric_sources | dict.fromkeys(added, source)
+        return self.model_copy(
+            update={"metrics": self.metrics | added, "metric_sources": sources, "site_scores": scores}
+        )
 
     @property
     def is_final(self) -> bool:

@@ -4,14 +4,18 @@ Anything of this shape gets secure aggregation, resuming and every transport fro
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from tabir_core.aggregation.hook import Sum
+from tabir_core.job.settings import MOST_PRIVATE_ROWS, Settings
 from tabir_core.privacy.gate import Gate
-from tabir_core.tensors import Layout, Tensors
+from tabir_core.summary import SiteScores
+from tabir_core.tensors import Layout, Spec, Tensors
 
 
 @dataclass(frozen=True)
@@ -21,14 +25,21 @@ class Shapes:
     broadcast: Layout
     contribution: Layout
     result: Layout
-    # False where contributions are sums over records already, which are added as they are.
+    # False where contributions are sums over records already. The mean is then their total over the sites' rows.
     weighted: bool = True
+    # Of the result, on a site's held-out records.
+    scores: Layout = field(default_factory=dict)
+
+
+def summed(shape: tuple[int, ...], settings: Settings) -> Spec:
+    """For a sum to which a record adds about one at most. It is divided by the rows unless noise is shared."""
+    return Spec(shape, torch.float64, 8.0 * MOST_PRIVATE_ROWS) if settings.shares_noise else Spec(shape, torch.float64)
 
 
 class CoordinatorTask(Protocol):
-    needs_single_updates: bool
+    needs_single_updates: bool = False
     # Where `evaluate` gets its figures from, in words for the summary.
-    metrics_source: str
+    metrics_source: str = ""
 
     def initial_state(self) -> Tensors: ...
 
@@ -36,16 +47,22 @@ class CoordinatorTask(Protocol):
 
     def step(self, state: Tensors, total: Sum, round_number: int, total_weight: int) -> Tensors: ...
 
-    def evaluate(self, state: Tensors) -> dict[str, float]: ...
+    def evaluate(self, state: Tensors) -> dict[str, float]:
+        return {}
+
+    def site_scores(self, total: Sum, model_round: int) -> SiteScores:
+        """From the sum of `Shapes.scores`. A task that has none is never asked."""
+        return SiteScores(model_round=model_round, sites=list(total.sites))
 
     def result(self, state: Tensors) -> Tensors:
         """What the sites receive at the end."""
 
-    def export(self, result: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """The result as users load it."""
+    def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
+        """Writes the result as users load it."""
 
 
 class SiteTask(Protocol):
+    # Under DP, of the unit that is protected: records, or people.
     rows: int
     keeps_state: bool
 
@@ -57,4 +74,4 @@ class SiteTask(Protocol):
     ) -> tuple[Tensors, Tensors]:
         """The site's contribution and its next state. Under DP, records may reach either only through `gate`."""
 
-    def export(self, result: Mapping[str, Tensor]) -> Mapping[str, Tensor]: ...
+    def save(self, result: Mapping[str, Tensor], folder: Path) -> None: ...

@@ -41,7 +41,7 @@ OUTCOME_ACCEPTED: Outcome
 OUTCOME_NOT_AWAITED: Outcome
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "terms", "rows", "state_id", "holding")
+    __slots__ = ("protocol", "terms", "rows", "state_id", "holding", "scores")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -54,12 +54,14 @@ class Hello(_message.Message):
     ROWS_FIELD_NUMBER: _ClassVar[int]
     STATE_ID_FIELD_NUMBER: _ClassVar[int]
     HOLDING_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     terms: _containers.ScalarMap[str, str]
     rows: int
     state_id: str
     holding: str
-    def __init__(self, protocol: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ..., rows: _Optional[int] = ..., state_id: _Optional[str] = ..., holding: _Optional[str] = ...) -> None: ...
+    scores: bool
+    def __init__(self, protocol: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ..., rows: _Optional[int] = ..., state_id: _Optional[str] = ..., holding: _Optional[str] = ..., scores: _Optional[bool] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("envelope_size", "data", "checksum")
@@ -100,20 +102,22 @@ class TensorHeader(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("run", "round", "attempt", "cohort", "cohort_weight", "last_counted")
+    __slots__ = ("run", "round", "attempt", "cohort", "cohort_weight", "last_counted", "scoring")
     RUN_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     COHORT_FIELD_NUMBER: _ClassVar[int]
     COHORT_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     LAST_COUNTED_FIELD_NUMBER: _ClassVar[int]
+    SCORING_FIELD_NUMBER: _ClassVar[int]
     run: str
     round: int
     attempt: str
     cohort: _containers.RepeatedScalarFieldContainer[str]
     cohort_weight: int
     last_counted: str
-    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[str] = ..., cohort: _Optional[_Iterable[str]] = ..., cohort_weight: _Optional[int] = ..., last_counted: _Optional[str] = ...) -> None: ...
+    scoring: bool
+    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[str] = ..., cohort: _Optional[_Iterable[str]] = ..., cohort_weight: _Optional[int] = ..., last_counted: _Optional[str] = ..., scoring: _Optional[bool] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("attempt", "phase")

@@ -32,6 +32,11 @@ class RoundRecord(BaseModel):
     # The most that any site has spent so far; None where DP is off.
     epsilon: float | None
     attempts: int
+    # What each of `sites` has spent so far.
+    epsilon_by_site: dict[str, float] = {}
+    # In the attempt that counted, to and from all sites.
+    bytes_sent: int = 0
+    bytes_received: int = 0
 
 
 class Progress(BaseModel):

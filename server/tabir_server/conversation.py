@@ -47,12 +47,14 @@ class CohortConversation:
         self.keep_singles = keep_singles
         self.receipts: dict[str, str] = {}
         self.unfit: set[str] = set()
+        # Bytes of tensors and of the aggregation method's messages.
+        self.sent = self.received = 0
 
     def open(self, receive: Receiver, expect: Layout | None = None) -> list[str]:
         requests = {}
         for site in self._opening.cohort:
             envelope = wire.Envelope(open=self._opening)
-            envelope.open.last_counted = self._roster[site].receipt
+            envelope.open.last_counted = "" if self._opening.scoring else self._roster[site].receipt
             requests[site] = Message(envelope, self._broadcast)
         return self._carry(requests, receive, expect)
 
@@ -79,8 +81,10 @@ class CohortConversation:
                 return
             receive(site, Payload(answer.envelope.body, answer.tensors))
             self.receipts[site] = reply.receipt
+            self.received += answer.size
             answered.append(site)
 
+        self.sent += sum(request.size for request in requests.values())
         exchange = Exchange(requests, take, expect or {})
         self._transport.carry(exchange, self._settings.federation.round_timeout)
         if exchange.awaited:

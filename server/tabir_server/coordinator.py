@@ -22,6 +22,7 @@ from tabir_server.conversation import CohortConversation
 from tabir_server.delivery import deliver
 from tabir_server.roster import Roster
 from tabir_server.run_folder import RunFolder
+from tabir_server.site_scores import SiteScorer
 from tabir_server.transport import REMINDER_SECONDS, Transport, some_of
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,13 @@ class Coordinator:
             self._publish("interrupted")
             raise
         summary, result = self._publish(reason)
+        scorer = SiteScorer(self._agreement, self._task, self.roster, self._identity, self.folder.path)
+        if (
+            summary.model_round
+            and not summary.failed
+            and (scores := scorer.scores(transport, summary.run, summary.model_round, Broadcast(result)))
+        ):
+            self.folder.publish(summary := summary.with_site_scores(scores))
         if transport.delivers_result:
             deliver(summary, result, transport, self.folder.checkpoints, self.settings.federation.round_timeout)
         return summary
@@ -85,7 +93,7 @@ class Coordinator:
 
     def _ending(self) -> StopReason | None:
         training = self.settings.training
-        if self.progress.round >= training.rounds:
+        if self.progress.round >= self.settings.rounds:
             return "completed"
         return "early_stopping" if training.early_stopping and self.progress.worse >= training.early_stopping else None
 
@@ -100,13 +108,13 @@ class Coordinator:
         self.waiting_until = None
 
     def _round(self, transport: Transport, number: int) -> RoundRecord:
-        total, receipts, attempts = self._sum(transport, number)
+        total, conversation, attempts = self._sum(transport, number)
         state, sites = self._task.step(self._state, total, number, self.roster.total_weight), list(total.sites)
         del total
         if name := first_non_finite(state):
             raise _Stop("diverged", f"{name} is no longer finite. Lower the learning rates.")
         training = self.settings.training
-        is_scored = number % training.eval_every == 0 or number == training.rounds
+        is_scored = number % training.eval_every == 0 or number == self.settings.rounds
         metrics = self._task.evaluate(state) if is_scored else {}
         now = time.monotonic()
         record = RoundRecord(
@@ -116,9 +124,12 @@ class Coordinator:
             metrics=metrics,
             epsilon=self.roster.largest_epsilon if self.settings.private else None,
             attempts=attempts,
+            epsilon_by_site={site: self.roster[site].epsilon for site in sites if self.settings.private},
+            bytes_sent=conversation.sent,
+            bytes_received=conversation.received,
         )
         for site in sites:
-            self.roster.note_counted(site, receipts[site])
+            self.roster.note_counted(site, conversation.receipts[site])
         progress = self.progress.model_copy(update={"last": record, "attending": len(transport.present())})
         progress.standings = progress.standings | self.roster.take_changes()
         if training.early_stopping and is_scored:
@@ -126,8 +137,8 @@ class Coordinator:
         self.progress, self._state, self._committed_at = self.folder.commit(progress, state), state, now
         return record
 
-    def _sum(self, transport: Transport, number: int) -> tuple[Sum, dict[str, str], int]:
-        """Tries the round until an attempt yields a sum. Returns it, its sites' receipts, and the attempts made."""
+    def _sum(self, transport: Transport, number: int) -> tuple[Sum, CohortConversation, int]:
+        """Tries the round until an attempt yields a sum. Returns it, its conversation, and the attempts made."""
         settings, roster, unfit, broadcast, deadline = self.settings, self.roster, set[str](), None, None
         keep_singles = self._task.needs_single_updates or number in self._capture
         for tried in count():
@@ -149,7 +160,7 @@ class Coordinator:
                 total = self._agreement.aggregation.recover(attempt, sites)
                 if number in self._capture:
                     total = self._captured(number, broadcast, total)
-                return total, sites.receipts, tried + 1
+                return total, sites, tried + 1
             except AttemptError as error:
                 log.warning("Round %d, attempt %d failed: %s.", number, tried + 1, error)
             self.failed_attempts += 1
@@ -214,5 +225,6 @@ class Coordinator:
             sites={site: own.weight for site, own in standings.items()},
         )
         result = self._task.result(state)
-        self.folder.publish(self._task.export(result), summary)
+        self._task.save(result, self.folder.path)
+        self.folder.publish(summary)
         return summary, result

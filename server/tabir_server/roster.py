@@ -5,7 +5,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tabir_core.agreement import Agreement
 from tabir_core.errors import ProtocolError
@@ -20,6 +20,8 @@ class Standing(NamedTuple):
     # Of the site's latest contribution to a committed round.
     receipt: str = ""
     epsilon: float = 0.0
+    # Whether it has held-out records.
+    scores: bool = False
 
 
 class Roster:
@@ -51,9 +53,9 @@ class Roster:
             )
         if mismatch := differences(self._agreement.terms, hello.terms, "at the coordinator", "at the site"):
             raise ProtocolError(f"the two copies of the job differ: {mismatch}. Use the same job on both sides")
-        self.enrol(site, hello.rows)
+        self.enrol(site, hello.rows, hello.scores)
 
-    def enrol(self, site: str, rows: int) -> None:
+    def enrol(self, site: str, rows: int, scores: bool = False) -> None:
         if not 0 < rows <= MAX_ROWS:
             raise ProtocolError(f"a site must have 1 to {MAX_ROWS} rows, not {rows}")
         with self._lock:
@@ -68,6 +70,7 @@ class Roster:
                 f"{site} joined this run with {self[site].weight} rows and now has {rows}. "
                 "Use the same data, or start a new run in another folder"
             )
+        self._change(site, scores=scores)
         self.withdrawn.discard(site)
 
     def draw(self, count: int, seed: int, is_available: Callable[[str], bool]) -> list[str]:
@@ -76,11 +79,11 @@ class Roster:
             return sorted(islice(filter(is_available, _shuffled(self._names, random.Random(seed))), count))
 
     def note_spent(self, site: str, epsilon: float) -> None:
-        self._change(site, self[site]._replace(epsilon=epsilon))
+        self._change(site, epsilon=epsilon)
         self.largest_epsilon = max(self.largest_epsilon, epsilon)
 
     def note_counted(self, site: str, receipt: str) -> None:
-        self._change(site, self[site]._replace(receipt=receipt))
+        self._change(site, receipt=receipt)
 
     def take_changes(self) -> dict[str, Standing]:
         """Since the last call."""
@@ -88,9 +91,9 @@ class Roster:
             changes, self._changes = self._changes, {}
         return changes
 
-    def _change(self, site: str, standing: Standing) -> None:
-        if standing != self[site]:
-            with self._lock:
+    def _change(self, site: str, **fields: Any) -> None:
+        with self._lock:
+            if (standing := self[site]._replace(**fields)) != self[site]:
                 self._standings[site] = self._changes[site] = standing
 
 

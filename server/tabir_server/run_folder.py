@@ -11,7 +11,6 @@ from tabir_core.errors import InputError
 from tabir_core.job.terms import Terms, differences
 from tabir_core.storage import append_file, read_file, write_file
 from tabir_core.summary import Summary
-from tabir_core.tensor_files import save_tensors
 from tabir_core.tensors import Tensors
 from tabir_server.captures import Captures
 from tabir_server.checkpoints import Checkpoints, Progress, RoundRecord
@@ -54,8 +53,7 @@ class RunFolder:
                 log.warning("%s has a damaged line, which is left out.", self._log)
         return records
 
-    def publish(self, model: Mapping[str, Tensor], summary: Summary) -> None:
-        save_tensors(self.path / "model.safetensors", model)
+    def publish(self, summary: Summary) -> None:
         write_file(self.path / "summary.json", summary.model_dump_json(indent=2) + "\n")
 
     def summary(self) -> Summary:

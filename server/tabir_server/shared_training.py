@@ -21,7 +21,8 @@ class SharedTraining(GlobalTraining):
         return self.result(state)
 
     def step(self, state: Tensors, total: Sum, round_number: int, total_weight: int) -> Tensors:
-        training, strategy, old = self._settings.training, self._strategy, unpack(state, "strategy", "optimizer")
+        training, strategy = self._settings.training.in_round(round_number), self._strategy
+        old = unpack(state, "strategy", "optimizer")
         # The sum over the survivors' public rows, and then over the rate: a mean over the expected sample.
         gradient = total.mean / self._settings.privacy.sample_rate
         moved, moments = old["weights"].map(Tensor.clone), unpack(old["optimizer"].map(Tensor.clone))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,6 +13,9 @@ from tabir_core.devices import return_free_memory
 from tabir_core.job.settings import Settings
 from tabir_core.models.learner import Learner
 from tabir_core.models.losses import errors
+from tabir_core.models.scorecard import Scorecard
+from tabir_core.privacy.intervals import deviation, intervals
+from tabir_core.summary import SiteScores
 from tabir_core.task import CoordinatorTask
 from tabir_core.tensors import Tensors, pack, unpack
 from tabir_strategies.strategy import Aggregate, Strategy
@@ -28,12 +32,12 @@ class GlobalTraining(CoordinatorTask):
         strategy: Strategy,
         settings: Settings,
         test: Records | None,
-        target_unit: float = 1.0,
+        scorecard: Scorecard,
         *,
         alone: bool = False,
     ) -> None:
         self._learner, self._strategy, self._settings = learner, strategy, settings
-        self._test, self._target_unit, self._alone = test, target_unit, alone
+        self._test, self._scorecard, self._alone = test, scorecard, alone
         self.needs_single_updates = strategy.needs_single_updates
 
     def initial_state(self) -> Tensors:
@@ -85,7 +89,7 @@ class GlobalTraining(CoordinatorTask):
         if not isinstance(outputs, Tensor):
             pass  # only the job's own loss knows what they mean
         elif targets.is_floating_point() and outputs.numel() == targets.numel():
-            error = errors(outputs, targets).double() * self._target_unit
+            error = errors(outputs, targets).double() * self._scorecard.facts.target_unit
             scores = {"rmse": error.square().mean(), "mae": error.abs().mean()}
         elif not targets.is_floating_point() and outputs.numel() == targets.numel():
             scores = {"accuracy": ((outputs.reshape(targets.shape) > 0) == targets).double().mean()}  # a single logit
@@ -93,11 +97,24 @@ class GlobalTraining(CoordinatorTask):
             scores = {"accuracy": (outputs.argmax(1) == targets).double().mean()}
         return scores | {"loss": self._learner.loss(outputs, targets).mean()}
 
+    def site_scores(self, total: Sum, model_round: int) -> SiteScores:
+        card, sums = self._scorecard, total.mean * total.weight
+        noise = deviation(self._settings.for_scoring, card.sensitivity, len(total.sites))
+        return SiteScores(
+            model_round=model_round,
+            sites=list(total.sites),
+            rows=round(max(0.0, float(sums["count"])), 2),
+            metrics=card.metrics(sums),
+            intervals=intervals(card.metrics, sums, noise) if noise else {},
+            confusion=sums["confusion"].clamp(min=0).round(decimals=2).tolist() if "confusion" in sums else None,
+            count_margin=1.96 * noise,
+        )
+
     def result(self, state: Tensors) -> Tensors:
         return pack({name: group for name, group in unpack(state).items() if name in ("weights", "buffers")})
 
-    def export(self, result: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return self._learner.export(result)
+    def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
+        self._learner.save(result, folder)
 
 
 def _moved(buffer: Tensor, change: Tensor) -> Tensor:

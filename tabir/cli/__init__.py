@@ -1,8 +1,10 @@
 """The `tabir` command. Each command imports what it needs when it runs, so that help is instant."""
 
+from collections.abc import Callable
+
 import typer
 
-from tabir.cli import audits, certs, containers, parties, results, simulations
+from tabir.cli import analysis, audits, certs, containers, parties, results, simulations, synthetic_audit
 from tabir.cli.terminal import reporting
 
 app = typer.Typer(
@@ -12,13 +14,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
-for command in (simulations.demo, simulations.simulate, parties.server, parties.client, containers.compose):
-    app.command()(command)
-for reader in (results.status, results.budget, results.report):
-    app.command()(reader)
+COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Start": (simulations.demo, analysis.init, analysis.check, simulations.simulate),
+    "Deploy": (parties.server, parties.client, containers.compose),
+    "Results": (results.status, results.report, results.budget, analysis.predict),
+    "One table": (analysis.statistics,),
+}
+for panel, commands in COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
 app.command(hidden=True)(containers.provision)
-app.add_typer(audits.app, name="audit")
-app.add_typer(certs.app, name="certs")
+audits.app.command()(synthetic_audit.synthetic)
+app.add_typer(audits.app, name="audit", rich_help_panel="Results")
+app.add_typer(certs.app, name="certs", rich_help_panel="Deploy")
 
 
 def main() -> None:

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option, Typer
+from typer import Option, Typer
 
 from tabir.cli.logs import out as console
-from tabir.cli.options import Device, DeviceChoice, JobFile, Overrides, SiteData, Split
+from tabir.cli.options import Device, DeviceChoice, JobFile, Overrides, OwnJob, Run, SiteData, Split
 from tabir_core.errors import InputError, RunError
 from tabir_core.storage import locked
 
@@ -21,9 +21,7 @@ if TYPE_CHECKING:
 
 app = Typer(help="Attack your own job, to see what it lets out.", no_args_is_help=True, rich_markup_mode="markdown")
 
-Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Out = Annotated[Path, Option(metavar="DIR", help="For audit.json and report.html, which can show records.")]
-OwnJob = Annotated[Path | None, Option(metavar="FILE", help="The job file, if the job has code of its own.")]
 Gate = Annotated[bool, Option("--fail-on-leak", help="Exit with 1 unless the verdict is `no leak found`.")]
 Iterations = Annotated[int, Option(metavar="N", min=1, max=1_000_000, help="Steps of gradient matching.")]
 Restarts = Annotated[int, Option(metavar="N", min=1, max=256, help="Starting points of gradient matching.")]
@@ -52,8 +50,8 @@ def inversion(
         raise InputError(f"{run} has no captures. Run the job again, in a new folder, with --capture.")
     records = _records(subject, truth)
     number = min(subject.captures) if round_number is None else round_number
-    with _auditing(out):
-        _conclude(audit_inversion(subject, records, number, site, Effort(iterations, restarts)), out, fail_on_leak)
+    with auditing(out):
+        conclude(audit_inversion(subject, records, number, site, Effort(iterations, restarts)), out, fail_on_leak)
 
 
 @app.command()
@@ -79,9 +77,9 @@ def defences(
     scenario = Scenario(job=job, data=data, split=split, overrides=overrides or [])
     loaded, sources = scenario.load()
     subject, runner = _subject(Training(loaded, device.value)), partial(run_trial, device=device.value)
-    with _auditing(out):
-        found = audit_defences(subject, scenario.deal(loaded, sources), runner, records, Effort(iterations, restarts))
-        _conclude(found, out, fail_on_leak)
+    with auditing(out):
+        found = audit_defences(subject, sources.deal(loaded), runner, records, Effort(iterations, restarts))
+        conclude(found, out, fail_on_leak)
 
 
 @app.command()
@@ -104,9 +102,9 @@ def membership(
 
     subject, runner = _subject(open_run(run, job, device.value)), partial(run_trial, device=device.value)
     inside, outside, others = (_records(subject, paths) for paths in (members, non_members, population))
-    with _auditing(out):
+    with auditing(out):
         found = audit_membership(subject, RunFolder(run).summary(), inside, outside, others, runner, shadows)
-        _conclude(found, out, fail_on_leak)
+        conclude(found, out, fail_on_leak)
 
 
 @app.command()
@@ -126,8 +124,8 @@ def model_inversion(
 
     subject = _subject(open_run(run, job, device.value))
     inside, outside = _records(subject, truth), _records(subject, non_members) if non_members else None
-    with _auditing(out):
-        _conclude(audit_model_inversion(subject, inside, outside, column or []), out, fail_on_leak)
+    with auditing(out):
+        conclude(audit_model_inversion(subject, inside, outside, column or []), out, fail_on_leak)
 
 
 @app.command()
@@ -150,9 +148,9 @@ def extraction(
 
     scenario = Scenario(job=job, data=data, overrides=overrides or [])
     (loaded, sources), runner = scenario.load(), partial(run_trial, device=device.value)
-    with _auditing(out):
-        found = audit_extraction(loaded, scenario.deal(loaded, sources), runner, repeats or [1, 8, 32])
-        _conclude(found, out, fail_on_leak)
+    with auditing(out):
+        found = audit_extraction(loaded, sources.deal(loaded), runner, repeats or [1, 8, 32])
+        conclude(found, out, fail_on_leak)
 
 
 @app.command()
@@ -170,8 +168,8 @@ def epsilon(
     from tabir_core.job.job import Job
 
     loaded = Job.load(job, overrides or [])
-    with _auditing(out):
-        _conclude(audit_epsilon(loaded, partial(run_trial, device=device.value), rows), out, fail_on_leak)
+    with auditing(out):
+        conclude(audit_epsilon(loaded, partial(run_trial, device=device.value), rows), out, fail_on_leak)
 
 
 def _records(subject: "Subject", paths: list[Path]) -> "Records":
@@ -189,7 +187,7 @@ def _subject(training: "Training", run: Path | None = None) -> "Subject":
 
 
 @contextmanager
-def _auditing(out: Path) -> Iterator[None]:
+def auditing(out: Path) -> Iterator[None]:
     """Holds the folder, and seeds the attacker's choices. Sites' noise is never seeded."""
     from tabir_core.seeds import seeded_torch
 
@@ -199,7 +197,7 @@ def _auditing(out: Path) -> Iterator[None]:
         yield
 
 
-def _conclude(audit: "Audit", out: Path, fail_on_leak: bool) -> None:
+def conclude(audit: "Audit", out: Path, fail_on_leak: bool) -> None:
     audit.write(out)
     findings = audit.findings
     console.print(f"{findings.verdict.capitalize()}. {findings.headline} {findings.doubt}".strip(), style="bold")

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from rich.console import Console
 
-PACKAGES = ("tabir", "tabir_audit", "tabir_server", "tabir_client", "tabir_core")
+PACKAGES = ("tabir", "tabir_audit", "tabir_synth", "tabir_server", "tabir_client", "tabir_core")
 # The choice is kept here, where the processes of a simulation inherit it.
 FORMAT_VARIABLE = "TABIR_LOG_FORMAT"
 STYLES = {logging.WARNING: "yellow", logging.ERROR: "red"}

@@ -44,6 +44,8 @@ def rounds_to_capture(every: bool, chosen: list[int] | None, rounds: int) -> Col
 OUT, TEST = "The run folder. An unfinished run in it is resumed.", "Records on which the coordinator scores the model."
 
 JobFile = Annotated[Path, Argument(metavar="JOB", help="The job file.")]
+Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
+OwnJob = Annotated[Path | None, Option(metavar="FILE", help="The job file, if the job has code of its own.")]
 DeployedJob = Annotated[Path, Argument(metavar="JOB", help="The job file.", envvar="TABIR_JOB")]
 SiteData = Annotated[list[Path], Option(metavar="FILE", help="One for each site, or a single one to split.")]
 Split = Annotated[str | None, Option(metavar="HOW", help="iid (default), dirichlet:A or labels:K.")]

@@ -1,5 +1,7 @@
 """The commands that run one party to a federation."""
 
+import json
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +9,10 @@ from tabir.cli import options
 from tabir.cli.options import DeployedJob, Device, DeviceChoice, IdentityFolder, LogFormat, Logs, Metrics, setting
 from tabir.cli.terminal import conclude, showing_rounds, stoppable
 from tabir_core.errors import InputError
+
+log = logging.getLogger(__name__)
+
+RESULTS = {"train": "model.safetensors", "statistics": "statistics.json", "synthesize": "synthetic.csv"}
 
 
 @stoppable
@@ -26,8 +32,8 @@ def server(
     from tabir_core.job.job import Job
 
     loaded = Job.load(job)
-    captured = options.rounds_to_capture(capture, capture_round, loaded.settings.training.rounds)
-    with showing_rounds(loaded.settings.training.rounds) as show:
+    captured = options.rounds_to_capture(capture, capture_round, loaded.settings.rounds)
+    with showing_rounds(loaded.settings.rounds) as show:
         summary = run_server(loaded, listen, identity, test, out, metrics, show, captured)
     conclude(summary, out / "report.html")
 
@@ -39,6 +45,7 @@ def client(
     identity: IdentityFolder,
     data: Annotated[Path, setting("DATA", "FILE", "This site's records.")],
     state: Annotated[Path, setting("STATE", "DIR", "Holds the privacy ledger. Keep one for each data set, for good.")],
+    test: Annotated[Path | None, setting("TEST", "FILE", "Held-out records, to score the final model on.")] = None,
     device: DeviceChoice = Device.auto,
     max_epsilon: Annotated[float | None, setting("MAX_EPSILON", "E", "The cap on all jobs, from now on.")] = None,
     public_rows: Annotated[int | None, setting("PUBLIC_ROWS", "N", "The row count to make public.", min=1)] = None,
@@ -49,11 +56,21 @@ def client(
     if max_epsilon is not None and not max_epsilon >= 0:
         raise InputError(f"--max-epsilon is a number from 0, or inf; not {max_epsilon}.")
     from tabir.deployment import SiteOptions, run_site
+    from tabir.monitoring.inspection import scores_line
+    from tabir_client.training.scoring import OWN_SCORES
     from tabir_core.data.loading import load_records
     from tabir_core.job.job import Job
     from tabir_core.network.identity import Identity
 
     loaded = Job.load(job)
     own = Identity.load(identity, "site", loaded.settings.federation.pins)
-    chosen = SiteOptions(device.value, max_epsilon, public_rows, metrics)
-    conclude(run_site(loaded, server, own, load_records(loaded, data), state, chosen), state / "model.safetensors")
+    records, held_out = load_records(loaded, data), load_records(loaded, test) if test else None
+    summary = run_site(
+        loaded, server, own, records, state, SiteOptions(device.value, max_epsilon, public_rows, metrics, held_out)
+    )
+    if held_out and (state / OWN_SCORES).exists():
+        scores = json.loads((state / OWN_SCORES).read_bytes())
+        log.info(
+            "On this site's %d held-out records, for its eyes only: %s", scores["rows"], scores_line(scores["metrics"])
+        )
+    conclude(summary, state / RESULTS[loaded.settings.task])

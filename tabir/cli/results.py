@@ -2,12 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from tabir.cli.logs import out
 from tabir_core.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from tabir_client.statement import Statement
 
 
 def status(
@@ -42,6 +45,13 @@ def budget(
     if as_json:
         print(json.dumps(found.model_dump(), indent=2))
         return
+    _show_budget(found)
+    if found.held_out:
+        out.print("The held-out records have a ledger of their own:")
+        _show_budget(found.held_out)
+
+
+def _show_budget(found: "Statement") -> None:
     for job in found.jobs:
         if job.epsilon is None:
             out.print(f"job {job.digest:.12}  DP off")

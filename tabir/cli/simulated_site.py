@@ -26,13 +26,14 @@ def main() -> None:
     job = Job.load(scenario.job, scenario.overrides).with_data(assignment.facts)
     logging.getLogger("tabir_core.data").setLevel(logging.ERROR)  # the simulation has read these files and said it all
     records = scenario.share(job, assignment.index)
+    held_out = scenario.share(job, assignment.index, held_out=True) if scenario.held_out else None
     run_site(
         job,
         assignment.server,
         Identity.load(assignment.identity, "site"),
         records,
         assignment.state,
-        SiteOptions(scenario.device),
+        SiteOptions(scenario.device, held_out=held_out),
     )
 
 

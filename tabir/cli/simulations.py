@@ -44,6 +44,9 @@ def simulate(
     out: Annotated[Path, Option(metavar="RUN", help=options.OUT)],
     split: Split = None,
     test: Test = None,
+    site_test: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="The sites' own held-out records, given as --data is.")
+    ] = None,
     overrides: Overrides = None,
     transport: Annotated[
         Transport, Option(case_sensitive=False, help="grpc starts a process for each site; ray uses a Ray cluster.")
@@ -58,13 +61,15 @@ def simulate(
     log_format: Logs = LogFormat.text,
 ) -> None:
     """Run a whole federation on this machine."""
-    from tabir import simulation
+    from tabir.simulation import Simulation
     from tabir.simulation.scenario import Scenario
     from tabir_core.job.job import Job
 
-    scenario = Scenario(job=job, data=data, split=split, overrides=overrides or [], device=device.value)
-    rounds = Job.load(job, scenario.overrides).settings.training.rounds
+    scenario = Scenario(
+        job=job, data=data, held_out=site_test or [], split=split, overrides=overrides or [], device=device.value
+    )
+    rounds = Job.load(job, scenario.overrides).settings.rounds
     captured = options.rounds_to_capture(capture, capture_round, rounds)
     with showing_rounds(rounds) as show:
-        summary = simulation.simulate(scenario, test, out, transport.value, workers, show, captured)
+        summary = Simulation.of(scenario, test).run(out, transport.value, workers, show, captured)
     conclude(summary, out / "report.html")

@@ -5,25 +5,25 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from tabir.compose.services import COORDINATOR, DEFAULT_USER, Inputs, Project
+from tabir.halves import halves_of
 from tabir.simulation.scenario import Scenario, site_name
-from tabir.training import Training
 from tabir_core.data.loading import load_records
 from tabir_core.data.records import Records, TensorRecords
 from tabir_core.data.splits import Shares
 from tabir_core.errors import InputError
-from tabir_core.job.code import is_reference, own_modules
+from tabir_core.job.code import FILE_KEYS, is_reference, own_modules
 from tabir_core.job.job import Job
 from tabir_core.job.settings import Settings
 from tabir_core.storage import read_file, replacing, write_file, writing
 
 FILE = "docker-compose.yml"
 MOST_SITES = 250
-FILE_KEYS = ("model.factory", "model.loss", "model.weights", "data.loader", "strategy.name", "aggregation.method")
 
 
 def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
@@ -38,18 +38,19 @@ def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
         raise InputError(f"{out} is not empty, and is not a compose project. Choose a new folder for --out.")
     if (out / FILE).exists() and not read_file(out / FILE).startswith(b"# Written by `tabir compose`"):
         raise InputError(f"{out / FILE} was not written by this command. Choose a new folder for --out.")
-    training = Training(job)
-    training.coordinator_half(load_records(job, test, for_training=False) if test else None)
-    for path, records in zip(scenario.data, sources, strict=True):
-        training.try_out(records, path)
+    halves = halves_of(job)
+    halves.coordinator_half(load_records(job, test, for_training=False) if test else None)
+    for path, records in zip(scenario.data, sources.sets, strict=True):
+        halves.try_out(records, path)
     files, job_files = scenario.data, _job_files(job)
     if len(files) < len(sites):
-        if job.settings.data.loader:
+        if job.settings.data.loader or not isinstance(sources.sets[0], TensorRecords):
             raise InputError(
-                "Tabir cannot divide a file that the job's own loader reads. Give one --data for each site."
+                "Tabir cannot divide a file that the job's own loader reads, or so many images. "
+                "Give one --data for each site."
             )
         files = [out / "data" / f"{site}.{'parquet' if job.schema else 'npz'}" for site in sites]
-    shares = scenario.deal(job, sources)
+    shares = sources.deal(job)
 
     data = dict(zip(sites, files, strict=True)) | ({COORDINATOR: test} if test else {})
     inputs = Inputs("./job", {party: _from(out, path) for party, path in data.items()})
@@ -73,9 +74,9 @@ def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
 
 def _job_files(job: Job) -> dict[str, str | bytes]:
     """The job with all that it names beside it. Its own folder is not mounted, since records may lie there too."""
-    content, paths = job.settings.model_dump(by_alias=True, exclude_none=True), list[Path]()
+    content, paths = job.settings.in_use(), list[Path]()
     for table, key in (key.split(".") for key in FILE_KEYS):
-        value = content[table].get(key, "")
+        value = content.get(table, {}).get(key, "")
         if is_reference(value) or (value and key == "weights"):
             file, colon, name = value.rpartition(":") if is_reference(value) else (value, "", "")
             paths.append(job.locate(file).resolve())
@@ -100,17 +101,19 @@ def _divide(job: Job, source: Path, shares: Sequence[Records], files: list[Path]
     if job.schema is None:
         for share, file in zip(shares, files, strict=True):
             with replacing(file) as partial:
-                np.savez(partial, x=whole.inputs[share.positions], y=whole.targets[share.positions])
+                arrays = {"x": whole.inputs, "y": whole.targets, job.settings.privacy.person_column: whole.owners}
+                own: dict[str, Any] = {name: a[share.positions] for name, a in arrays.items() if name and a is not None}
+                np.savez(partial, **own)
         return
-    from tabir_core.data.tables import labelled_cells
+    from tabir_core.data.tables import read_rows
 
-    cells = labelled_cells(source, job.schema, job.settings.data.label or "")
+    cells = read_rows(source, job.schema, job.settings.data.labels if job.settings.task == "train" else []).cells
     for share, file in zip(shares, files, strict=True):
         with replacing(file) as partial:
             cells.iloc[share.positions.numpy()].to_parquet(partial, index=False)
         # Whether a date or a decimal comma can be read may depend on the other rows.
         again = load_records(job, file).take(torch.arange(len(share)))
-        if not torch.equal(again.inputs, whole.inputs[share.positions]):
+        if not torch.allclose(again.inputs, whole.inputs[share.positions], 0, 0, equal_nan=True):
             raise InputError(f"Some rows of {source} read differently by themselves. Give one --data for each site.")
 
 

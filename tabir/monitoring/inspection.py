@@ -58,9 +58,12 @@ def inspect(folder: Path) -> Inspection:
     return Inspection(state="ended" if summary else "stopped", status=status, summary=summary)
 
 
+def scores_line(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.{4 if abs(value) < 1e3 else 0}f}" for name, value in metrics.items())
+
+
 def figures(metrics: dict[str, float], epsilon: float | None) -> str:
-    shown = [f"{name} {value:.4f}" if abs(value) < 1e3 else f"{name} {value:.0f}" for name, value in metrics.items()]
-    return "  ".join([*shown, "no DP" if epsilon is None else f"epsilon {epsilon:.2f}"])
+    return f"{scores_line(metrics)}  {'no DP' if epsilon is None else f'epsilon {epsilon:.2f}'}".lstrip()
 
 
 def _coordinator_lines(status: CoordinatorStatus) -> Iterator[str]:

@@ -2,61 +2,85 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tabir.coordinating import OnRound, WatchedRun, coordinating, listening
+from tabir.halves import halves_of
 from tabir.simulation.cluster import ray_workers
 from tabir.simulation.cores import local_workers, useful_workers
 from tabir.simulation.memory import MemoryTransport
 from tabir.simulation.population import Population
 from tabir.simulation.processes import site_processes
-from tabir.simulation.scenario import Scenario
+from tabir.simulation.scenario import Scenario, Sources
 from tabir.simulation.workers import WorkerTransport
-from tabir.training import Training
 from tabir_core.data.loading import load_records
+from tabir_core.data.records import Joined, Records
 from tabir_core.errors import InputError, ProtocolError
+from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
 from tabir_core.summary import Summary
 
 LOOPBACK = "127.0.0.1"
 
 
-def simulate(
-    scenario: Scenario,
-    test: Path | None,
-    out: Path,
-    transport: str = "memory",
-    workers: int | None = None,
-    on_round: OnRound = lambda record: None,
-    capture: Collection[int] = (),
-) -> Summary:
-    if workers and transport == "grpc":
-        raise InputError("--transport grpc starts a process for each site, so leave out --workers.")
-    job, sources = scenario.load()
-    records = load_records(job, test, for_training=False) if test else None
-    training, authority = Training(job, scenario.device), Authority.create()
-    identity, task = authority.server([LOOPBACK]), training.coordinator_half(records)
-    shares = scenario.deal(job, [source.on(training.learner.device) for source in sources])
-    if transport == "grpc":
-        with (
-            coordinating(training, task, identity, out, capture) as coordinator,
-            listening(coordinator, f"{LOOPBACK}:0", identity) as (switchboard, port),
-            site_processes(scenario, job, authority, f"{LOOPBACK}:{port}", out, switchboard),
-        ):
-            return WatchedRun(coordinator, switchboard).run(on_round)
+@dataclass(frozen=True)
+class Simulation:
+    job: Job
+    sources: Sources
+    # The coordinator's test set, and the sites' own.
+    test: Records | None = None
+    held_out: Sources | None = None
+    device: str = "auto"
+    # Where it all came from, if from files. Client processes need those.
+    scenario: Scenario | None = None
 
-    for path, source in zip(scenario.data, sources, strict=True):
-        training.try_out(source, path)
-    population = Population(training, shares, authority, out / "sites")
-    with (
-        _hosting(population, transport, workers) as hosted,
-        coordinating(training, task, identity, out, capture) as coordinator,
-    ):
-        try:
-            population.enrol(coordinator.roster)
-        except ProtocolError as error:
-            raise InputError(f"{out}: {error}.") from error
-        return WatchedRun(coordinator, hosted).run(on_round)
+    @classmethod
+    def of(cls, scenario: Scenario, test: Path | None) -> "Simulation":
+        job, sources = scenario.load()
+        records = load_records(job, test, for_training=False) if test else None
+        return cls(job, sources, records, scenario.load_held_out(job), scenario.device, scenario)
+
+    def run(
+        self,
+        out: Path,
+        transport: str = "memory",
+        workers: int | None = None,
+        on_round: OnRound = lambda record: None,
+        capture: Collection[int] = (),
+    ) -> Summary:
+        if workers and transport == "grpc":
+            raise InputError("--transport grpc starts a process for each site, so leave out --workers.")
+        job, sources, authority = self.job, self.sources, Authority.create()
+        halves, identity = halves_of(job, self.device), authority.server([LOOPBACK])
+        task = halves.coordinator_half(self.test)
+        if self.held_out:
+            halves.try_held_out(Joined(self.held_out.sets), Joined(sources.sets))
+        if transport == "grpc":
+            assert self.scenario is not None
+            sources.deal(job)  # so that a split that cannot be made is refused once, and not by every site
+            with (
+                coordinating(halves, task, identity, out, capture) as coordinator,
+                listening(coordinator, f"{LOOPBACK}:0", identity) as (switchboard, port),
+                site_processes(self.scenario, job, authority, f"{LOOPBACK}:{port}", out, switchboard),
+            ):
+                return WatchedRun(coordinator, switchboard).run(on_round)
+
+        shares = replace(sources, sets=[records.on(halves.device) for records in sources.sets]).deal(job)
+        for name, records in zip(sources.names, sources.sets, strict=True):
+            halves.try_out(records, name)
+        population = Population(
+            halves, shares, authority, out / "sites", self.held_out.deal(job) if self.held_out else ()
+        )
+        with (
+            _hosting(population, transport, workers) as hosted,
+            coordinating(halves, task, identity, out, capture) as coordinator,
+        ):
+            try:
+                population.enrol(coordinator.roster)
+            except ProtocolError as error:
+                raise InputError(f"{out}: {error}.") from error
+            return WatchedRun(coordinator, hosted).run(on_round)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ import torch
 from tabir.simulation.population import Population
 from tabir.simulation.workers import Host, Parcel, Workers
 from tabir_core.errors import RunError
+from tabir_core.tensors import layout_bytes
 
 # A forked worker starts at once and shares the records' memory. Only on Linux is it safe.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -27,14 +28,14 @@ MODEL_COPIES, WORKING_BYTES = 10, 512 << 20
 
 
 def useful_workers(population: Population) -> int:
-    settings, learner = population.training.job.settings, population.training.learner
+    settings, shapes = population.halves.job.settings, population.halves.agreement.shapes
     cores = torch.get_num_threads()
     if population.group > 1:
         return 1  # a batched call spreads over torch's own threads
-    if learner.device.type != "cpu" or settings.cohort * settings.training.rounds < LEAST_WORK[START_METHOD]:
+    if population.halves.device.type != "cpu" or settings.cohort * settings.rounds < LEAST_WORK[START_METHOD]:
         return 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    each = MODEL_COPIES * sum(tensor.nbytes for tensor in learner.weights().values()) + WORKING_BYTES
+    each = MODEL_COPIES * layout_bytes(shapes.result) + WORKING_BYTES
     count = min(cores, settings.cohort, memory // 2 // each)
     # A worker has one thread. Where that would leave most cores idle, one process with all of them does better.
     return count if 2 * count > cores else 1
@@ -42,7 +43,7 @@ def useful_workers(population: Population) -> int:
 
 @contextmanager
 def local_workers(population: Population, count: int) -> Iterator[Workers]:
-    method = START_METHOD if population.training.learner.device.type == "cpu" else "spawn"
+    method = START_METHOD if population.halves.device.type == "cpu" else "spawn"
     context: Any = multiprocessing.get_context(method)
     given, lines = population if method == "fork" else population.packed(), []
     with ExitStack() as started:

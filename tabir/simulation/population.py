@@ -9,6 +9,7 @@ import cloudpickle
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 
+from tabir.halves import Halves
 from tabir.simulation.scenario import site_index, site_name
 from tabir.simulation.together import Company, group_size
 from tabir.training import Training
@@ -16,6 +17,7 @@ from tabir_client.budget import rounded_count
 from tabir_client.site import Site
 from tabir_core.data.records import Records
 from tabir_core.data.splits import Shares
+from tabir_core.data.units import Units
 from tabir_core.job.code import own_modules
 from tabir_core.network.authority import Authority
 from tabir_core.network.identity import Identity
@@ -29,15 +31,22 @@ MOST_FULL_SITES = 100
 
 
 class Population:
-    def __init__(self, training: Training, shares: Sequence[Records], authority: Authority, folder: Path) -> None:
-        self.training, self.folder, self._shares = training, folder, shares
+    def __init__(
+        self,
+        halves: Halves,
+        shares: Sequence[Records],
+        authority: Authority,
+        folder: Path,
+        held_out: Sequence[Records] = (),
+    ) -> None:
+        self.halves, self.folder, self._shares, self._held_out = halves, folder, shares, held_out
         # As bytes, which can be handed to a worker.
         self._authority = key_pem(authority.key), certificates_pem([authority.certificate])
         self._attempt, self._in_attempt = "", dict[str, Site]()
         self.is_small = len(shares) <= MOST_FULL_SITES
         self._rows = [len(share) for share in shares]
         # How many sites train in one call. That takes a whole cohort in one process.
-        self.group = group_size(training, shares)
+        self.group = group_size(halves, shares) if isinstance(halves, Training) else 1
         self._company: Company | None = None
 
     def packed(self) -> bytes:
@@ -59,31 +68,30 @@ class Population:
 
     def enrol(self, roster: Roster) -> None:
         for index, rows in enumerate(self._rows):
-            name = site_name(index)
             if self.is_small:
-                roster.enrol(name, self._site(name).hello().rows)
-            else:
-                roster.enrol(name, rounded_count(rows) if self.training.job.settings.private else rows)
+                rows = self._site(site_name(index), scores=True).hello().rows
+            elif self.halves.job.settings.private:
+                rows = rounded_count(len(Units(self._shares[index])))
+            roster.enrol(site_name(index), rows, bool(self._held_out))
 
     def answer(self, name: str, request: Message) -> Message:
         envelope = request.envelope
         if envelope.HasField("finish"):
-            return self._site(name).answer(request)
+            return self._site(name, scores=True).answer(request)
         if envelope.HasField("open"):
             if envelope.open.attempt != self._attempt:
                 self._attempt, self._in_attempt = envelope.open.attempt, {}
-                if self.group > 1 and isinstance(self._shares, Shares):
+                if self.group > 1 and isinstance(self._shares, Shares) and isinstance(self.halves, Training):
                     cohort = self.largest_first(envelope.open.cohort)
-                    self._company = Company(self.training, self._shares, cohort, self.group)
-            self._in_attempt[name] = self._site(name)
+                    self._company = Company(self.halves, self._shares, cohort, self.group)
+            self._in_attempt[name] = self._site(name, scores=envelope.open.scoring)
         return self._in_attempt[name].answer(request)
 
-    def _site(self, name: str) -> Site:
-        if self._company:
-            task: SiteTask = self._company.member(name)
-        else:
-            task = self.training.tried_site_half(name, self._shares[site_index(name)])
-        return Site(self.training.agreement, task, _Unissued(name, self._authority), self.folder / name)
+    def _site(self, name: str, *, scores: bool) -> Site:
+        halves, index = self.halves, site_index(name)
+        task: SiteTask = self._company.member(name) if self._company else halves.site_half(name, self._shares[index])
+        scoring = halves.scoring_half(self._held_out[index]) if scores and self._held_out else None
+        return Site(halves.agreement, task, _Unissued(name, self._authority), self.folder / name, scoring=scoring)
 
 
 class _Unissued(Identity):

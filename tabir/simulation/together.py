@@ -34,7 +34,8 @@ def group_size(training: Training, shares: Sequence[Records]) -> int:
     steps = settings.training
     is_plain = steps.optimizer == "sgd" and not (steps.momentum or steps.weight_decay or steps.precision != "full")
     is_passive = not (strategy.corrects_gradients or strategy.needs_mean_gradient or training.keeps_site_state)
-    if settings.private or not (is_plain and is_passive and learner.loss is default_loss):
+    has_extras = steps.class_weights or settings.data.augment or steps.flower_client
+    if settings.private or has_extras or not (is_plain and is_passive and learner.loss is default_loss):
         return 1
     if not (
         isinstance(shares, Shares) and isinstance(shares.whole, TensorRecords) and _is_chain(training, shares.whole)

@@ -42,10 +42,10 @@ def test_far_too_little_noise_is_caught(run, monkeypatch):
 def test_no_clipping_is_caught(run, monkeypatch):
     clip = Clipper._clip
 
-    def unclipped(clipper, gradients):
+    def unclipped(clipper, *arguments):
         with monkeypatch.context() as patch:
             patch.setattr(clipper, "clip", 1e9 if clipper.clip == 1 else clipper.clip)
-            return clip(clipper, gradients)
+            return clip(clipper, *arguments)
 
     monkeypatch.setattr(Clipper, "_clip", unclipped)
 

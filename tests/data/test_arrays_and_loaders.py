@@ -66,7 +66,7 @@ def test_facts_are_inferred_over_all_files_and_declared_ones_stand(tmp_path):
     [
         (
             "torch.utils.data.DataLoader(ITEMS, sampler=torch.utils.data.WeightedRandomSampler([1, 9], 2))",
-            "Return its dataset",
+            "Give its dataset",
         ),
         ("iter(ITEMS)", "a dataset with a length"),
         ("[x for x, _ in ITEMS]", "each item must be a pair"),

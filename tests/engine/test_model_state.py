@@ -148,7 +148,7 @@ def test_the_server_control_is_always_the_weighted_mean_of_all_sites_controls(tm
 
     def check(record):
         total = 0
-        for name, (_, receipt, _) in federation.coordinator.roster.standings().items():
+        for name, (_, receipt, *_) in federation.coordinator.roster.standings().items():
             if not receipt:
                 continue
             (path,) = (tmp_path / name).rglob(f"{receipt}.safetensors")

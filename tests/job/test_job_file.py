@@ -49,7 +49,7 @@ def test_the_default_quorum(tmp_path, sites, colluders, quorum):
         ({"federation": {"sites": 2}, "aggregation": MASKED}, 'aggregation.method = "plain"'),
         ({"federation": {"sites": 9, "quorum": 5}, "aggregation": MASKED}, "federation.quorum must be at least 6"),
         ({"privacy": {"colluders": 2}, "aggregation": MASKED}, "privacy.colluders must leave two honest sites"),
-        ({"data": {"schema": "s.toml"}}, "label is required"),
+        ({"data": {"schema": "s.toml", "shape": None, "classes": None}}, "label is required"),
         ({"data": {"shape": None}}, "the model needs data.shape"),
         ({"data": {"classes": None}}, "the model needs data.classes"),
         ({"strategy": {"name": "fedfoo"}}, "strategy.name is fedavg, fedprox"),

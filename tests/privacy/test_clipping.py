@@ -165,7 +165,7 @@ def test_the_micro_batch_shrinks_as_the_model_grows():
     records = records_for(VECTORS)
     small, large = (clipper_for(nn.Sequential(nn.Linear(4, w), nn.Linear(w, 3)), records, 1.0) for w in (8, 1_500_000))
     sizes = []
-    large.together = lambda batch, count: sizes.append(len(batch)) or {}
+    large.together = lambda batch, *_: sizes.append(len(batch)) or {}
     large.clipped_sum(records, EVERY)
 
     assert max(sizes) == large.micro_batch < len(EVERY) < small.micro_batch

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from support.jobs import PRIVATE, blobs, save, write_job
-from tabir.simulation import simulate
+from tabir.simulation import Simulation
 from tabir.simulation.scenario import Scenario
 from tabir_client.site import Site
 from tabir_client.statement import statement
@@ -19,8 +19,8 @@ def scenario(folder, sites, **tables):
 
 def test_a_hundred_thousand_sites_of_which_only_the_cohorts_are_built_or_stored(tmp_path, monkeypatch):
     built, build = [], Site.__init__
-    monkeypatch.setattr(Site, "__init__", lambda *a: built.append(a[3].name) or build(*a))
-    summary = simulate(scenario(tmp_path, 100_000), None, tmp_path / "run", workers=1)
+    monkeypatch.setattr(Site, "__init__", lambda *a, **k: built.append(a[3].name) or build(*a, **k))
+    summary = Simulation.of(scenario(tmp_path, 100_000), None).run(tmp_path / "run", workers=1)
     rounds = [json.loads(line)["sites"] for line in (tmp_path / "run/rounds.jsonl").read_text().splitlines()]
 
     assert (len(summary.sites), sorted(built)) == (100_000, sorted(site for cohort in rounds for site in cohort))
@@ -30,7 +30,7 @@ def test_a_hundred_thousand_sites_of_which_only_the_cohorts_are_built_or_stored(
 
 
 def test_in_a_large_private_population_those_that_took_part_have_ledgers(tmp_path):
-    summary = simulate(scenario(tmp_path, 500, privacy=PRIVATE), None, tmp_path / "run", workers=1)
+    summary = Simulation.of(scenario(tmp_path, 500, privacy=PRIVATE), None).run(tmp_path / "run", workers=1)
 
     assert 6 < len(summary.privacy.epsilon_by_site) <= 18
     assert {
@@ -41,10 +41,10 @@ def test_in_a_large_private_population_those_that_took_part_have_ledgers(tmp_pat
 def test_standings_that_have_left_the_checkpoint_are_resumed_too(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "MOST_STANDINGS", 8)
     given = scenario(tmp_path, 20, strategy={"name": "scaffold"}, training={"rounds": 9})
-    simulate(given, None, tmp_path / "unbroken", workers=1)
+    Simulation.of(given, None).run(tmp_path / "unbroken", workers=1)
     with pytest.raises(ZeroDivisionError):
-        simulate(given, None, tmp_path / "run", workers=1, on_round=lambda record: 1 / (record.round - 6))
+        Simulation.of(given, None).run(tmp_path / "run", workers=1, on_round=lambda record: 1 / (record.round - 6))
     assert len(list(tmp_path.glob("run/checkpoints/sites/*"))) > 1
-    simulate(given, None, tmp_path / "run", workers=1)
+    Simulation.of(given, None).run(tmp_path / "run", workers=1)
 
     assert_close(*(load_file(tmp_path / out / "model.safetensors") for out in ("run", "unbroken")), atol=0, rtol=0)

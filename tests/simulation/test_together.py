@@ -3,7 +3,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from support.jobs import MASKED, PRIVATE, REGRESSION, blobs, save, write_job
-from tabir.simulation import population, simulate, together
+from tabir.simulation import Simulation, population, together
 from tabir.simulation.scenario import Scenario
 from tabir_core.data.records import TensorRecords
 
@@ -38,7 +38,7 @@ def model_of(folder, out, **tables):
     tables["training"] = {"rounds": 3, "batch_size": 8} | tables.get("training", {})
     job = write_job(folder, OWN, federation={"sites": 14, "cohort": 11}, **tables)
     scenario = Scenario(job=job, data=[save(folder / "data.npz", records)], split="dirichlet:0.5")
-    simulate(scenario, None, folder / out, workers=1)
+    Simulation.of(scenario, None).run(folder / out, workers=1)
     return load_file(folder / out / "model.safetensors")
 
 

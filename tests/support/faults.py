@@ -72,6 +72,7 @@ def training_for(strategy, mode, method):
         training = Training(job)
     start = training.learner.weights()["weight"].numpy()[0].copy()
     first = training.coordinator_half(None).initial_state()
+    training.try_out(next(iter(RECORDS.values())), "a site")
     return training, start, first, {name: training.site_half(name, records) for name, records in RECORDS.items()}
 
 

@@ -49,7 +49,8 @@ class Federation(Transport):
             self.coordinator.roster.admit(name, site.hello())
 
     def restart_site(self, name, **options):
-        task = self.training.site_half(name, self.shares[name])
+        self.training.try_out(self.shares[name], name)
+        task = self.training.site_half(name, self.shares[name].on(self.training.device))
         self.sites[name] = Site(self.training.agreement, task, identity(name), self.folder / name, **options)
         self.coordinator.roster.admit(name, self.sites[name].hello())
 

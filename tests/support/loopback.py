@@ -55,6 +55,7 @@ class Loopback:
     def site(self, name, records, job=None, own=None, state=None):
         with TRAINING:
             training = Training(job or self.job)
+            training.try_out(records, name)
             task = training.site_half(name, records)
         contribute = task.contribute
 

@@ -29,6 +29,8 @@ HARDLY_ANY_NOISE = 1e9
 def audit_epsilon(job: Job, run: Runner, rows: int) -> Audit:
     """`rows` is a site's, and sets the sample rate of local noise. Each row is a canary."""
     settings, claim = job.settings, job.settings.privacy.epsilon
+    if settings.task != "train":
+        raise InputError(f'This audit is of DP-SGD, and {job.path} has task = "{settings.task}".')
     if not settings.private:
         raise InputError(f'{job.path} has privacy.mode = "off", so it claims no epsilon to audit.')
     # Local noise must hold for a site alone; shared noise, in the smallest sum that can be unmasked.
@@ -84,8 +86,15 @@ def _probing(job: Job, sites: int, canaries: int) -> Job:
         "strategy": StrategySettings(),
     }
     job = Job(job.path, job.settings.model_copy(update=replaced))
-    training = {"optimizer": "sgd", "learning_rate": 1e-3, "momentum": 0.0, "weight_decay": 0.0, "precision": "full"}
+    training: dict[str, object] = {
+        "optimizer": "sgd",
+        "learning_rate": 1e-3,
+        "momentum": 0.0,
+        "weight_decay": 0.0,
+        "precision": "full",
+    }
+    training |= dict.fromkeys(["schedule", "warmup_rounds", "class_weights"])
     aggregation = (
         {} if job.settings.shares_noise else {"method": "plain"} | dict.fromkeys(job.settings.aggregation.options)
     )
-    return among(job.changed(training=training, aggregation=aggregation), sites)
+    return among(job.changed(training=training, privacy={"unit": None}, aggregation=aggregation), sites)

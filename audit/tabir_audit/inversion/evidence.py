@@ -64,7 +64,7 @@ def read_evidence(subject: Subject, round_number: int, site: str | None) -> Evid
         placed(travel) if travel and steps > 1 else None,
         signs_only=settings.training.optimizer != "sgd"
         and not (settings.shares_noise or subject.strategy.needs_mean_gradient),
-        is_even=not settings.private
+        is_even=not (settings.private or settings.training.class_weights)
         and steps == 1
         and len({count / used for count, (used, _) in zip(rows, work, strict=True)}) == 1,
     )
@@ -127,7 +127,7 @@ def _undo(
     With SGD, momentum, weight decay and any built-in strategy, a contribution is `slope * gradient + offset`. Two
     trial runs of the optimiser and the strategy give both, so nothing here is written for a certain strategy.
     """
-    strategy, settings = subject.strategy, subject.job.settings.training
+    strategy, settings = subject.strategy, subject.job.settings.training.in_round(capture.round)
     received = unpack(capture.broadcast.map(Tensor.double), "strategy")
     seen = unpack(unpack((capture.singles[site] if site else capture.mean).map(Tensor.double))["strategy"])
     start = received["weights"]

@@ -18,8 +18,8 @@ def space_of(job: Job, learner: Learner, records: Records) -> Space:
     example: Batch = learner.prepare(records.take(torch.arange(1)))
     if not isinstance(example.inputs, Tensor):
         raise InputError("This audit rebuilds records of one tensor, but the job's records have several inputs.")
-    if job.schema and job.settings.data.label:
-        return Table(job.schema, job.settings.data.label)
+    if job.schema:
+        return Table(job.schema, job.settings.data.labels)
     if example.inputs.is_floating_point():
         return Arrays(tuple(example.inputs.shape[1:]), job.settings.data.range)
     return Text.of(learner, example, load_tokenizer(job))

@@ -1,7 +1,7 @@
 """Rows of a table, as the schema encodes them: categories one-hot, and numbers beside a flag for a gap."""
 
 import math
-from datetime import UTC, datetime
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
@@ -17,13 +17,13 @@ DISCRETENESS = 2.0
 
 
 class Table(Cells):
-    def __init__(self, schema: Schema, label: str) -> None:
-        self.columns = {name: column for name, column in schema.columns.items() if name != label and column.width}
+    def __init__(self, schema: Schema, labels: Sequence[str]) -> None:
+        self.columns = schema.inputs(labels)
         self._widths = [column.width for column in self.columns.values()]
-        self.starts = dict(zip(self.columns, accumulate([0, *self._widths]), strict=False))
+        starts = dict(zip(self.columns, accumulate([0, *self._widths]), strict=False))
         self.point_shape, self.size = (sum(self._widths),), len(self.columns)
         self._is_number = torch.zeros(self.point_shape, dtype=torch.bool)
-        self._is_number[[self.starts[name] for name, c in self.columns.items() if c.type != "category"]] = True
+        self._is_number[[starts[name] for name, c in self.columns.items() if c.type != "category"]] = True
 
     def _parts(self, rows: Tensor) -> list[tuple[Column, Tensor]]:
         return list(zip(self.columns.values(), rows.split(self._widths, -1), strict=True))
@@ -84,18 +84,10 @@ class Table(Cells):
         )
 
     def spell(self, record: Tensor) -> list[str]:
-        return [spelt(*pair) for pair in zip(self.columns.values(), self.values(record).tolist(), strict=True)]
+        return [
+            column.spell(value)
+            for column, value in zip(self.columns.values(), self.values(record).tolist(), strict=True)
+        ]
 
     def files(self, guesses: Tensor) -> tuple[Tensor, dict[str, bytes]]:
         return self.values(guesses), {"reconstruction.csv": csv_bytes([list(self.columns), *map(self.spell, guesses)])}
-
-
-def spelt(column: Column, value: float) -> str:
-    if math.isnan(value):
-        return ""
-    if column.type == "category":
-        return column.categories[int(value)]
-    if column.type == "datetime":
-        return datetime.fromtimestamp(value + 3600, UTC).date().isoformat()  # float32 may fall just short of midnight
-    low, high = column.bounds
-    return f"{round(value, 3 - math.floor(math.log10(high - low))) + 0 if column.type == 'number' else value:.12g}"

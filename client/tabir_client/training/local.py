@@ -4,12 +4,14 @@ import math
 import secrets
 from collections.abc import Iterator, Mapping
 from itertools import count, islice
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from tabir_client.training.clipping import Clipper
 from tabir_core.data.records import Records
+from tabir_core.data.units import Units
 from tabir_core.devices import send
 from tabir_core.job.settings import TrainingSettings
 from tabir_core.models import optimizer
@@ -35,7 +37,8 @@ class LocalTraining(SiteTask):
     ) -> None:
         self._site, self._records = site, records
         self._learner, self._clipper, self._strategy, self._settings = learner, clipper, strategy, settings
-        self.rows, self.keeps_state = len(records), keeps_state
+        self._units = Units(records, by_person=clipper is not None)
+        self.rows, self.keeps_state = len(self._units), keeps_state
 
     def releases(self, public_rows: int) -> tuple[float, int]:
         return private_steps(public_rows, self._settings)
@@ -50,7 +53,7 @@ class LocalTraining(SiteTask):
             own = strategy.initial_site_state(start["weights"])
         else:
             own = unpack(state.map(lambda tensor: tensor.to(device)))
-        rate = self._settings.learning_rate
+        rate = self._settings.in_round(round_number).learning_rate
         local = LocalRound(round_number, start["weights"], unpack(received["strategy"]), own, rate)
         contribution, own = strategy.contribute(local, self._train(received, local, gate))
         changes = (learner.buffers().map(widen) - start["buffers"]).map(Tensor.double)
@@ -63,8 +66,8 @@ class LocalTraining(SiteTask):
 
         return pack({"strategy": pack(contribution), "buffers": changes}).map(apart), pack(own).map(apart)
 
-    def export(self, result: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return self._learner.export(result)
+    def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
+        self._learner.save(result, folder)
 
     def _train(self, received: dict[str, Tensors], local: LocalRound, gate: Gate | None) -> LocalResult:
         learner = self._learner
@@ -78,7 +81,8 @@ class LocalTraining(SiteTask):
 
     def _descend(self, gradients: Iterator[Tensors], local: LocalRound) -> LocalResult:
         weights, strategy, steps = self._learner.weights(), self._strategy, 0
-        moments = optimizer.initial_state(weights, self._settings)  # those from another starting point would be stale
+        settings = self._settings.in_round(local.round)
+        moments = optimizer.initial_state(weights, settings)  # those from another starting point would be stale
         total = local.start.zeros() if strategy.needs_mean_gradient else Tensors()
         for gradient in gradients:
             weights = self._learner.weights()  # a layer may have moved its own, as flatten_parameters does
@@ -86,7 +90,7 @@ class LocalTraining(SiteTask):
                 tensor += gradient[name]
             if strategy.corrects_gradients:
                 gradient = strategy.correct(gradient.map(widen), weights.map(widen), local)
-            optimizer.descend(weights, gradient, moments, self._settings)
+            optimizer.descend(weights, gradient, moments, settings)
             steps += 1
             del gradient  # or two would be held while the next is made
         return LocalResult(weights.map(widen), steps, total / steps)
@@ -94,14 +98,15 @@ class LocalTraining(SiteTask):
     def _gradients(self) -> Iterator[Tensors]:
         for positions in batches(self.rows, self._settings):
             batch = self._learner.prepare(self._records.take(positions))
-            yield self._learner.gradient(self._learner.mean_loss(batch))
+            yield self._learner.gradient(self._learner.weighted_loss(batch))
 
     def _private_gradients(self, gate: Gate) -> Iterator[Tensors]:
         """DP-SGD (Abadi et al., 2016). Nothing here depends on how many records a sample holds, not even none."""
         assert self._clipper is not None
         for _ in range(self.releases(gate.public_rows)[1]):
-            clipped = self._clipper.clipped_sum(self._records, gate.sample(self.rows), gate.usual_sample_size)
-            yield gate.release(clipped, self._clipper.clip).map(lambda noised: noised.div_(gate.expected_sample_size))
+            yield self._clipper.release(self._records, self._units, gate).map(
+                lambda noised: noised.div_(gate.expected_sample_size)
+            )
 
 
 def private_steps(public_rows: int, settings: TrainingSettings) -> tuple[float, int]:

@@ -2,11 +2,13 @@
 
 import secrets
 from collections.abc import Mapping
+from pathlib import Path
 
 from torch import Tensor
 
 from tabir_client.training.clipping import Clipper
 from tabir_core.data.records import Records
+from tabir_core.data.units import Units
 from tabir_core.privacy.gate import Gate
 from tabir_core.seeds import seeded_torch
 from tabir_core.task import SiteTask
@@ -18,7 +20,8 @@ class SharedGradient(SiteTask):
 
     def __init__(self, records: Records, clipper: Clipper, sample_rate: float) -> None:
         self._records, self._clipper, self._learner, self._sample_rate = records, clipper, clipper.learner, sample_rate
-        self.rows = len(records)
+        self._units = Units(records)
+        self.rows = len(self._units)
 
     def releases(self, public_rows: int) -> tuple[float, int]:
         return self._sample_rate, 1
@@ -30,8 +33,7 @@ class SharedGradient(SiteTask):
         self._learner.write(unpack(broadcast))
         self._learner.module.train()
         with seeded_torch(secrets.randbits(63), self._learner.device):
-            clipped = self._clipper.clipped_sum(self._records, gate.sample(self.rows), gate.usual_sample_size)
-        return gate.release(clipped, self._clipper.clip).map(Tensor.cpu), Tensors()
+            return self._clipper.release(self._records, self._units, gate).map(Tensor.cpu), Tensors()
 
-    def export(self, result: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return self._learner.export(result)
+    def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
+        self._learner.save(result, folder)

@@ -43,7 +43,7 @@ def read_column(sheet: Sheet, schema: Schema, name: str) -> Values:
         values = np.array([known.get(key, np.nan) for key in keys], dtype=float)
     else:
         is_date = column.type == "datetime"
-        one, other = _moments(texts, column) if is_date else (_numbers_with(".", texts), _numbers_with(",", texts))
+        one, other = readings(texts, column)
         one[is_gap] = other[is_gap] = np.nan
         disputed = np.isfinite(one) & np.isfinite(other) & (one != other)
         is_usual = not (
@@ -61,13 +61,18 @@ def read_column(sheet: Sheet, schema: Schema, name: str) -> Values:
     values[is_gap] = np.nan
     unreadable = np.isnan(values) & ~is_gap
     count = int(unreadable[which].sum())
-    if count > MOST_UNREADABLE * len(cells):
+    if count > MOST_UNREADABLE * len(cells) and not (column.others and count < (~is_gap)[which].sum()):
         wanted = f"one of {', '.join(column.categories):.200}" if known else f"of type {column.type}"
         raise InputError(
             f"{locate(int(np.argmax(unreadable)))} is not {wanted}, and {count} of the {len(cells)} rows are like it. "
             "Mend the file, or add the spelling to the schema (to `missing`, if it means no value)."
         )
     return Values(values[which], count)
+
+
+def readings(texts: list[str], column: Column) -> list[Floats]:
+    """The two ways in which a number or a date can be meant."""
+    return _moments(texts, column) if column.type == "datetime" else [_numbers_with(mark, texts) for mark in ".,"]
 
 
 def _settle(one: Floats, other: Floats, column: Column, one_is_usual: bool) -> int | None:
@@ -102,7 +107,8 @@ def _moments(texts: list[str], column: Column) -> list[Floats]:
     def seconds(spelling: str, *, dayfirst: bool = False) -> Floats:
         with warnings.catch_warnings(action="ignore"):
             moments = pd.to_datetime(pd.Series(texts), format=spelling, dayfirst=dayfirst, errors="coerce", utc=True)
-        return (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(dtype=float).astype(np.float64)
+        since = moments.dt.tz_localize(None).to_numpy().astype("datetime64[us]") - np.datetime64(0, "us")
+        return np.asarray(since / np.timedelta64(1, "s"), np.float64)
 
     iso = seconds("ISO8601")
     if column.format:

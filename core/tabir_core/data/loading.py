@@ -2,15 +2,20 @@
 
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from tabir_core.data.records import DatasetRecords, Records, TensorRecords, in_order
+from tabir_core.data.images import read_images
+from tabir_core.data.records import DatasetRecords, Records, TensorRecords, in_order, number_people
+from tabir_core.data.schema import category_key
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming, load_object
 from tabir_core.job.job import Job
@@ -21,20 +26,29 @@ def load_records(job: Job, path: Path, *, for_training: bool = True) -> Records:
     settings, data = job.settings, job.settings.data
     if not path.exists():
         raise InputError(f"{path} does not exist.")
+    person = settings.privacy.person_column
+    if person and (data.loader or path.is_dir()):
+        raise InputError(
+            f"privacy.unit names a column of a table or an array of an .npz file, and {path} is read as neither."
+        )
     records: Records
     if data.loader:
-        records = _from_loader(job, data.loader, path)
-    elif job.schema and data.label:
-        from tabir_core.data.tables import read_table  # pandas is slow to import
+        records = from_loader(job, data.loader, path)
+    elif job.schema:
+        from tabir_core.data import tables  # pandas is slow to import
 
-        one_row_per_id = for_training and settings.private and settings.privacy.unit != "row"
-        records = read_table(path, job.schema, data.label, one_row_per_id=one_row_per_id)
+        one_row_per_id = for_training and settings.private and settings.privacy.unit is None
+        labels = data.labels if settings.task == "train" else []
+        rows = tables.read_rows(path, job.schema, labels, person=person, one_row_per_id=one_row_per_id)
+        return tables.for_learning(rows, job.schema, labels) if labels else tables.for_counting(rows)
+    elif path.is_dir():
+        records = read_images(path, data)
     elif path.suffix.lower() == ".npz":
-        records = _from_arrays(path)
+        records = from_arrays(path, person)
     else:
         raise InputError(
-            f"{path} is not an .npz file, so the job must say how to read it: "
-            "set data.schema and data.label for a table, or data.loader for anything else."
+            f"{path} is not an .npz file or a folder of images, so the job must say how to read it: set data.schema "
+            "and data.label for a table (`tabir init` drafts them), or data.loader for anything else."
         )
     check_records(records, data, path)
     return records
@@ -70,9 +84,13 @@ def _check_targets(targets: Tensor, data: DataSettings, source: object, seen: in
         raise InputError(f"{source}: labels are integers, but data.outputs is set. Store numbers to predict as floats.")
     else:
         _refuse(targets < 0, f"{source}: record {{}} has a negative label. Number the classes from 0.", seen)
-        if data.classes:
-            message = f"{source}: record {{}} has a label outside 0 to {data.classes - 1}, the range of data.classes."
-            _refuse(targets >= data.classes, message, seen)
+        if data.multilabel:
+            if targets.shape[1:] != (data.class_count or targets.shape[-1],):
+                raise InputError(f"{source}: with data.multilabel, a record's label is a 0 or a 1 for each class.")
+            _refuse(targets > 1, f"{source}: record {{}} has a label other than 0 or 1.", seen)
+        elif classes := data.class_count:
+            message = f"{source}: record {{}} has a label outside 0 to {classes - 1}, the range of data.classes."
+            _refuse(targets >= classes, message, seen)
 
 
 def _refuse(wrong: Tensor, message: str, seen: int) -> None:
@@ -80,21 +98,34 @@ def _refuse(wrong: Tensor, message: str, seen: int) -> None:
         raise InputError(message.replace("record {}", f"record {seen + int(wrong.nonzero()[0, 0])}"))
 
 
-def _from_arrays(path: Path) -> TensorRecords:
+def from_arrays(path: Path, person: str | None = None, *, labelled: bool = True) -> TensorRecords:
+    wanted = ["x", *["y"] * labelled, *([person.lower()] if person else [])]
     try:
         if not zipfile.is_zipfile(path):
             raise ValueError("it was not written by numpy.savez")
         with np.load(path, allow_pickle=False) as arrays:
             names = {name.lower(): name for name in arrays}
-            if not {"x", "y"} <= names.keys():
-                raise InputError(f"{path} must hold arrays named x and y, but has {', '.join(arrays) or 'none'}.")
-            x, y = arrays[names["x"]], arrays[names["y"]]
+            if not set(wanted) <= names.keys():
+                raise InputError(
+                    f"{path} must hold arrays named {' and '.join(wanted)}, but has {', '.join(arrays) or 'none'}."
+                )
+            found = {name: arrays[names[name]] for name in wanted}
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} cannot be read as numeric arrays: {error}.") from error
+    x = found["x"]
+    records = from_numbers(x, found["y"] if labelled else np.zeros(x.shape[:1], np.int64), path)
+    if not person:
+        return records
+    if (ids := found[person.lower()]).shape != (len(x),) or (ids != ids).any():
+        raise InputError(f"{path}: {person} must hold one id for each of the {len(x)} records.")
+    return replace(records, owners=number_people(map(category_key, ids.tolist())))
+
+
+def from_numbers(x: NDArray[Any], y: NDArray[Any], source: object) -> TensorRecords:
     if x.dtype.kind not in "fiub" or y.dtype.kind not in "fiub":
-        raise InputError(f"{path}: x and y must be numeric, not {x.dtype} and {y.dtype}. Number the classes from 0.")
+        raise InputError(f"{source}: x and y must be numeric, not {x.dtype} and {y.dtype}. Number the classes from 0.")
     if not x.ndim or not y.ndim or len(x) != len(y):
-        raise InputError(f"{path}: x has shape {x.shape} and y {y.shape}, but both need one row for each record.")
+        raise InputError(f"{source}: x has shape {x.shape} and y {y.shape}, but both need one row for each record.")
     x = x[:, None] if x.ndim == 1 else x
     y = y[:, 0] if y.shape[1:] == (1,) else y
     inputs = x if x.dtype == np.uint8 else x.astype(x.dtype.newbyteorder("=") if x.dtype.kind == "f" else np.int64)
@@ -102,18 +133,22 @@ def _from_arrays(path: Path) -> TensorRecords:
     return TensorRecords(torch.from_numpy(inputs), torch.from_numpy(targets))
 
 
-def _from_loader(job: Job, reference: str, path: Path) -> Records:
+def from_loader(job: Job, reference: str, path: Path) -> Records:
     loader = load_object(job, "data.loader", reference)
     with blaming(f"data.loader, reading {path},"):
-        dataset = loader(path)
+        return from_dataset(loader(path), job, "data.loader returned")
+
+
+def from_dataset(dataset: Any, job: Job, origin: str) -> Records:
+    """`origin` begins a sentence about where it came from."""
     if isinstance(dataset, DataLoader):
         raise InputError(
-            "data.loader returned a DataLoader. Return its dataset: Tabir draws the batches itself, "
+            f"{origin} a DataLoader. Give its dataset: Tabir draws the batches itself, "
             "because the privacy guarantee depends on how they are drawn."
         )
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise InputError(f"data.loader must return a dataset with a length and items, not {type(dataset).__name__}.")
+        raise InputError(f"{origin} {type(dataset).__name__}, but Tabir needs a dataset with a length and items.")
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:  # a batch of these needs no loop
         inputs, targets = dataset.tensors
         return TensorRecords(inputs, targets if targets.is_floating_point() else targets.long(), scales_bytes=False)
-    return DatasetRecords(dataset, job.settings.data.label)
+    return DatasetRecords(dataset, *job.settings.data.labels)

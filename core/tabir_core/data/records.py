@@ -1,6 +1,6 @@
 """Records: anything from which a batch can be taken by position. Tabir does the sampling itself."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 
 from tabir_core.devices import send
+from tabir_core.seeds import derive_seed
 
 LABEL_KEYS = ("label", "labels", "target", "y")
 # The most of its free memory that records may take.
@@ -42,6 +43,10 @@ class Records(Protocol):
         """The same records, kept on that device if they can be."""
         return self
 
+    def people(self) -> Tensor | None:
+        """A number for each record's person, where the job names a column of them."""
+        return None
+
 
 @dataclass(frozen=True)
 class TensorRecords(Records):
@@ -49,6 +54,10 @@ class TensorRecords(Records):
     targets: Tensor
     # Whether uint8 inputs are read as 0 to 1.
     scales_bytes: bool = True
+    owners: Tensor | None = None
+
+    def people(self) -> Tensor | None:
+        return self.owners
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -102,6 +111,9 @@ class Subset(Records):
     def take(self, positions: Tensor) -> Batch:
         return self.whole.take(self.positions.index_select(0, positions))
 
+    def people(self) -> Tensor | None:
+        return None if (people := self.whole.people()) is None else people[self.positions]
+
 
 @dataclass(frozen=True)
 class Joined(Records):
@@ -121,6 +133,15 @@ class Joined(Records):
             start += len(part)
         inputs = tree_map(lambda *tensors: torch.cat(tensors), *(batch.inputs for batch in batches))
         return Batch(inputs, torch.cat([batch.targets for batch in batches]))[torch.cat(places).argsort()]
+
+    def people(self) -> Tensor | None:
+        each = [people for part in self.parts if (people := part.people()) is not None]
+        return torch.cat(each) if len(each) == len(self.parts) else None
+
+
+def number_people(ids: Iterable[str]) -> Tensor:
+    """The same id gets the same number in any file."""
+    return torch.tensor([derive_seed(name) for name in ids], dtype=torch.int64)
 
 
 def holds_bytes(records: Records) -> bool:

@@ -1,7 +1,9 @@
 """A table's schema: public facts about its columns, from which alone the model's inputs are built."""
 
+import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import cached_property
@@ -38,6 +40,10 @@ class Column(Table):
     max: Any = None
     values: Any = None
     format: str | None = None
+    # How many a number is written with.
+    decimals: Annotated[int, Field(ge=0, le=15)] | None = None
+    # Whether a category has values that are not listed. They count as missing, however many there are.
+    others: bool = False
     missing: list[Any] = Field(default_factory=list)
 
     @field_validator("min", "max")
@@ -59,7 +65,11 @@ class Column(Table):
     @model_validator(mode="after")
     def _fits_its_type(self) -> Self:
         needed = {"category": {"values"}, "id": set()}.get(self.type, {"min", "max"})
-        allowed = needed | {"type", "missing"} | ({"format"} if self.type == "datetime" else set())
+        allowed = (
+            needed
+            | {"type", "missing"}
+            | {"datetime": {"format"}, "number": {"decimals"}, "category": {"others"}}.get(self.type, set())
+        )
         if lacking := needed - self.model_fields_set:
             raise ValueError(f"a column of type {self.type} needs {' and '.join(sorted(lacking, reverse=True))}")
         if extra := self.model_fields_set - allowed:
@@ -77,6 +87,18 @@ class Column(Table):
     def bounds(self) -> tuple[float, float]:
         """Dates are seconds since 1970."""
         return _as_number(self.min), _as_number(self.max)
+
+    def spell(self, value: float) -> str:
+        """A number in its own units, a moment, or a category's position, as the text of a cell."""
+        if math.isnan(value):
+            return ""
+        if self.type == "category":
+            return self.categories[int(value)]
+        if self.type == "datetime":
+            return datetime.fromtimestamp(value + 3600, UTC).date().isoformat()  # float32 may fall short of midnight
+        low, high = self.bounds
+        decimals = max(0, 3 - math.floor(math.log10(high - low))) if self.decimals is None else self.decimals
+        return f"{round(value, decimals) + 0:.15g}"
 
     @property
     def categories(self) -> list[str]:
@@ -113,18 +135,25 @@ class Schema(Table):
                 raise ValueError(f"columns {twin!r} and {name!r} differ only in letter case or spacing")
         return self
 
-    def problem_with_label(self, label: str) -> str | None:
-        if label not in self.columns:
-            return f"{label!r} is not among the schema's columns ({', '.join(self.columns)})"
-        column = self.columns[label]
-        if column.type in ("id", "datetime"):
-            return f"{label!r} has type {column.type}, but must be a category or a number"
-        if column.type == "category" and column.width < 2:
-            return f"{label!r} needs at least two categories"
-        return None if self.width(label) else f"{label!r} leaves no column to learn from"
+    def name_of(self, spelling: str) -> str | None:
+        return next((name for name in self.columns if column_key(name) == column_key(spelling)), None)
 
-    def width(self, label: str) -> int:
-        return sum(column.width for name, column in self.columns.items() if name != label)
+    def problem_with_labels(self, labels: Sequence[str]) -> str | None:
+        for label in labels:
+            if label not in self.columns:
+                return f"{label!r} is not among the schema's columns ({', '.join(self.columns)})"
+            column = self.columns[label]
+            if column.type in ("id", "datetime"):
+                return f"{label!r} has type {column.type}, but must be a category or a number"
+            if column.type == "category" and column.width < 2:
+                return f"{label!r} needs at least two categories"
+            if len(labels) > 1 and (column.type != "category" or column.width != 2):
+                return f"{label!r} is one of several, so it must have two categories: no, and then yes"
+        return None if self.inputs(labels) else f"{labels[0]!r} leaves no column to learn from"
+
+    def inputs(self, labels: Sequence[str] = ()) -> dict[str, Column]:
+        """The columns that are modelled, less the labels."""
+        return {name: column for name, column in self.columns.items() if name not in labels and column.width}
 
     def terms(self) -> dict[str, Any]:
         """The order of columns and categories counts, since it is the order of the model's inputs and outputs."""

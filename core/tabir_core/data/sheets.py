@@ -2,8 +2,12 @@
 
 import csv
 import io
+import re
+import statistics
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -45,14 +49,12 @@ class _Reading:
 
 
 def read_sheet(path: Path, schema: Schema) -> Sheet:
-    try:
+    with _reading(path):
         matches = [(*_best_start(reading, schema), reading) for reading in _readings(path)]
         score, start, reading = max(matches, key=lambda match: match[0])
         if reading.separator is None and sum(match[0] == len(schema.columns) for match in matches) > 1:
             raise InputError(f"{path}: several worksheets hold the schema's columns. Keep one.")
         rows = [(line, row) for line, row in enumerate(reading.rows(True), 1) if line > start and "".join(row).strip()]
-    except (csv.Error, ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} cannot be read as a table: {error}.") from error
     if not rows:
         raise InputError(f"{path} has no rows.")
     first = rows[0][1]
@@ -74,6 +76,61 @@ def read_sheet(path: Path, schema: Schema) -> Sheet:
     _check_widths(path, rows, max(positions.values()) + 1, len(first) if schema.header else len(positions))
     columns = {name: [row[position].strip() for _, row in rows] for name, position in positions.items()}
     return Sheet(path, pd.DataFrame(columns, index=[line for line, _ in rows], dtype=object), reading.separator == ";")
+
+
+def find_header(path: Path, label: str | None) -> tuple[list[str], bool, str | None]:
+    """For a table with no schema yet: its columns' names, whether the file has them, and the label's among them."""
+    with _reading(path):
+        starts = [
+            [row for row in islice(reading.rows(False), 2 * HEADER_WITHIN) if "".join(row).strip()]
+            for reading in _readings(path)
+        ]
+
+    def width(rows: list[Row]) -> int:
+        return statistics.mode(map(len, rows[::-1])) if rows else 0
+
+    def names_in(row: Row) -> list[str]:
+        return [cell.strip() for cell in row if cell.strip()]
+
+    def evenness(rows: list[Row]) -> tuple[bool, float, int]:
+        """A wrong separator leaves rows whole, or cuts them unevenly."""
+        return width(rows) > 1, round(sum(len(row) == width(rows) for row in rows) / max(1, len(rows)), 1), width(rows)
+
+    for rows in sorted(starts, key=evenness, reverse=True) if label else ():
+        for names in map(names_in, rows[:HEADER_WITHIN]):
+            named = [name for name in names if column_key(name) == column_key(label or "")]
+            if named and 2 * len(names) > width(rows) and not named[0].isdecimal():
+                return _distinct(path, names), True, named[0]
+    rows = max(starts, key=evenness)
+    if not (first := next((names_in(row) for row in rows if 2 * len(names_in(row)) > width(rows)), None)):
+        raise InputError(f"{path} has no rows.")
+    has_header = not any(re.fullmatch(r"[-+]?[\d.,]+", name) for name in first[:1] + first[1:][: len(first) // 2])
+    names = _distinct(path, first) if has_header else [f"column_{place + 1}" for place in range(width(rows))]
+    if label is None:
+        return names, has_header, None
+    if not has_header and (numbered := f"column_{label.removeprefix('column_')}") in names:
+        return names, False, numbered
+    hint = (
+        f"Its columns are {', '.join(names):.400}."
+        if has_header
+        else f"It has no header, so give a number from 1 to {len(names)}."
+    )
+    raise InputError(f"{path} has no column {label!r}. {hint}")
+
+
+def _distinct(path: Path, names: list[str]) -> list[str]:
+    keys = Counter(map(column_key, names))
+    if twice := next((name for name in names if keys[column_key(name)] > 1), None):
+        raise InputError(f"{path} has more than one column named {twice!r}. Rename or remove one.")
+    return names
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (csv.Error, ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} cannot be read as a table: {error}.") from error
 
 
 def _readings(path: Path) -> list[_Reading]:

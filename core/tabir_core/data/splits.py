@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from tabir_core.data.records import Records, Subset, in_order
+from tabir_core.data.units import Units
 from tabir_core.errors import InputError
 from tabir_core.seeds import derive_seed
 
@@ -36,18 +37,24 @@ class Shares(Sequence[Subset]):
 
 def split(records: Records, sites: int, how: str, seed: int) -> Shares:
     """`how` is `iid`, `dirichlet:A` or `labels:K`. Every record goes to one site, and every site gets some."""
-    if len(records) < sites:
-        raise InputError(f"{len(records)} records cannot be split among {sites} sites. Lower federation.sites.")
+    units = Units(records)
+    if len(units) < sites:
+        kind = "records" if units.owners is None else "people"
+        raise InputError(f"{len(units)} {kind} cannot be split among {sites} sites. Lower federation.sites.")
     rng = np.random.default_rng(derive_seed(seed, "split"))
+    # A person stays whole, and goes by the label of their first record.
+    of_record = slice(None) if units.owners is None else units.owners.numpy()
+    first = slice(None) if units.owners is None else np.unique(units.owners.numpy(), return_index=True)[1]
     match how.lower().replace(" ", "").split(":"):
         case ["iid"]:
-            owners = rng.permutation(len(records)) % sites
+            owners = rng.permutation(len(units)) % sites
         case ["dirichlet", alpha] if 0 < _number(alpha) < math.inf:
-            owners = _dirichlet(_labels(records), sites, float(alpha), rng)
+            owners = _dirichlet(_labels(records)[first], sites, float(alpha), rng)
         case ["labels", count] if count.isdecimal() and int(count) > 0:
-            owners = _by_label(_labels(records), sites, int(count), rng)
+            owners = _by_label(_labels(records)[first], sites, int(count), rng)
         case _:
             raise InputError(f"--split is iid, dirichlet:A with A above 0, or labels:K with K from 1; not {how!r}.")
+    owners = owners[of_record]
     starts = [0, *np.bincount(owners, minlength=sites).cumsum().tolist()]
     return Shares(records, torch.from_numpy(np.argsort(owners, kind="stable")), starts)
 

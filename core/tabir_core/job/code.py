@@ -19,6 +19,19 @@ from tabir_core.job.job import Job
 from tabir_core.job.toml import validate
 from tabir_core.storage import read_file
 
+# The keys that may name a file of the job's own.
+FILE_KEYS = (
+    "model.factory",
+    "model.loss",
+    "model.weights",
+    "data.loader",
+    "data.augment",
+    "data.tokenizer",
+    "training.flower_client",
+    "strategy.name",
+    "aggregation.method",
+)
+
 
 def is_reference(name: str) -> bool:
     return ".py:" in name

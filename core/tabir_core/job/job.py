@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,26 +19,52 @@ class Job:
     path: Path
     settings: Settings
     schema: Schema | None = None
+    # Code that a program has handed over in memory, by the reference that stands for it in the settings.
+    objects: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def load(cls, path: Path, overrides: Sequence[str] = ()) -> "Job":
         """Each override is `table.key=value`."""
-        content = read_toml(path)
+        return cls.of(read_toml(path), path, overrides)
+
+    @classmethod
+    def of(
+        cls, content: dict[str, Any], path: Path, overrides: Sequence[str] = (), *, allow_draft: bool = False
+    ) -> "Job":
+        """As if `content` had been read from `path`."""
         for override in overrides:
             _override(content, override)
         settings = validate(Settings, content, path)
         if settings.data.schema_file is None:
             return cls(path, settings)
         schema_path = path.parent / settings.data.schema_file
-        schema = validate(Schema, read_toml(schema_path), schema_path)
-        if settings.private and not schema.reviewed:
+        job = cls(path, settings, validate(Schema, read_toml(schema_path), schema_path))._fitted()
+        if not allow_draft:
+            job.refuse_draft()
+        return job
+
+    def refuse_draft(self) -> None:
+        if self.settings.private and self.schema and not self.schema.reviewed:
             raise InputError(
-                f"{schema_path} is a draft made from records. Check that its bounds and categories are public "
-                "knowledge, then remove the line `reviewed = false`."
+                f"{self.locate(self.settings.data.schema_file or '')} is a draft made from records. Check that its "
+                "bounds and categories are public knowledge, then remove the line `reviewed = false`."
             )
-        if problem := schema.problem_with_label(settings.data.label or ""):
-            raise InputError(f"{path}: data.label {problem}.")
-        return cls(path, settings, schema)
+
+    def _fitted(self) -> "Job":
+        """With the columns that the job names spelt as in the schema."""
+        assert self.schema is not None
+        schema, settings, job = self.schema, self.settings, self
+        if labels := [schema.name_of(label) or label for label in settings.data.labels]:
+            if problem := schema.problem_with_labels(labels):
+                raise InputError(f"{self.path}: data.label {problem}.")
+            job = job.changed(data={"label": labels if len(labels) > 1 else labels[0]})
+        if unit := settings.privacy.person_column:
+            if (name := schema.name_of(unit)) is None or schema.columns[name].type != "id":
+                raise InputError(
+                    f'{self.path}: privacy.unit is "row", or a column of type id in the schema; not {unit!r}.'
+                )
+            job = job.changed(privacy={"unit": name})
+        return job
 
     def locate(self, relative: str) -> Path:
         return self.path.parent / relative
@@ -62,10 +88,7 @@ class Job:
 
     def files(self) -> dict[str, str]:
         """The job and its schema as a run folder keeps them, with every default written out."""
-        content = self.settings.model_dump(by_alias=True, exclude_none=True)
-        for key in self.settings.unused_keys:
-            table, name = key.split(".")
-            content[table].pop(name, None)
+        content = self.settings.in_use()
         if self.schema is None:
             return {"job.toml": tomli_w.dumps(content)}
         content["data"]["schema"] = "schema.toml"

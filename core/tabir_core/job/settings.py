@@ -1,5 +1,6 @@
 """The keys of a job file, their defaults, and the rules among them."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -16,10 +17,12 @@ from pydantic import (
     model_validator,
 )
 
+from tabir_core.job.synthesis import SynthesisSettings
 from tabir_core.job.toml import Table
 
 MIN_MASKED_QUORUM = 3
 MOST_PRIVATE_ROWS = 1 << 31
+TASK_TABLES = {"train": ("model", "training", "strategy"), "statistics": ("statistics",), "synthesize": ("synthesis",)}
 
 
 def _lower(value: Any) -> Any:
@@ -47,25 +50,43 @@ class ModelSettings(Table):
 
 class DataSettings(Table):
     schema_file: str | None = Field(None, alias="schema")
-    label: str | None = None
+    label: str | Annotated[list[str], Field(min_length=2)] | None = None
     loader: str | None = None
+    augment: str | None = None
     tokenizer: str | None = None
     shape: list[PositiveInt] | None = None
-    classes: Annotated[int, Field(ge=2)] | None = None
+    # How many, or their names in order.
+    classes: Annotated[int, Field(ge=2)] | Annotated[list[str], Field(min_length=2)] | None = None
+    multilabel: bool | None = None
     outputs: PositiveInt | None = None
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
 
     @model_validator(mode="after")
     def _one_description(self) -> Self:
-        if self.schema_file and not self.label:
-            raise ValueError("label is required with a schema: name the column to predict")
         if self.schema_file and (self.loader or self.shape or self.classes or self.outputs or self.range):
             raise ValueError("a schema describes the whole table, so remove loader, shape, classes, outputs and range")
+        if len(self.labels) > 1 and not self.schema_file:
+            raise ValueError("only a table's label may be several columns. For arrays, set multilabel = true")
         if self.classes and self.outputs:
             raise ValueError("give classes (classification) or outputs (regression), not both")
         if self.range and self.range[0] > self.range[1]:
             raise ValueError("range is [lowest, highest]")
+        for names in (self.labels, self.class_names or []):
+            if len({name.casefold() for name in names}) < len(names):
+                raise ValueError("a label or a class is named twice")
         return self
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label or []
+
+    @property
+    def class_names(self) -> list[str] | None:
+        return [str(code) for code in range(self.classes)] if isinstance(self.classes, int) else self.classes
+
+    @property
+    def class_count(self) -> int | None:
+        return len(self.classes) if isinstance(self.classes, list) else self.classes
 
 
 class TrainingSettings(Table):
@@ -74,10 +95,14 @@ class TrainingSettings(Table):
     local_epochs: PositiveInt | None = None
     batch_size: PositiveInt = 64
     learning_rate: PositiveFloat = 0.1
+    schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] | None = None
+    warmup_rounds: PositiveInt | None = None
     optimizer: Annotated[Literal["sgd", "adam", "adamw"], AnyCase] = "sgd"
     momentum: float = Field(0.0, ge=0, lt=1)
     precision: Annotated[Literal["full", "bf16"], AnyCase] = "full"
     weight_decay: NonNegativeFloat = 0.0
+    class_weights: list[PositiveFloat] | dict[str, PositiveFloat] | None = None
+    flower_client: str | None = None
     eval_every: PositiveInt = 1
     early_stopping: PositiveInt | None = None
     early_stopping_metric: Annotated[Literal["loss", "accuracy", "rmse", "mae"], AnyCase] = "loss"
@@ -95,6 +120,24 @@ class TrainingSettings(Table):
     def epochs(self) -> int:
         """A round's passes over the records, where `local_steps` is not given."""
         return self.local_epochs or 1
+
+    def in_round(self, number: int) -> Self:
+        """With the schedule's learning rate, which follows the round alone so that no party need keep count."""
+        if not (self.schedule or self.warmup_rounds):
+            return self
+        warmup = self.warmup_rounds or 0
+        done = (number - 1 - warmup) / max(1, self.rounds - warmup)
+        decay = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}.get(self.schedule or "", 1)
+        share = number / (warmup + 1) if number <= warmup else decay
+        return self.model_copy(update={"learning_rate": self.learning_rate * share})
+
+
+class StatisticsSettings(Table):
+    columns: list[str] | None = None
+    cross_tables: list[Annotated[list[str], Field(min_length=2, max_length=3)]] = Field(default_factory=list)
+    quantiles: list[Annotated[float, Field(gt=0, lt=1)]] = Field(default_factory=lambda: [0.25, 0.5, 0.75])
+    bins: int = Field(20, ge=2, le=1000)
+    mechanism: Annotated[Literal["gaussian", "laplace"], AnyCase] = "gaussian"
 
 
 class PluginSettings(Table):
@@ -138,14 +181,22 @@ class PrivacySettings(Table):
     sample_rate: float = Field(0.03, gt=0, le=1)
     colluders: NonNegativeInt = 1
     spare_attempts: NonNegativeInt | None = None
-    unit: Annotated[Literal["row"], AnyCase] | None = None
+    # "row", or the column that names the person.
+    unit: Annotated[str, AfterValidator(lambda unit: "row" if unit.lower() == "row" else unit)] | None = None
+    error_bound: PositiveFloat | None = None
+
+    @property
+    def person_column(self) -> str | None:
+        return None if self.unit == "row" else self.unit
 
 
 class Settings(Table):
-    task: Annotated[Literal["train"], AnyCase] = "train"
-    model: ModelSettings
+    task: Annotated[Literal["train", "statistics", "synthesize"], AnyCase] = "train"
+    model: ModelSettings = ModelSettings(factory="")
     data: DataSettings = DataSettings()
-    training: TrainingSettings
+    training: TrainingSettings = TrainingSettings(rounds=1)
+    statistics: StatisticsSettings = StatisticsSettings()
+    synthesis: SynthesisSettings = SynthesisSettings()
     strategy: StrategySettings = StrategySettings()
     federation: FederationSettings
     privacy: PrivacySettings = PrivacySettings()
@@ -155,7 +206,51 @@ class Settings(Table):
     @classmethod
     def _name_missing_keys(cls, content: dict[str, Any]) -> dict[str, Any]:
         """A missing table is reported as the key that it lacks."""
-        return {"model": {}, "training": {}, "federation": {}} | content
+        trains = _lower(content.get("task", "train")) == "train"
+        return {table: dict[str, Any]() for table in ["model", "training"] * trains + ["federation"]} | content
+
+    @model_validator(mode="after")
+    def _fits_its_task(self) -> Self:
+        if stray := sorted(self._unused_tables & self.model_fields_set):
+            owner = next(task for task, tables in TASK_TABLES.items() if stray[0] in tables)
+            raise ValueError(f'[{stray[0]}] belongs to task = "{owner}", and this job\'s is "{self.task}"')
+        if self.task == "train" and self.data.schema_file and not self.data.label:
+            raise ValueError("data: label is required with a schema: name the column to predict")
+        if self.task != "train" and not self.data.schema_file:
+            raise ValueError(f'task = "{self.task}" is for a table, so it needs data.schema')
+        if self.mechanism == "laplace" and self.shares_noise:
+            raise ValueError('Laplace noise cannot be shared, so use privacy.mode = "local" or the gaussian mechanism')
+        if self.training.flower_client and self.private:
+            raise ValueError(
+                "a Flower client trains by itself, so Tabir cannot clip and noise each record's gradient: "
+                'set privacy.mode = "off", or remove training.flower_client and let Tabir train the model'
+            )
+        return self
+
+    def in_use(self) -> dict[str, Any]:
+        """As a job file, with defaults written out, and without what this task and privacy mode have no use for."""
+        content = self.model_dump(by_alias=True, exclude_none=True, exclude=self._unused_tables)
+        for table, name in (key.split(".") for key in self.unused_keys):
+            content.get(table, {}).pop(name, None)
+        return content
+
+    @property
+    def _unused_tables(self) -> set[str]:
+        return {table for task, tables in TASK_TABLES.items() if task != self.task for table in tables}
+
+    @property
+    def rounds(self) -> int:
+        return {"train": self.training.rounds, "statistics": 1, "synthesize": self.synthesis.rounds}[self.task]
+
+    @property
+    def for_scoring(self) -> "Settings":
+        """For the sites' held-out records: a job of one round, with each site's own noise."""
+        privacy = self.privacy.model_copy(update={"mode": "local"} if self.private else {})
+        return self.model_copy(update={"privacy": privacy, "training": self.training.model_copy(update={"rounds": 1})})
+
+    @property
+    def mechanism(self) -> Literal["gaussian", "laplace"]:
+        return self.statistics.mechanism
 
     @property
     def private(self) -> bool:
@@ -174,11 +269,13 @@ class Settings(Table):
     def spare_attempts(self) -> int:
         """With shared noise a retry is a release of its own. With local noise it repeats the stored update."""
         given = self.privacy.spare_attempts
-        return 0 if not self.shares_noise else -(-self.training.rounds // 20) if given is None else given
+        return 0 if not self.shares_noise else -(-self.rounds // 20) if given is None else given
 
     @property
     def unused_keys(self) -> tuple[str, ...]:
         """Those that mean nothing in this privacy mode."""
+        if self.task != "train":
+            return "privacy.clip", "privacy.sample_rate", *["privacy.spare_attempts"] * (not self.shares_noise)
         if self.shares_noise:
             return "training.batch_size", "training.local_steps", "training.local_epochs"
         return "privacy.sample_rate", "privacy.spare_attempts"

@@ -14,7 +14,9 @@ Terms = Mapping[str, str]
 NOT_TERMS = {
     "data.schema",
     "data.loader",
+    "data.augment",
     "data.tokenizer",
+    "training.flower_client",
     "model.weights",
     "training.eval_every",
     "training.early_stopping",
@@ -30,14 +32,16 @@ LONGEST_SHOWN = 200
 def terms_of(job: Job, resolved: Mapping[str, Any]) -> dict[str, str]:
     """`resolved` holds, by key, what only building the job reveals: plug-ins' defaults and the model's tensors."""
     settings = job.settings
-    values = dict(_flatten(settings.model_dump(by_alias=True, exclude_none=True)))
+    values = dict(_flatten(settings.in_use()))
     values |= {key: identify(job, key, values[key]) for key in CODE if key in values}
     values |= {"federation.cohort": settings.cohort, "federation.quorum": settings.quorum}
-    if not settings.training.local_steps:
+    if settings.task == "train" and not settings.training.local_steps:
         values["training.local_epochs"] = settings.training.epochs
     values["privacy.spare_attempts"] = settings.spare_attempts
     if job.schema:
         values |= job.schema.terms()
+    if settings.training.flower_client:
+        values["who trains"] = "a Flower client"
     values |= resolved
     return {key: _spell(value) for key, value in values.items() if key not in {*NOT_TERMS, *settings.unused_keys}}
 

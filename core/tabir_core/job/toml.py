@@ -1,11 +1,13 @@
 """TOML files as pydantic models, with errors that name the key."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
+import tomli_w
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tabir_core.errors import InputError
@@ -31,6 +33,16 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def toml_text(content: Mapping[str, Any]) -> str:
+    """For a person to edit, so short lists stay on one line."""
+
+    def joined(found: re.Match[str]) -> str:
+        line = f"[{', '.join(item.strip().removesuffix(',') for item in found[1].split(chr(10)))}]"
+        return line if len(line) < 100 else found[0]
+
+    return re.sub(r"\[\n((?:    .*,\n)*    .*,)\n\]", joined, tomli_w.dumps(content))
 
 
 def validate(model: type[Model], content: Mapping[str, Any], source: object, table: str = "") -> Model:

@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import safetensors.torch
@@ -15,21 +16,30 @@ from torch.utils._pytree import tree_map_only
 
 from tabir_core.data.facts import Facts
 from tabir_core.data.records import Batch
+from tabir_core.data.schema import category_key
 from tabir_core.devices import send
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming, is_reference, load_object, resolve_options
 from tabir_core.job.job import Job
 from tabir_core.models.builtin import MODELS
-from tabir_core.models.losses import Loss, default_loss, default_mean_loss
+from tabir_core.models.losses import Loss, default_loss, default_mean_loss, per_record
 from tabir_core.models.manifest import Manifest, widen
 from tabir_core.seeds import seeded_torch
+from tabir_core.tensor_files import save_tensors
 from tabir_core.tensors import Tensors, as_type, unpack
 
 
 class Learner:
     def __init__(
-        self, module: nn.Module, loss: Loss = default_loss, *, private: bool, autocast: torch.dtype | None = None
+        self,
+        module: nn.Module,
+        loss: Loss = default_loss,
+        *,
+        private: bool,
+        autocast: torch.dtype | None = None,
+        class_weights: Tensor | None = None,
     ) -> None:
+        self._class_weights = class_weights
         self.module = module.train()
         self.loss = loss
         self.manifest = Manifest.of(module, share_buffers=not private)
@@ -59,7 +69,13 @@ class Learner:
                 _load_weights(module, safetensors.torch.load_file(job.locate(settings.weights)))
         loss = load_object(job, "model.loss", settings.loss) if settings.loss else default_loss
         autocast = torch.bfloat16 if job.settings.training.precision == "bf16" else None
-        return cls(module, loss() if isinstance(loss, type) else loss, private=job.settings.private, autocast=autocast)
+        return cls(
+            module,
+            loss() if isinstance(loss, type) else loss,
+            private=job.settings.private,
+            autocast=autocast,
+            class_weights=_class_weights(job),
+        )
 
     @property
     def device(self) -> torch.device:
@@ -138,16 +154,33 @@ class Learner:
             return default_mean_loss(outputs, batch.targets)
         return self.loss(outputs, batch.targets).mean()
 
+    def weights_of(self, targets: Tensor) -> Tensor | None:
+        """Each record's, by its class. None is above 1, so that a weighted gradient stays within the clip."""
+        if self._class_weights is None:
+            return None
+        self._class_weights = send(self._class_weights, targets.device)
+        return self._class_weights[targets]
+
+    def weighted_loss(self, batch: Batch) -> Tensor:
+        if (weights := self.weights_of(batch.targets)) is None:
+            return self.mean_loss(batch)
+        losses = per_record(self.loss(self.predict(batch.inputs), batch.targets))
+        if losses.shape != weights.shape:
+            raise InputError(
+                'training.class_weights needs one class for each record, and a loss with reduction="none".'
+            )
+        return (losses * weights.to(losses.dtype)).mean()
+
     def gradient(self, loss: Tensor) -> Tensors:
         """Zero for the parameters that the loss did not use."""
         parameters = self.parameters()
         found = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True, materialize_grads=True)
         return Tensors({name: g.to_dense() if g.is_sparse else g for name, g in zip(parameters, found, strict=True)})
 
-    def export(self, result: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
         """The whole state dict, frozen and tied tensors included, holding these weights and buffers."""
         self.write(unpack(result))
-        return dict(self.module.state_dict())
+        save_tensors(folder / "model.safetensors", self.module.state_dict())
 
 
 def _factory(job: Job) -> Callable[..., Any]:
@@ -168,6 +201,25 @@ def _facts_for(factory: Callable[..., Any], job: Job) -> dict[str, Any]:
             key = "data.classes (or data.outputs, for regression)" if name == "outputs" else "data.shape"
             raise InputError(f"{job.path}: the model needs {key}, since no party may read that from the records.")
     return {name: known[name] for name in asked if known[name] is not None}
+
+
+def _class_weights(job: Job) -> Tensor | None:
+    given, classes = job.settings.training.class_weights, Facts.of(job).classes or []
+    if given is None:
+        return None
+    keys = [category_key(name) for name in classes]
+    by_key = (
+        dict(zip(keys, given, strict=False))
+        if isinstance(given, list)
+        else {category_key(name): weight for name, weight in given.items()}
+    )
+    if not keys or by_key.keys() - set(keys) or (isinstance(given, list) and len(given) != len(keys)):
+        raise InputError(
+            f"{job.path}: training.class_weights is a list with a weight for each class, or a table by class. "
+            f"The classes are: {', '.join(classes) or 'not known, so set data.classes':.300}."
+        )
+    weights = torch.tensor([by_key.get(key, 1.0) for key in keys])
+    return weights / weights.max()
 
 
 def _load_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:

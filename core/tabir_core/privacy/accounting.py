@@ -15,6 +15,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tabir_core.errors import InputError
+from tabir_core.job.settings import Settings
 
 ORDERS = (1.05, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256, 512, 1024)
 LARGEST_GRID = 1 << 21
@@ -29,19 +30,21 @@ class Event:
     noise_multiplier: float
     sample_rate: float
     steps: int
+    # Laplace noise has a scale of that many times the L1 sensitivity, and gains nothing from sampling here.
+    mechanism: str = "gaussian"
 
 
 @dataclass(frozen=True)
 class Bound:
     epsilon: float
-    accountant: Literal["prv", "rdp"]
+    accountant: Literal["prv", "rdp", "sum"]
 
 
 def grouped(events: Iterable[Event]) -> tuple[Event, ...]:
-    steps: Counter[tuple[float, float]] = Counter()
+    steps: Counter[Event] = Counter()
     for event in events:
-        steps[event.noise_multiplier, event.sample_rate] += event.steps
-    return tuple(sorted(Event(*kind, count) for kind, count in steps.items() if count))
+        steps[replace(event, steps=0)] += event.steps
+    return tuple(sorted(replace(kind, steps=count) for kind, count in steps.items() if count))
 
 
 def compose(events: Iterable[Event], delta: float) -> Bound:
@@ -86,6 +89,14 @@ def calibrate(epsilon: float, delta: float, sample_rate: float, steps: int) -> E
     return Event(best, sample_rate, steps)
 
 
+def plan_for(settings: Settings, sample_rate: float, steps_a_round: int) -> Event:
+    """The noise of a whole job, which follows from public figures alone."""
+    privacy, steps = settings.privacy, steps_a_round * (settings.rounds + settings.spare_attempts)
+    if settings.mechanism == "laplace":
+        return Event(math.nextafter(steps / privacy.epsilon, math.inf), sample_rate, steps, "laplace")
+    return calibrate(privacy.epsilon, privacy.delta, sample_rate, steps)
+
+
 def affordable_steps(before: Sequence[Event], plan: Event, epsilon: float, delta: float) -> int:
     """How many of the plan's steps can follow the events `before`, with the total staying within epsilon."""
 
@@ -107,6 +118,11 @@ def _bound(plans: tuple[Event, ...], steps: tuple[int, ...], delta: float) -> Bo
         return Bound(0.0, "prv")
     if any(plan.noise_multiplier == 0 for plan in plans):
         return Bound(math.inf, "rdp")
+    if pure := sum(
+        count / p.noise_multiplier for p, count in zip(plans, steps, strict=True) if p.mechanism == "laplace"
+    ):
+        others = [replace(p, steps=count) for p, count in zip(plans, steps, strict=True) if p.mechanism != "laplace"]
+        return Bound(pure + compose(others, delta).epsilon, "sum")
     loose = _rdp_epsilon([replace(plan, steps=count) for plan, count in zip(plans, steps, strict=True)], delta)
     with warnings.catch_warnings(action="ignore"):
         try:

@@ -1,12 +1,14 @@
 """The one way by which anything computed from records may leave a private site."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tabir_core.errors import BudgetError
 from tabir_core.privacy.accounting import Event
+from tabir_core.privacy.laplace import with_laplace_noise
 from tabir_core.privacy.randomness import SecureRandom
 from tabir_core.tensors import Tensors, as_type
 
@@ -31,7 +33,7 @@ class Gate:
 
     @property
     def used(self) -> Event:
-        return Event(self._allowance.noise_multiplier, self._allowance.sample_rate, self._steps)
+        return replace(self._allowance, steps=self._steps)
 
     @property
     def expected_sample_size(self) -> float:
@@ -50,7 +52,10 @@ class Gate:
         return self._random.poisson(rows, self._allowance.sample_rate)
 
     def release(self, values: Tensors, sensitivity: float) -> Tensors:
-        """Adds noise to `values`, which one record more or less in the sample moves by at most `sensitivity` (L2)."""
+        """Adds noise to `values`, which one record more or less in the sample moves by at most `sensitivity`.
+
+        That is an L2 norm, or with Laplace noise an L1 norm.
+        """
         if self._steps >= self._allowance.steps:
             raise BudgetError("The task made more releases than it planned.")
         if not self._sample_is_fresh and self._allowance.sample_rate < 1:
@@ -59,7 +64,10 @@ class Gate:
         self._sample_is_fresh = False
         kinds = [torch.promote_types(tensor.dtype, torch.float32) for tensor in values.values()]
         flat = torch.cat([as_type(tensor.flatten(), kind) for tensor, kind in zip(values.values(), kinds, strict=True)])
-        self._add_noise(flat, self._allowance.noise_multiplier * sensitivity / math.sqrt(self._sharers))
+        if self._allowance.mechanism == "laplace":
+            flat = with_laplace_noise(flat, self._allowance.noise_multiplier * sensitivity)
+        else:
+            self._add_noise(flat, self._allowance.noise_multiplier * sensitivity / math.sqrt(self._sharers))
         parts = zip(values.items(), flat.split([tensor.numel() for tensor in values.values()]), kinds, strict=True)
         return Tensors({name: as_type(part.view(tensor.shape), kind) for (name, tensor), part, kind in parts})
 

@@ -15,8 +15,11 @@ from torch import Tensor, nn
 from tabir_client.training.clipping.gradients import Explicit, RecordGradients
 from tabir_client.training.clipping.tape import BatchedPass
 from tabir_core.data.records import Batch, Records
+from tabir_core.data.units import Units
+from tabir_core.devices import send
 from tabir_core.models.learner import Learner
 from tabir_core.models.manifest import widen
+from tabir_core.privacy.gate import Gate
 from tabir_core.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -37,13 +40,23 @@ class Clipper:
         self._parameters = learner.parameters()
         self._has_warned = False
 
-    def clipped_sum(self, records: Records, positions: Tensor, usual: int | None = None) -> Tensors:
-        """`usual` is a size that few samples exceed. It must follow from public figures alone."""
+    def clipped_sum(
+        self, records: Records, positions: Tensor, usual: int | None = None, shares: Tensor | None = None
+    ) -> Tensors:
+        """`usual` is a size that few samples exceed, from public figures alone. `shares` apply after clipping."""
         total, size = Tensors(), self._pass_size(usual or self.micro_batch)
-        for part in positions.split(size) if len(positions) else ():
-            for clipped in self._clipped_parts(records, part, size):
+        for start in range(0, len(positions), size):
+            part = slice(start, start + size)
+            for clipped in self._clipped_parts(
+                records, positions[part], size, None if shares is None else shares[part]
+            ):
                 total.update({name: total[name].add_(t) if name in total else t for name, t in clipped.items()})
         return self.completed(total)
+
+    def release(self, records: Records, units: Units, gate: Gate) -> Tensors:
+        """The noised sum over a fresh sample. A person adds the mean of their records' clipped gradients."""
+        positions, shares = units.records_of(gate.sample(len(units)))
+        return gate.release(self.clipped_sum(records, positions, gate.usual_sample_size, shares), self.clip)
 
     def _pass_size(self, usual: int) -> int:
         """Every pass has this many rows, however many records there are.
@@ -58,40 +71,49 @@ class Clipper:
         """With zeros for the parameters that no record used."""
         return Tensors({n: total[n] if n in total else torch.zeros_like(widen(p)) for n, p in self._parameters.items()})
 
-    def together(self, batch: Batch, count: int | None = None) -> Tensors:
+    def together(self, batch: Batch, count: int | None = None, shares: Tensor | None = None) -> Tensors:
         """From one pass over the whole batch (book-keeping; Bu et al., 2023), of which the first `count` count."""
         assert self.batched is not None
         with nullcontext() if self.batched.is_stock else forgetting(self.learner.module):
             gradients = self.batched.gradients(batch)
-        return self._clip({name: gradient.first(count) for name, gradient in gradients.items()})
+        counted = {name: gradient.first(count) for name, gradient in gradients.items()}
+        return self._clip(counted, self.learner.weights_of(batch.targets[:count]), shares)
 
-    def alone(self, record: Batch) -> Tensors:
+    def alone(self, record: Batch, share: Tensor | None = None) -> Tensors:
         """From a pass over a single record: slow, but possible for any model, and the measure of the other way."""
         with forgetting(self.learner.module):
             gradient = self.learner.gradient(self.learner.mean_loss(record))
-        return self._clip({name: Explicit(widen(tensor)[None]) for name, tensor in gradient.items()})
+        explicit = {name: Explicit(widen(tensor)[None]) for name, tensor in gradient.items()}
+        return self._clip(explicit, self.learner.weights_of(record.targets), share)
 
-    def _clipped_parts(self, records: Records, positions: Tensor, size: int) -> Iterator[Tensors]:
+    def _clipped_parts(
+        self, records: Records, positions: Tensor, size: int, shares: Tensor | None
+    ) -> Iterator[Tensors]:
         """An error that ended the round would show that a certain record was sampled, so that record adds nothing."""
         if self.batched:
             try:
                 padded = torch.cat([positions, positions[:1].expand(size - len(positions))])
-                yield self.together(self.learner.prepare(records.take(padded)), len(positions))
+                yield self.together(self.learner.prepare(records.take(padded)), len(positions), shares)
                 return
             except Exception as error:
                 self._warn("A batch is clipped one record at a time", error)
-        for position in positions.split(1):
+        for at, position in enumerate(positions.split(1)):
             try:
-                yield self.alone(self.learner.prepare(records.take(position)))
+                yield self.alone(
+                    self.learner.prepare(records.take(position)), None if shares is None else shares[at, None]
+                )
             except Exception as error:
                 self._warn("A record is left out of a step", error)
 
     @torch.no_grad()
-    def _clip(self, gradients: Mapping[str, RecordGradients]) -> Tensors:
+    def _clip(self, gradients: Mapping[str, RecordGradients], *factors: Tensor | None) -> Tensors:
+        """`factors` apply after clipping, which would otherwise undo them."""
         if not gradients:
             return Tensors()
         squares = torch.stack([gradient.squared_norms() for gradient in gradients.values()]).sum(0, dtype=torch.float64)
         scales = (self.clip * squares.rsqrt()).clamp(max=1).nan_to_num(0)
+        for factor in factors:
+            scales = scales if factor is None else scales * send(factor, scales.device)
         # A record whose gradient is not finite has a scale of zero, which would not yet cancel a NaN.
         # A GPU is not asked whether there is one, since the answer would stall it.
         if not squares.is_cpu or not math.isfinite(squares.sum()):

@@ -1,0 +1,174 @@
+"""Guesses a schema from a table. It is made from records, so a person must review it before a private run."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tabir_core.data.cells import GAPS, MOST_UNREADABLE, Floats, read_column, readings
+from tabir_core.data.schema import Column, Schema, category_key, column_key
+from tabir_core.data.sheets import Sheet, find_header, read_sheet
+from tabir_core.errors import InputError
+from tabir_core.job.toml import toml_text
+
+MOST_CATEGORIES, MOST_CLASSES = 100, 20
+# Whole numbers of no more values than this are taken for codes.
+MOST_CODES = 5
+ID_NAME = re.compile(
+    r"(^|_)(id|uuid|guid|key|mrn|ssn)$|^(patient|subject|person|participant|customer|user|account)(_?(id|no|nr|number|code))?$"
+)
+ANY_NUMBER = Column(type="number", min=-1e300, max=1e300)
+ANY_DATE = Column(type="datetime", min=date(1700, 1, 1), max=date(2200, 1, 1))
+
+
+@dataclass(frozen=True)
+class Draft:
+    schema: Schema
+    label: str | None
+    rows: int
+    # The id column that repeats, and so names a person.
+    person: str | None
+    # What a reviewer should know, by column. One that is not in the schema was left out.
+    notes: dict[str, str]
+
+    def text(self) -> str:
+        lines = [
+            "# Drafted from records, but a schema must hold public facts only. Check each bound and category,",
+            "# and add those that other sites have. Then remove the next line.",
+            "reviewed = false",
+            *["header = false"] * (not self.schema.header),
+        ]
+        for name, column in self.schema.columns.items():
+            table = toml_text({"columns": {name: column.model_dump(exclude_unset=True)}})
+            lines += ["", table.strip(), *[f"# {self.notes.get(name)}"] * (name in self.notes)]
+        for name in (name for name in self.notes if name not in self.schema.columns):
+            lines += ["", f"# {json.dumps(name)} is left out. {self.notes[name]}"]
+        return "\n".join(lines) + "\n"
+
+
+def draft_schema(path: Path, label: str | None = None, *, keep_rare: bool = False) -> Draft:
+    """A rare category could point to a person, so by default none is listed."""
+    names, has_header, label = find_header(path, label)
+    sheet = read_sheet(path, Schema(header=has_header, columns=dict.fromkeys(names, Column(type="id"))))
+    columns, notes, person = dict[str, Column](), dict[str, str](), None
+    fewest = 1 if keep_rare else min(10, max(2, len(sheet.cells) // 50))
+    for name in names:
+        cells = _without_gaps(sheet.cells[name])
+        keys, note = _column(sheet, name, cells, fewest, is_label=name == label)
+        if keys or not has_header:  # without a header, columns are known by their place
+            columns[name] = Column(**keys or {"type": "id"})
+        if keys.get("type") == "id" and cells.map(category_key).duplicated().any():
+            person, note = person or name, "It repeats, so it is taken to name a person with several rows."
+        notes |= {name: note} if note else {}
+    if not any(column.width for name, column in columns.items() if name != label):
+        raise InputError(f"{path} has no column of numbers, dates or categories{f' beside {label}' * bool(label)}.")
+    return Draft(Schema(header=has_header, reviewed=False, columns=columns), label, len(sheet.cells), person, notes)
+
+
+def _without_gaps(cells: "pd.Series[str]") -> "pd.Series[str]":
+    keys = cells.map({text: category_key(text) for text in cells.unique()})
+    words = cells[~keys.isin(GAPS)]
+    # Among words, None is an answer; and among two-letter codes, NA is one more.
+    meant = {"none"} if len(words) and not words.str.contains(r"\d").any() else set()
+    meant |= (
+        {"na"}
+        if len(words)
+        and words.str.fullmatch("[A-Z]{2,4}").all()
+        and (words.str.len() == 2).any()
+        and words.nunique() > 1
+        else set()
+    )
+    return cells[~keys.isin(GAPS - meant)]
+
+
+def _column(
+    sheet: Sheet, name: str, cells: "pd.Series[str]", fewest: int, *, is_label: bool
+) -> tuple[dict[str, Any], str]:
+    """The column's keys, or none to leave it out; and a note."""
+    if cells.empty:
+        if is_label:
+            raise InputError(f"{sheet.path}: no row has a value in the label column {name!r}.")
+        return {}, "It is empty."
+    which, distinct = pd.factorize(cells)
+    texts, count = [str(text) for text in distinct], len(cells)
+    is_unique = len(texts) == count >= 20
+    if (
+        not is_label
+        and ID_NAME.search(column_key(re.sub("(?<=[a-z])(?=[A-Z])", "_", name)))
+        and len(texts) > min(20, count / 10)
+    ):
+        return {"type": "id"}, ""
+
+    def reads_as(column: Column) -> bool:
+        return bool(np.isnan(np.fmax(*readings(texts, column)))[which].mean() <= MOST_UNREADABLE)
+
+    has_leading_zeros = any(re.fullmatch(r"0\d+", text) for text in texts)
+    if not has_leading_zeros and reads_as(ANY_NUMBER):
+        numbers = _read(sheet, name, ANY_NUMBER)
+        is_whole, kinds = bool((numbers == numbers.round()).all()), len(np.unique(numbers))
+        if is_whole and is_unique and not is_label and np.ptp(numbers) < 1.05 * count:
+            return {"type": "id"}, "It numbers the rows."
+        if not is_whole or kinds > min(MOST_CLASSES if is_label else MOST_CODES, max(2, count / 3)):
+            return _numbers(numbers, is_whole), ""
+    elif not is_label and re.search(r"\d\D+\d", texts[0]) and reads_as(ANY_DATE):
+        return _dates(sheet, name, texts)
+    elif is_unique and not is_label:
+        return ({}, "It is free text.") if cells.str.contains(" ").mean() > 0.5 else ({"type": "id"}, "")
+    return _categories(sheet, name, cells, fewest, is_label=is_label)
+
+
+def _read(sheet: Sheet, name: str, column: Column) -> Floats:
+    values = read_column(sheet, Schema(columns={name: column}), name).numbers
+    return values[np.isfinite(values)]
+
+
+def _numbers(values: Floats, is_whole: bool) -> dict[str, Any]:
+    """The true extremes are two people's values, so the bounds are rounded outward."""
+    least, most = Decimal(str(values.min())), Decimal(str(values.max()))
+    span = most - least or abs(most) or Decimal(1)
+    step = Decimal(10) ** span.adjusted()
+    step = max(step / 2 if span < 3 * step else step, Decimal(is_whole))
+    low, high = math.floor(least / step) * step, max(math.ceil(most / step), math.floor(least / step) + 1) * step
+    if is_whole:
+        return {"type": "integer", "min": math.floor(low), "max": math.ceil(high)}
+    decimals = next((places for places in range(1, 7) if (values.round(places) == values).all()), None)
+    return {"type": "number", "min": float(low), "max": float(high)} | ({"decimals": decimals} if decimals else {})
+
+
+def _dates(sheet: Sheet, name: str, texts: list[str]) -> tuple[dict[str, Any], str]:
+    try:
+        moments, note = _read(sheet, name, ANY_DATE), ""
+    except InputError:
+        moments, note = np.concatenate(readings(texts, ANY_DATE)), 'Day or month first? Say so: format = "%d/%m/%Y".'
+    first, last = (datetime.fromtimestamp(moment, UTC).year for moment in (np.nanmin(moments), np.nanmax(moments)))
+    return {"type": "datetime", "min": date(first, 1, 1), "max": date(last + 1, 1, 1)}, note
+
+
+def _categories(
+    sheet: Sheet, name: str, cells: "pd.Series[str]", fewest: int, *, is_label: bool
+) -> tuple[dict[str, Any], str]:
+    spellings = cells.value_counts()
+    by_key = spellings.groupby([category_key(str(text)) for text in spellings.index], sort=False)
+    counts, usual = by_key.sum().sort_values(ascending=False, kind="stable"), by_key.idxmax()
+    kept = counts[counts >= fewest][:MOST_CATEGORIES]
+    if is_label and len(kept) < 2:
+        raise InputError(f"{sheet.path}: the label {name!r} has no two values that each occur {fewest} times or more.")
+    if kept.sum() < 0.5 * len(cells) and not is_label:
+        return {}, "It has too many different values. If it names a person, give it type id and set privacy.unit."
+    # In an order that says nothing of how common each is.
+    keys = sorted(kept.index, key=lambda key: re.sub(r"\d+", lambda digits: digits[0].zfill(20), key))
+    column: dict[str, Any] = {
+        "type": "category",
+        "values": [key if re.fullmatch(r"-?\d+", key) else str(usual[key]) for key in keys],
+    }
+    if len(kept) == len(counts):
+        return column, ""
+    column |= {"others": True} if kept.sum() < (1 - MOST_UNREADABLE / 2) * len(cells) else {}
+    return column, f"Rarer values are not listed, and count as missing{': such rows are left out' * is_label}."

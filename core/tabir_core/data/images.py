@@ -1,0 +1,109 @@
+"""Folders of images: one folder for each class, or for images without labels just the one."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from tabir_core.data.records import Batch, Records, TensorRecords
+from tabir_core.data.schema import fold
+from tabir_core.errors import InputError
+from tabir_core.job.settings import DataSettings
+
+SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+# Not PostScript, for one, which Pillow would hand to an interpreter.
+FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+# Beyond this, images are decoded again for each batch.
+MOST_HELD_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class ImageFiles(Records):
+    paths: Sequence[Path]
+    targets: Tensor
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def take(self, positions: Tensor) -> Batch:
+        return Batch(self.pixels(positions) / 255, self.targets[positions])
+
+    def pixels(self, positions: Tensor) -> Tensor:
+        return torch.stack([_decode(self.paths[position], self.shape) for position in positions.tolist()])
+
+
+def image_paths(folder: Path) -> list[Path]:
+    found = (path for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES and path.is_file())
+    return sorted(path for path in found if not any(map(_is_hidden, path.relative_to(folder).parts)))
+
+
+def class_folders(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name) and image_paths(path)]
+
+
+def described(folders: Sequence[Path], data: DataSettings) -> DataSettings:
+    """With the classes and the shape that it lacks read from these folders, which only a simulation may do."""
+    names = {fold(name): name for folder in folders for name in class_folders(folder)}.values()
+    if len(names) < 2 and not data.classes:
+        raise InputError(f"{folders[0]} must hold a folder of images for each class, and at least two of them.")
+    in_order = sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), fold(name)))
+    shape = data.shape or _own_shape([path for folder in folders for path in image_paths(folder)])
+    return data.model_copy(
+        update={"classes": data.classes or in_order, "shape": shape, "range": data.range or [0.0, 1.0]}
+    )
+
+
+def read_images(folder: Path, data: DataSettings, *, labelled: bool = True) -> Records:
+    if not (paths := image_paths(folder)):
+        raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}).")
+    if not data.shape or (labelled and not data.classes):
+        raise InputError("A folder of images needs data.shape and data.classes in the job. `tabir init` writes them.")
+    if len(data.shape) not in (2, 3) or (1, *data.shape)[-3] not in (1, 3):
+        raise InputError(f"For images, data.shape is [channels, height, width] with 1 or 3 channels, not {data.shape}.")
+    codes, labels = {fold(name): code for code, name in enumerate(data.class_names or ())}, []
+    for path in paths if labelled else ():
+        name, *inside = path.relative_to(folder).parts
+        if not inside or fold(name) not in codes:
+            raise InputError(f"{path} is not in the folder of a class: {', '.join(data.class_names or ()):.300}.")
+        labels.append(codes[fold(name)])
+    files = ImageFiles(paths, torch.tensor(labels or [0] * len(paths)), tuple(data.shape))
+    if len(paths) * np.prod(data.shape) > MOST_HELD_BYTES:
+        return files
+    return TensorRecords(files.pixels(torch.arange(len(paths))), files.targets)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX"))
+
+
+def _open(path: Path) -> Image.Image:
+    try:
+        with Image.open(path, formats=FORMATS) as file:
+            image = ImageOps.exif_transpose(file)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path} cannot be read as an image: {error}. Mend it, or remove it.") from error
+    assert image is not None
+    if image.mode == "F":
+        raise InputError(f"{path} holds floats of no known range. Save it with 8 or 16 bits, or use data.loader.")
+    # Pillow would clip 16 bits to 8, not scale them.
+    return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)) if image.mode[0] == "I" else image
+
+
+def _decode(path: Path, shape: tuple[int, ...]) -> Tensor:
+    channels, height, width = (1, *shape)[-3:]
+    image = _open(path).convert("RGB" if channels == 3 else "L").resize((width, height), Image.Resampling.BILINEAR)
+    return torch.tensor(np.asarray(image)).reshape(height, width, channels).permute(2, 0, 1).reshape(shape)
+
+
+def _own_shape(paths: Sequence[Path], longest: int = 64) -> list[int]:
+    """The middle size of a sample, scaled down to what trains quickly."""
+    images = [_open(path) for path in paths[:: max(1, len(paths) // 50)]]
+    size = np.median([(image.height, image.width) for image in images], 0)
+    is_colour = any(np.ptp(np.asarray(image.convert("RGB")), axis=2).any() for image in images)
+    return [3 if is_colour else 1, *(max(1, round(side * min(1, longest / size.max()))) for side in size)]

@@ -1,0 +1,119 @@
+"""A model's scores as sums over records, which sites can add up in private; and the metrics that follow from them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tabir_core.data.facts import Facts
+from tabir_core.job.job import Job
+from tabir_core.models.losses import errors, is_yes_or_no
+from tabir_core.tensors import Layout, Spec, Tensors
+
+MOST_CLASSES = 100
+# Scores are counted in bins of their logit, up to this either way. Noise makes few bins better.
+WIDEST_LOGIT, PRIVATE_BINS, EXACT_BINS = 8.0, 24, 4000
+# A mean is withheld if its bound cut short more than this share of the records.
+MOST_CAPPED = 0.1
+UNBOUNDED = 2.0**36
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    """One record adds at most 1 to the L2 norm of each sum, except to `scores`, where it adds the root of 2."""
+
+    facts: Facts
+    private: bool
+    # The largest error, or for a classifier the largest loss, that counts in full.
+    bound: float
+
+    @classmethod
+    def of(cls, job: Job) -> "Scorecard":
+        facts, privacy = Facts.of(job), job.settings.privacy
+        usual = max(4, 2 * math.log(len(facts.classes))) if facts.classes else 1.0
+        given = privacy.error_bound and privacy.error_bound / facts.target_unit
+        return cls(facts, job.settings.private, given or usual)
+
+    @property
+    def _classes(self) -> int:
+        """The sides of the confusion matrix. Several labels are each a yes or a no."""
+        return 2 if self.facts.multilabel else len(self.facts.classes or ())
+
+    @property
+    def layout(self) -> Layout:
+        names = ("right", "loss") if self._classes else ("absolute", "squared") if self.facts.outputs else ("loss",)
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("count", "capped", *names), ())
+        if self._classes:
+            shapes["scores"] = (2, PRIVATE_BINS if self.private else EXACT_BINS)
+        if 0 < self._classes <= MOST_CLASSES:
+            shapes["confusion"] = (self._classes, self._classes)
+        wide = {"loss", "absolute", "squared"}
+        return {name: Spec(s, torch.float64, UNBOUNDED if name in wide else 2.0**18) for name, s in shapes.items()}
+
+    @property
+    def sensitivity(self) -> float:
+        return math.sqrt(len(self.layout) + ("scores" in self.layout))
+
+    def zeros(self) -> Tensors:
+        return Tensors({name: torch.zeros(spec.shape, dtype=spec.dtype) for name, spec in self.layout.items()})
+
+    def of_record(self, outputs: Tensor, targets: Tensor, loss: float) -> Tensors:
+        """From a batch of one. Shares from 0 to 1 are spread over -1 to 1, where noise matters half as much."""
+        sums = self.zeros()
+        sums["count"] += 1
+        if "absolute" in sums:
+            error = errors(outputs.double(), targets).abs().nan_to_num(math.inf) / self.bound
+            means = {"absolute": error, "squared": error.square()}
+        else:
+            means = {"loss": torch.tensor(loss, dtype=torch.float64).nan_to_num(math.inf) / self.bound}
+        for name, values in means.items():
+            held = values.clamp(0, 1) if self.private else values.clamp(-UNBOUNDED / 4, UNBOUNDED / 4)
+            sums[name] += 2 * held.mean() - 1
+            sums["capped"] = (held != values).double().mean()
+        if self._classes and isinstance(outputs, Tensor):
+            self._count_classes(sums, outputs.double().nan_to_num(0, 1e9, -1e9), targets)
+        return sums
+
+    def _count_classes(self, sums: Tensors, outputs: Tensor, targets: Tensor) -> None:
+        """A record of many labels, such as a segmentation, shares its weight among them."""
+        if is_yes_or_no(outputs, targets):
+            outputs = functional.pad(outputs.reshape(-1, 1), (1, 0))
+        chances, true = outputs.movedim(1, -1).flatten(0, -2).softmax(1), targets.flatten()
+        share, guessed = 1 / len(true), chances.argmax(1)
+        sums["right"] += 2 * share * (guessed == true).sum() - 1
+        if "confusion" in sums:
+            sums["confusion"].index_put_((true, guessed), chances.new_tensor(share), accumulate=True)
+        # Each class against the rest. Of two, the second says it all.
+        is_own = functional.one_hot(true, chances.shape[1])[:, int(self._classes == 2) :]
+        bins = sums["scores"].shape[1]
+        place = (chances[:, int(self._classes == 2) :].logit() / WIDEST_LOGIT + 1) / 2 * bins
+        weights = share / torch.where(is_own == 1, 1, chances.shape[1] - 1).double()
+        sums["scores"].index_put_((is_own, place.clamp(0, bins - 1).long()), weights, accumulate=True)
+
+    def metrics(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
+        if (count := float(sums["count"])) <= 0.5:
+            return {}
+
+        def mean(name: str) -> float:
+            share = (float(sums[name]) / count + 1) / 2
+            return min(1.0, max(0.0, share)) if self.private else share
+
+        found, unit = {}, self.bound * self.facts.target_unit
+        if "right" in sums and float(sums["scores"].sum()) > 0:
+            found = {"accuracy": mean("right")} | _auc(*sums["scores"])
+        if float(sums["capped"]) > (MOST_CAPPED * count + 2 * math.sqrt(count) if self.private else 0.5):
+            return found
+        if "absolute" in sums:
+            return {"rmse": unit * max(0, mean("squared")) ** 0.5, "mae": unit * mean("absolute")}
+        return found | {"loss": self.bound * mean("loss")}
+
+
+def _auc(negatives: Tensor, positives: Tensor) -> dict[str, float]:
+    """Counts that noise made negative are left so, since clamping them would pull the result towards a half."""
+    if min(negatives.sum(), positives.sum()) <= 1e-6:
+        return {}
+    below = negatives.cumsum(0) - negatives / 2
+    return {"auc": float((below @ positives / (negatives.sum() * positives.sum())).clamp(0, 1))}

@@ -1,0 +1,1 @@
+"""Private statistics of a table: one round, in which each site sends noised counts and sums."""

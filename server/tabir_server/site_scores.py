@@ -1,0 +1,72 @@
+"""After the last round: the model's scores on the sites' held-out records, summed as any contribution is."""
+
+import logging
+import secrets
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from tabir_core.aggregation.hook import AttemptError
+from tabir_core.agreement import Agreement, Broadcast
+from tabir_core.network.identity import Identity
+from tabir_core.seeds import derive_seed
+from tabir_core.storage import write_file
+from tabir_core.summary import SiteScores
+from tabir_core.task import CoordinatorTask
+from tabir_protos import federation_pb2 as wire
+from tabir_server.conversation import CohortConversation
+from tabir_server.roster import Roster
+from tabir_server.transport import Transport
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS, WAIT_SECONDS = 3, 30.0
+
+
+class SiteScorer:
+    def __init__(
+        self, agreement: Agreement, task: CoordinatorTask, roster: Roster, identity: Identity, run: Path
+    ) -> None:
+        self._agreement, self._task, self._roster, self._identity = agreement, task, roster, identity
+        self._path = run / "checkpoints" / "site-scores.json"
+
+    def scores(self, transport: Transport, run: str, model_round: int, model: Broadcast) -> SiteScores | None:
+        """They are asked for once, and kept."""
+        if (kept := self._kept()) and kept.model_round == model_round:
+            return kept
+        settings, roster = self._agreement.settings, self._roster
+        if not (able := {site for site, own in roster.standings().items() if own.scores}):
+            return None
+        if len(able) < settings.quorum:
+            log.warning("Only %d of the sites have held-out records, and a sum needs %d.", len(able), settings.quorum)
+            return None
+        deadline = transport.now() + min(WAIT_SECONDS, settings.federation.round_timeout)
+        while not all(map(transport.is_present, able)) and transport.now() < deadline:
+            transport.wait(1.0)
+        for _ in range(ATTEMPTS):
+            cohort = roster.draw(settings.cohort, derive_seed(run), lambda s: s in able and transport.is_present(s))
+            if len(cohort) < settings.quorum:
+                break
+            weight = sum(roster[site].weight for site in cohort)
+            opening = wire.Open(
+                run=run, round=1, attempt=secrets.token_hex(8), cohort=cohort, cohort_weight=weight, scoring=True
+            )
+            sites = CohortConversation(transport, settings, roster, opening, model, keep_singles=False)
+            try:
+                total = self._agreement.aggregation.recover(
+                    self._agreement.attempt(opening, model, self._identity), sites
+                )
+            except AttemptError as error:
+                log.warning("Summing the sites' scores failed: %s.", error)
+                continue
+            scores = self._task.site_scores(total, model_round)
+            write_file(self._path, scores.model_dump_json())
+            return scores
+        log.warning("The model is not scored on the sites' held-out records. Run this command again to ask once more.")
+        return None
+
+    def _kept(self) -> SiteScores | None:
+        try:
+            return SiteScores.model_validate_json(self._path.read_bytes())
+        except (OSError, ValidationError):
+            return None

@@ -1,0 +1,84 @@
+"""A job on a single table, with no federation: the same engine and ledger, for one site in this process."""
+
+import logging
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from tabir.coordinating import OnRound
+from tabir.halves import halves_of
+from tabir_client.site import Site
+from tabir_core.data.loading import load_records
+from tabir_core.errors import RunError
+from tabir_core.job.job import Job
+from tabir_core.network.authority import Authority
+from tabir_core.storage import locked
+from tabir_core.summary import MEANINGS, Summary
+from tabir_server.coordinator import Coordinator
+from tabir_server.run_folder import RunFolder
+from tabir_server.transport import Exchange, Transport
+
+log = logging.getLogger(__name__)
+
+NAME = "table"
+
+
+def job_for_one(task: str, schema: Path, **tables: dict[str, Any]) -> Job:
+    """Keys that are None keep their defaults."""
+    given = {name: {key: value for key, value in table.items() if value is not None} for name, table in tables.items()}
+    alone = {
+        "task": task,
+        "data": {"schema": str(schema)},
+        "federation": {"sites": 1},
+        "aggregation": {"method": "plain"},
+    }
+    return Job.of(alone | given, Path("the options"))
+
+
+def run_alone(
+    job: Job,
+    data: Path,
+    out: Path,
+    state: Path | None = None,
+    max_epsilon: float | None = None,
+    on_round: OnRound = lambda record: None,
+) -> Summary:
+    """The task's result is left in the run folder `out`."""
+    halves, records, authority = halves_of(job), load_records(job, data), Authority.create()
+    halves.try_out(records, data)
+    if job.settings.private and state is None:
+        log.info("Each run on this table spends its epsilon anew. --state keeps a ledger that adds them up.")
+    with tempfile.TemporaryDirectory(prefix="tabir-") as scratch, locked(state := state or Path(scratch), mode=0o700):
+        site = Site(halves.agreement, halves.site_half(NAME, records), authority.site(NAME), state, max_epsilon)
+        hello, task = site.hello(), halves.coordinator_half(None)
+        coordinator = Coordinator(halves.agreement, task, RunFolder(out), authority.server(["127.0.0.1"]))
+        coordinator.roster.admit(NAME, hello)
+        summary = coordinator.run(_Direct(site), on_round)
+    if not summary.is_final:
+        why = (
+            f"The ledger in {state} does not allow it."
+            if summary.stop_reason == "budget"
+            else MEANINGS[summary.stop_reason]
+        )
+        raise RunError(f"The job was not completed. {why}")
+    return summary
+
+
+class _Direct(Transport):
+    delivers_result = False
+
+    def __init__(self, site: Site) -> None:
+        self._site, self._clock = site, 0.0
+
+    def present(self) -> Collection[str]:
+        return [NAME]
+
+    def now(self) -> float:
+        return self._clock
+
+    def wait(self, seconds: float) -> None:
+        self._clock += seconds
+
+    def carry(self, exchange: Exchange, timeout: float) -> None:
+        exchange.submit(NAME, self._site.answer(exchange.requests[NAME]))

@@ -1,0 +1,103 @@
+"""`tabir predict`: a run's model on new records, answering in the labels' own names and units."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tabir.training import Training
+from tabir_core.data import tables
+from tabir_core.data.facts import Facts
+from tabir_core.data.images import image_paths, read_images
+from tabir_core.data.loading import check_records, from_arrays, from_loader
+from tabir_core.data.records import Records, TensorRecords, in_order
+from tabir_core.data.schema import Column, Schema
+from tabir_core.data.sheets import read_sheet
+from tabir_core.errors import InputError
+from tabir_core.job.code import blaming
+from tabir_core.job.job import Job
+from tabir_core.job.settings import DataSettings
+
+MOST_PROBABILITIES = 1000
+# By heading, with one cell for each record.
+Columns = dict[str, list[str]]
+
+
+@torch.no_grad()
+def predict(training: Training, path: Path) -> Iterator[tuple[str, ...]]:
+    """A header, and a row for each record in the file's order. Any labels in the file are ignored."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    learner, (records, columns) = training.learner, _unlabelled(training.job, path)
+    learner.module.eval()
+    with blaming(f"Running the model on {path}"):
+        outputs = torch.cat(
+            [learner.predict(learner.prepare(batch).inputs).double().cpu() for batch in in_order(records)]
+        )
+    columns |= _answers(training.job, outputs)
+    return iter([tuple(columns), *zip(*columns.values(), strict=True)])
+
+
+def _unlabelled(job: Job, path: Path) -> tuple[Records, Columns]:
+    """The records, and the columns by which a reader can tell them apart."""
+    data = job.settings.data
+    if job.schema:
+        return _rows(job.schema, data.labels, path)
+    if path.is_dir() and not data.loader:
+        return read_images(path, data, labelled=False), {
+            "file": [str(file.relative_to(path)) for file in image_paths(path)]
+        }
+    records = from_loader(job, data.loader, path) if data.loader else from_arrays(path, labelled=False)
+    if not data.loader:
+        check_records(records, DataSettings(shape=data.shape), path)
+    return records, {}
+
+
+def _rows(schema: Schema, labels: list[str], path: Path) -> tuple[Records, Columns]:
+    """The file may lack its labels and its ids. The fullest reading that fits it is used."""
+    inputs = schema.inputs(labels)
+    ids = {name: column for name, column in schema.columns.items() if column.type == "id"}
+    unread = {name: inputs.get(name) or Column(type="id") for name in schema.columns}
+    layouts = [unread, {name: unread[name] for name in unread if name not in labels}, inputs]
+    for layout in layouts:
+        narrowed = schema.model_copy(update={"columns": layout})
+        try:
+            sheet = read_sheet(path, narrowed)
+            break
+        except InputError:
+            if layout is layouts[-1]:
+                raise
+    rows = tables.rows_of(sheet, narrowed)
+    encoded = tables.encode(inputs, rows.values)
+    return TensorRecords(encoded, torch.zeros(len(encoded))), {n: rows.cells[n].tolist() for n in ids if n in layout}
+
+
+def _answers(job: Job, outputs: Tensor) -> Columns:
+    facts, labels = Facts.of(job), job.settings.data.labels
+    heading, flat = labels[0] if job.schema else "prediction", outputs.reshape(len(outputs), -1)
+    if facts.multilabel and facts.classes:
+        columns = Columns()
+        for name, chances in zip(facts.classes, flat.sigmoid().T, strict=True):
+            words = job.schema.columns[name].categories if job.schema else ["0", "1"]
+            columns |= {name: [words[int(p > 0.5)] for p in chances], f"probability_{name}": _numbers(chances)}
+        return columns
+    if facts.classes and outputs.dim() > 2:  # a class for each position, as in a segmentation
+        guessed = outputs.argmax(1) if outputs.shape[1] > 1 else (outputs > 0).long()
+        return {heading: [" ".join(map(str, row)) for row in guessed.flatten(1).tolist()]}
+    if facts.classes:
+        chances = (flat if flat.shape[1] > 1 else torch.nn.functional.pad(flat, (1, 0))).softmax(1)[
+            :, : len(facts.classes)
+        ]
+        each = zip(facts.classes, chances.T, strict=True) if len(facts.classes) <= MOST_PROBABILITIES else ()
+        return {heading: [facts.classes[at] for at in chances.argmax(1).tolist()]} | {
+            f"probability_{name}": _numbers(own) for name, own in each
+        }
+    if job.schema:
+        low, high = job.schema.columns[heading].bounds
+        return {heading: _numbers((low + (flat[:, 0] + 1) * facts.target_unit).clamp(low, high))}
+    return {heading + f"_{at}" * (flat.shape[1] > 1): _numbers(column) for at, column in enumerate(flat.T)}
+
+
+def _numbers(values: Tensor) -> list[str]:
+    return [f"{value:.8g}" for value in values.tolist()]

@@ -1,0 +1,92 @@
+"""`tabir init`: a job to start from and, for a table, a draft of its schema."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from tabir_core.data.drafting import draft_schema
+from tabir_core.data.facts import infer
+from tabir_core.data.images import described
+from tabir_core.data.loading import load_records
+from tabir_core.errors import InputError
+from tabir_core.job.job import Job
+from tabir_core.job.settings import MIN_MASKED_QUORUM
+from tabir_core.job.toml import toml_text
+from tabir_core.storage import write_file
+
+HEADING = """\
+# The agreement among the parties: each runs from its own copy.
+# `tabir check job.toml --data FILE` tries it on a site's records, and prints the privacy plan.
+
+"""
+# With fewer rows, a larger model would learn mostly noise.
+ROWS_FOR_A_NETWORK = 5000
+
+
+def start(folder: Path, data: Path | None, label: str | None, sites: int) -> list[str]:
+    """Returns what to tell the user."""
+    job_file, schema_file = folder / "job.toml", folder / "schema.toml"
+    if taken := next((path for path in (job_file, schema_file) if path.exists()), None):
+        raise InputError(f"{taken} exists, and is left as it is. Choose another folder, or remove it.")
+    if data and not data.exists():
+        raise InputError(f"{data} does not exist.")
+    is_table = data is not None and not data.is_dir() and data.suffix.lower() != ".npz"
+    if is_table != bool(label):
+        raise InputError(
+            "--label names the column to predict: a table given with --data needs it, and nothing else has one."
+        )
+    facts, privacy, said, rows = dict[str, Any](), dict[str, Any](epsilon=3.0), list[str](), ROWS_FOR_A_NETWORK
+    classifies = True
+    if data and is_table:
+        draft = draft_schema(data, label)
+        facts, rows = {"schema": schema_file.name, "label": draft.label}, draft.rows
+        classifies = draft.schema.columns[draft.label or ""].type == "category"
+        privacy |= {"unit": draft.person} if draft.person else {}
+        said = [
+            f"  {name}: {'left out. ' * (name not in draft.schema.columns)}{note}" for name, note in draft.notes.items()
+        ]
+        said.append(
+            f"Review {schema_file}, which was drafted from the records, and remove its line `reviewed = false`."
+        )
+        write_file(schema_file, draft.text())
+    elif data:
+        facts, rows = _facts_of_arrays(job_file, data)
+        classifies = "classes" in facts
+    content = {
+        **_learning(rows, sites, facts, classifies),
+        "federation": {"sites": sites},
+        "privacy": privacy | {"delta": min(1e-6, 10.0 ** -math.ceil(math.log10(10 * rows)))},
+        "aggregation": {"method": "masked" if sites >= MIN_MASKED_QUORUM else "plain"},
+    }
+    write_file(job_file, HEADING + toml_text({name: table for name, table in content.items() if table}))
+    return [f"Wrote {job_file}.", *said]
+
+
+def _facts_of_arrays(job_file: Path, data: Path) -> tuple[dict[str, Any], int]:
+    job = Job.of({"model": {"factory": "linear"}, "training": {"rounds": 1}, "federation": {"sites": 3}}, job_file)
+    if data.is_dir():
+        job = job.with_data(described([data], job.settings.data))
+    records = load_records(job, data)
+    return infer(job, [records]).model_dump(exclude_none=True), len(records)
+
+
+def _learning(rows: int, sites: int, facts: dict[str, Any], classifies: bool) -> dict[str, dict[str, Any]]:
+    """Large batches and few steps, under which noise does least harm."""
+    shape, is_large = facts.get("shape", []), rows >= ROWS_FOR_A_NETWORK
+    is_image = len(shape) in (2, 3) and min(shape[-2:]) >= 4 and (1, *shape)[-3] <= 4
+    model: dict[str, Any] = {"factory": "cnn" if is_image else "mlp"} if is_large else {"factory": "linear"}
+    if model["factory"] == "mlp":
+        model["args"] = {"width": 64, "depth": 1}
+    training = {
+        "rounds": 20,
+        "local_steps": 20 if is_large else 5,
+        "batch_size": min(512, max(64, 2 ** round(math.log2(rows / sites / 20)))),
+        # Squared error has no bound on its curvature, and would diverge at the rate that suits a classifier.
+        **(
+            {"optimizer": "adam", "learning_rate": 0.005 if is_image else 0.02}
+            if is_large
+            else {"learning_rate": 1.0 if classifies else 0.1}
+        ),
+        "schedule": "linear",
+    }
+    return {"model": model, "data": facts, "training": training}
