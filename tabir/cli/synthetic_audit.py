@@ -25,13 +25,13 @@ def synthetic(
 ) -> None:
     """Measure a synthetic table's fidelity and utility, and tell from it which rows it was made from."""
     from tabir_audit.synthetic.audit import audit_synthetic
-    from tabir_audit.synthetic.tables import read_tables
+    from tabir_audit.synthetic.reading import read_tables
     from tabir_core.data.schema import Schema
     from tabir_core.job.toml import read_toml, validate
 
     if not 0 <= delta < 1:
         raise InputError(f"--delta should be at least 0 and below 1, not {delta}.")
     given = validate(Schema, read_toml(schema), schema) if schema else None
-    tables = read_tables(synthetic, train, holdout, reference, given)
+    tables = read_tables(synthetic, train, holdout, reference, given, label)
     with auditing(out):
-        conclude(audit_synthetic(tables, label, targets, delta), out, fail_on_leak)
+        conclude(audit_synthetic(tables, targets, delta), out, fail_on_leak)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tabir_audit import charts
 from tabir_audit.findings import Audit, Figures, Findings, counted
-from tabir_audit.rates import LOW_RATES, Separation
+from tabir_audit.rates import LEAST_EPSILON, LOW_RATES, Separation
 from tabir_audit.synthetic import closeness, pictures
 from tabir_audit.synthetic.encoding import Encoding
 from tabir_audit.synthetic.fidelity import fidelity
@@ -31,16 +31,17 @@ RATES = (0.0, *LOW_RATES)
 MOST_REFERENCE, MOST_COPIED, MOST_SHOWN = 4_000, 500, 10
 
 
-def audit_synthetic(tables: Tables, label: str | None, targets: int, delta: float) -> Audit:
+def audit_synthetic(tables: Tables, targets: int, delta: float) -> Audit:
     """At most `targets` members are attacked, and as many non-members."""
-    usefulness = utility(tables, label) if label is not None else None  # first, since it may refuse the label
+    usefulness = utility(tables, tables.label) if tables.label else None  # first, since it may refuse the label
     likeness, distances = fidelity(tables), closeness.distances(tables)
 
     if tables.reference:
         reference, others = tables.reference.head(MOST_REFERENCE), tables.holdout
     else:
         reference, others = tables.holdout.split(min(MOST_REFERENCE, len(tables.holdout) // 2))
-    members, game = tables.train.head(targets), Game(others.head(targets), reference, tables.is_category)
+    members = tables.train.head(targets)
+    game = Game(others.head(targets), reference, tables.is_category, other_tests=1 + len(tables.texts))
     log.info("Attacking %d training rows and %d holdout rows.", len(members), len(game.others))
     outcome = game.play(members, tables.synthetic)
     log.info("Attacking the two controls.")
@@ -51,12 +52,14 @@ def audit_synthetic(tables: Tables, label: str | None, targets: int, delta: floa
     attacks["gen_lra"]["k"] = outcome.best_k
     best = max(attacks, key=lambda name: attacks[name]["auc"])
     surest = max(attacks, key=lambda name: (attacks[name]["epsilon_lower_bound"], attacks[name]["auc"]))
-    copies = closeness.copies(tables, outcome.tests)
+    copies, echoes = closeness.copies(tables, outcome.tests), closeness.echoes(tables, outcome.tests)
+    echoed = {name: each["train_rows"] for name, each in echoes.items() if each["beyond_chance"]}
     exposed, exhibit = _most_exposed(tables, members, reference, outcome.attacks[surest])
     findings = Findings(
         audit="synthetic",
-        leak_found=outcome.leaks or copies["beyond_chance"],
-        headline=_headline(attacks[best], attacks[surest], copies),
+        # Ids do not count, since two tables that number their rows alike share them innocently.
+        leak_found=outcome.leaks or copies["beyond_chance"] or any(name in echoed for name in tables.texts),
+        headline=_headline(list(attacks.values()), copies, echoed),
         attacker_knows=[
             f"the {counted(len(tables.synthetic), 'synthetic row')}, and nothing about how they were made",
             f"{counted(len(members) + len(game.others), 'real row')}, but not which of them the generator learnt from",
@@ -79,6 +82,7 @@ def audit_synthetic(tables: Tables, label: str | None, targets: int, delta: floa
             "delta": delta,
             "most_exposed": exposed,
             "copies": copies,
+            "echoes": echoes,
             "closest_record": closeness.summarise(distances),
             "fidelity": likeness,
             "utility": usefulness,
@@ -96,16 +100,20 @@ def audit_synthetic(tables: Tables, label: str | None, targets: int, delta: floa
     return Audit(findings, page)
 
 
-def _headline(best: Figures, surest: Figures, copies: Figures) -> str:
+def _headline(attacks: list[Figures], copies: Figures, echoed: dict[str, int]) -> str:
+    auc = max(each["auc"] for each in attacks)
     headline = (
         "Given one row that the generator learnt from and one that it did not, the best attack picks the right one "
-        f"{best['auc']:.0%} of the time. Guessing gets 50%."
+        f"{auc:.0%} of the time. Guessing gets 50%."
     )
-    if surest["epsilon_lower_bound"] > 0 and (sure := surest["tpr_at_fpr"]["0"]) >= 0.001:
+    sure = max((each["tpr_at_fpr"]["0"] for each in attacks if each["epsilon_lower_bound"] > LEAST_EPSILON), default=0)
+    if sure >= 0.001:
         headline += f" One attack singles out {sure:.1%} of the training rows without a wrong accusation."
     if copies["train_rows"]:
         chance = "" if copies["beyond_chance"] else f", and of {copies['holdout_rows']:,} that the generator never saw"
         headline += f" The table holds exact copies of {counted(copies['train_rows'], 'training row')}{chance}."
+    for name, count in echoed.items():
+        headline += f" Its column {name!r} repeats the values of {counted(count, 'training row')}."
     return headline
 
 
@@ -120,7 +128,5 @@ def _most_exposed(
         {"row": int(row), "closest_synthetic_row": int(closest), "non_members_as_high": int((surest.others >= s).sum())}
         for row, closest, s in zip(real.cells.index, made.cells.index, surest.members[top], strict=True)
     ]
-    equal = np.isclose(real.values, made.values, 0, 0, equal_nan=True)
-    return exposed, list(
-        zip(real.cells.to_numpy().tolist(), made.cells.to_numpy().tolist(), equal.tolist(), strict=True)
-    )
+    cells = (table.cells[list(tables.schema.columns)].to_numpy().tolist() for table in (real, made))
+    return exposed, list(zip(*cells, np.isclose(real.values, made.values, 0, 0, equal_nan=True).tolist(), strict=True))

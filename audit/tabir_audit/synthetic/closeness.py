@@ -16,17 +16,30 @@ MOST_MEASURED, MOST_LISTED = 5_000, 1_000
 def copies(tables: Tables, tests: int) -> Figures:
     """Over all rows. Where rows have few values, some match by chance, and then the holdout's do too."""
     synthetic, train, holdout = tables.synthetic, tables.train, tables.holdout
-    copied, by_chance = train.cells.index[train.found_in(synthetic)], int(holdout.found_in(synthetic).sum())
-    # If a member is at most e^epsilon times as likely to be matched, members get at most this share of the matches.
-    most = 1 / (1 + len(holdout) / len(train) / math.exp(LEAST_EPSILON))
-    least = share_interval(len(copied), len(copied) + by_chance, 2 * FALSE_ALARMS / tests)[0] if len(copied) else 0
+    copied = train.cells.index[train.found_in(synthetic)]
     return {
         "synthetic_rows": int(synthetic.found_in(train).sum()),
-        "train_rows": len(copied),
-        "holdout_rows": by_chance,
-        "beyond_chance": least > most,
+        **_against_chance(tables, len(copied), int(holdout.found_in(synthetic).sum()), tests),
         "first_train_rows": sorted(copied.tolist())[:MOST_LISTED],
     }
+
+
+def echoes(tables: Tables, tests: int) -> dict[str, Figures]:
+    """For each column of ids or free text, the real rows whose value the synthetic table holds."""
+    found = {}
+    for name in (*tables.ids, *tables.texts):
+        if all(name in table.cells for table in (tables.synthetic, tables.train, tables.holdout)):
+            made = set(tables.synthetic.cells[name]) - {""}
+            train, holdout = (int(table.cells[name].isin(made).sum()) for table in (tables.train, tables.holdout))
+            found[name] = _against_chance(tables, train, holdout, tests)
+    return found
+
+
+def _against_chance(tables: Tables, train: int, holdout: int, tests: int) -> Figures:
+    # If a member is at most e^epsilon times as likely to be matched, members get at most this share of the matches.
+    most = 1 / (1 + len(tables.holdout) / len(tables.train) / math.exp(LEAST_EPSILON))
+    least = share_interval(train, train + holdout, 2 * FALSE_ALARMS / tests)[0] if train else 0
+    return {"train_rows": train, "holdout_rows": holdout, "beyond_chance": least > most}
 
 
 def distances(tables: Tables) -> dict[str, Floats]:

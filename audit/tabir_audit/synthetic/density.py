@@ -24,6 +24,7 @@ class Kde:
         self._whitening = axes / deviations / scale[:, None]
         self.log_volume = float(np.log(deviations * scale).sum())
         self.rows = self.whiten(rows)
+        self.single = self.rows.astype(np.float32)
 
     def whiten(self, points: Floats) -> Floats:
         """To coordinates in which the rows have mean zero and covariance one."""

@@ -15,6 +15,8 @@ from tabir_audit.synthetic.tables import FEWEST_ROWS, Table
 class Outcome:
     gen_lra: dict[int, Separation]
     rivals: dict[str, Separation]
+    # Tests that the verdict rests on besides these.
+    other_tests: int = 0
 
     @property
     def tried(self) -> list[Separation]:
@@ -30,8 +32,8 @@ class Outcome:
 
     @property
     def tests(self) -> int:
-        """Each k is one more chance of a false alarm, and so is the count of exact copies."""
-        return len(self.tried) + 1
+        """Each k is one more chance of a false alarm."""
+        return len(self.tried) + self.other_tests
 
     @property
     def leaks(self) -> bool:
@@ -43,6 +45,7 @@ class Game:
     others: Table
     reference: Table
     is_category: list[bool]
+    other_tests: int = 0
 
     def play(self, members: Table, synthetic: Table) -> Outcome:
         encode = Encoding(synthetic.values, self.reference.values, self.is_category)
@@ -56,6 +59,7 @@ class Game:
         return Outcome(
             {k: scored(scores) for k, scores in gen_lra_by_k(view).items()},
             {name: scored(attack(view)) for name, attack in RIVALS.items()},
+            self.other_tests,
         )
 
     def must_leak(self, members: Table) -> Control:

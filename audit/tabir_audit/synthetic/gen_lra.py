@@ -15,13 +15,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tabir_audit.synthetic.density import Kde, log_sum_exp
-from tabir_audit.synthetic.geometry import Floats, Positions, blocks, nearest, squared_distances
+from tabir_audit.synthetic.geometry import Floats, Positions, Singles, blocks, nearest, squared_distances
 from tabir_core.errors import InputError
 
-# The kernels that are skipped add up to less than this share of a density.
-NEGLIGIBLE = 1e-7
+# Kernels, and terms of a series, are skipped once they add less than this share to a density.
+NEGLIGIBLE = 3e-7
 # A target is mild if it changes the log of no other kernel by more than this.
-MILD = 8
+MILD = 6
 # The authors add this to each density, which also keeps stray synthetic rows from swamping the sum.
 FLOOR = 1e-20
 
@@ -75,7 +75,7 @@ def log_ratios(targets: Floats, synthetic: Floats, near: Positions, kde: Kde, fl
     for s, squares, group in zip(synthetic, squared_distances(synthetic, kde.rows), groups, strict=True):
         mine = group // near.shape[1]
         own = np.square(((s - x[mine]) * v[mine]).sum(1)) - new * np.square(s - x[mine]).sum(1)
-        after.flat[group] = np.logaddexp(own, _log_kernel_sums(v[mine], growth[mine], s, kde.rows, new * squares))
+        after.flat[group] = np.logaddexp(own, _log_kernel_sums(v[mine], growth[mine], s, kde, new * squares))
         before.flat[group] = log_sum_exp(-old * squares)
     before -= kde.log_normaliser(n)
     after -= kde.log_normaliser(n + 1) + (kde.dimensions * math.log((n - 1) / n) + np.log(growth)[:, None]) / 2
@@ -85,28 +85,39 @@ def log_ratios(targets: Floats, synthetic: Floats, near: Positions, kde: Kde, fl
     return np.asarray(np.logaddexp(after, least) - np.logaddexp(before, least))
 
 
-def _log_kernel_sums(v: Floats, growth: Floats, s: Floats, rows: Floats, squares: Floats) -> Floats:
-    """For each v, the log of the sum over the rows r of exp((v'(s - r))^2 - squares[r])."""
+def _log_kernel_sums(v: Floats, growth: Floats, s: Floats, kde: Kde, squares: Floats) -> Floats:
+    """For each v, the log of the sum over the reference rows r of exp((v'(s - r))^2 - squares[r])."""
     sums, least = np.empty(len(v)), squares.min()
     # No exponent is above -squares / growth, so rows beyond growth * reach are negligible beside the nearest.
-    reach = least + math.log(len(rows) / NEGLIGIBLE)
+    reach = least + math.log(kde.count / NEGLIGIBLE)
     is_mild = (growth - 1) * reach <= MILD
 
-    # Most targets barely change the kernels. Those changes need only single precision, which is several times faster.
+    # Most targets barely change the kernels, so the changes need only single precision and a few terms of a series.
     if len(mild := np.flatnonzero(is_mild)):
-        weights, within = np.exp(least - squares), np.flatnonzero(squares <= reach * growth[mild].max())
-        offsets, shares = (s - rows[within]).astype(np.float32), (weights[within] / weights.sum()).astype(np.float32)
+        mild = mild[np.argsort(growth[mild])]  # like with like, so that most blocks need the fewest terms
+        weights, within = np.exp(least - squares), np.flatnonzero(squares <= reach * growth[mild[-1]])
+        offsets, shares = kde.single.take(within, 0), (weights[within] / weights.sum()).astype(np.float32)
+        offsets -= s.astype(np.float32)
         for block in blocks(len(mild), len(within)):
-            changes = v[mild[block]].astype(np.float32) @ offsets.T
-            np.expm1(np.square(changes, out=changes), out=changes)
-            sums[mild[block]] = changes @ shares
+            products = v[mild[block]].astype(np.float32) @ offsets.T
+            sums[mild[block]] = _mean_expm1(np.square(products, out=products), shares)
         sums[mild] = np.log1p(sums[mild]) + math.log(weights.sum()) - least
 
     outliers = np.flatnonzero(~is_mild)
-    for block in blocks(len(outliers), len(rows)):
+    for block in blocks(len(outliers), kde.count):
         these = outliers[block]
-        sums[these] = log_sum_exp(np.square(v[these] @ s[:, None] - v[these] @ rows.T) - squares)
+        sums[these] = log_sum_exp(np.square(v[these] @ s[:, None] - v[these] @ kde.rows.T) - squares)
     return sums
+
+
+def _mean_expm1(t: Singles, shares: Singles) -> Singles:
+    """The weighted mean, along each row, of exp(t) - 1 = t + t^2 / 2! + t^3 / 3! + ..."""
+    total, power, order = t @ shares, t * t, 2
+    while (term := power @ shares / float(math.factorial(order))).max() > NEGLIGIBLE:
+        total += term
+        power *= t
+        order += 1
+    return np.asarray(total + term)
 
 
 def _usual_floor(kde: Kde) -> float:

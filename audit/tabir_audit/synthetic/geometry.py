@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from sklearn.neighbors import NearestNeighbors
 
 Floats = NDArray[np.float64]
+Singles = NDArray[np.float32]
 Positions = NDArray[np.intp]
 
 # Numbers in a block: few enough to stay in the processor's cache.

@@ -9,7 +9,6 @@ from tabir_audit.findings import Figures
 from tabir_audit.synthetic.encoding import Encoding
 from tabir_audit.synthetic.geometry import Floats
 from tabir_audit.synthetic.tables import Table, Tables
-from tabir_core.data.schema import column_key
 from tabir_core.errors import InputError
 
 MOST_CLASSES, MOST_ROWS = 100, 100_000
@@ -17,12 +16,9 @@ MOST_CLASSES, MOST_ROWS = 100, 100_000
 
 def utility(tables: Tables, label: str) -> Figures:
     names = list(tables.schema.columns)
-    keys = [column_key(name) for name in names]
-    if column_key(label) not in keys:
-        raise InputError(f"--label {label!r} is not among the audited columns ({', '.join(names):.500}).")
     if len(names) == 1:
         raise InputError(f"--label {label!r} leaves no column to learn from. Leave the option out.")
-    at = keys.index(column_key(label))
+    at = names.index(label)
 
     def labelled(table: Table) -> tuple[Floats, Floats]:
         rows = table.values[~np.isnan(table.values[:, at])][:MOST_ROWS]
@@ -41,7 +37,7 @@ def utility(tables: Tables, label: str) -> Figures:
         made = made[0], np.where(np.isin(made[1], classes), made[1], -1)
     questions = encode(test[0])
     return {
-        "label": names[at],
+        "label": label,
         "synthetic": score(encode(made[0]), made[1], questions, test[1], learn=True) if len(made[1]) else None,
         "real": score(encode(real[0]), real[1], questions, test[1], learn=True),
         "guessing": score(real[0], real[1], questions, test[1], learn=False),

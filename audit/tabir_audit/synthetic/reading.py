@@ -1,0 +1,132 @@
+"""Reads an audit's files alike. Nothing is clamped, and a category that only one file has is a category."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from tabir_audit.findings import counted
+from tabir_audit.rates import share_interval
+from tabir_audit.synthetic.tables import FEWEST_ROWS, Table, Tables
+from tabir_core.data.cells import GAPS, read_column
+from tabir_core.data.drafting import ANY_NUMBER, draft_schema
+from tabir_core.data.schema import Column, Schema, category_key, column_key
+from tabir_core.data.sheets import Sheet, find_header, read_sheet
+from tabir_core.data.spreadsheets import as_text
+from tabir_core.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# The square of a larger number might overflow.
+LARGEST = 1e100
+
+
+def read_tables(
+    synthetic: Path, train: Path, holdout: Path, reference: Path | None, given: Schema | None, label: str | None
+) -> Tables:
+    """Without a schema, the columns and their types are those of the training rows."""
+    notes: list[str] = []
+    schema, texts, label = (given, [], label) if given else _drafted(synthetic, train, label, notes)
+    ids = [name for name, column in schema.columns.items() if column.type == "id" and name not in texts]
+    if not (columns := schema.inputs()):
+        raise InputError(f"{synthetic} and {train} have no column of numbers, dates or categories to compare.")
+    if label is not None and (label := schema.name_of(label) or label) not in columns:
+        raise InputError(f"--label {label!r} is not among the audited columns ({', '.join(columns):.500}).")
+    if ids or texts:
+        notes.append(f"Ids and free text are only searched for values of the training rows: {', '.join(ids + texts)}.")
+
+    sheets = [_sheet(path, schema) for path in (synthetic, train, holdout, reference) if path]
+    for name, column in columns.items():
+        if column.type == "category" and not given and _is_blurred(column, sheets[0].cells[name]):
+            columns[name] = ANY_NUMBER
+        elif column.type == "category":
+            columns[name] = _widened(column, schema, (sheet.cells[name] for sheet in sheets))
+            if given and (added := columns[name].width - column.width):
+                notes.append(f"{name}: {counted(added, 'value')} that the schema lacks, kept as categories.")
+    schema = schema.model_copy(update={"columns": columns})
+
+    rng, tables = np.random.default_rng(0), [_table(sheet, schema, notes) for sheet in sheets]
+    made, *real = (table.take(rng.permutation(len(table))) for table in tables)
+    # The training rows are halved for a control, and so is the holdout if it must provide the reference.
+    for table, parts in zip(tables, (1, 2, 1, 1) if reference else (1, 2, 2), strict=True):
+        if len(table) < (fewest := parts * FEWEST_ROWS):
+            raise InputError(f"{table.path} has {counted(len(table), 'row')}, and the audit needs at least {fewest}.")
+    _refuse_overlap(real)
+    for note in notes:
+        log.warning("%s", note)
+    return Tables(schema, made, real[0], real[1], real[2] if reference else None, label, ids, texts, notes)
+
+
+def _drafted(synthetic: Path, train: Path, label: str | None, notes: list[str]) -> tuple[Schema, list[str], str | None]:
+    """A schema of the columns that both files have, those of them that are free text, and the label's name in it."""
+    draft = draft_schema(train, label, keep_rare=True)
+    if not draft.schema.header:
+        return draft.schema, [], draft.label
+    texts = [name for name in draft.notes if name not in draft.schema.columns]
+    columns = draft.schema.columns | dict.fromkeys(texts, Column(type="id"))
+    made = {column_key(name): name for name in find_header(synthetic, None)[0]}
+    shared = {name: column for name, column in columns.items() if made.pop(column_key(name), None)}
+    if not shared:
+        raise InputError(f"{synthetic} has none of the columns of {train}. Give both the same header.")
+    if alone := [name for name in draft.schema.inputs() if name not in shared] + list(made.values()):
+        notes.append(f"Not audited, since only one of {synthetic.name} and {train.name} has it: {', '.join(alone)}.")
+    return draft.schema.model_copy(update={"columns": shared}), [name for name in texts if name in shared], draft.label
+
+
+def _sheet(path: Path, schema: Schema) -> Sheet:
+    try:
+        return read_sheet(path, schema)
+    except InputError:
+        if not schema.header or len(schema.inputs()) == len(schema.columns):
+            raise
+    return read_sheet(path, schema.model_copy(update={"columns": schema.inputs()}))  # many tools leave the ids out
+
+
+def _is_blurred(column: Column, synthetic: "pd.Series[str]") -> bool:
+    """Whether a generator took a few whole numbers, such as 0 and 1, for a scale and wrote values between them."""
+    is_whole = all(re.fullmatch(r"0|-?[1-9]\d*", name) for name in column.categories)
+    return is_whole and bool((pd.to_numeric(synthetic, errors="coerce") % 1 > 0).any())
+
+
+def _widened(column: Column, schema: Schema, files: Iterable["pd.Series[str]"]) -> Column:
+    """The column with every category that the files hold."""
+    names = column.categories
+    spellings: dict[str, list[str]] = {name: [] for name in names}
+    for key, code in column.codes.items():
+        spellings[names[code]].append(key)
+    gaps = GAPS | {category_key(spelling) for spelling in (*schema.missing, *column.missing)}
+    owners = {key: name for name, keys in spellings.items() for key in keys}
+    for text in dict.fromkeys(text for cells in files for text in cells.unique()):
+        if (key := category_key(text)) not in owners and key not in gaps:
+            # An apostrophe may have been put there to keep a spreadsheet from running the cell.
+            bare = text[1:] if as_text(text[1:]) == text else text
+            owners[key] = owners.setdefault(category_key(bare), bare)
+            spellings.setdefault(owners[key], []).append(text)
+    return Column(type="category", values=spellings, missing=column.missing)
+
+
+def _table(sheet: Sheet, schema: Schema, notes: list[str]) -> Table:
+    read = {name: read_column(sheet, schema, name) for name in schema.columns}
+    notes += [
+        f"{sheet.path.name}, {name}: {counted(each.unreadable, 'unreadable value')} counted as missing."
+        for name, each in read.items()
+        if each.unreadable
+    ]
+    values = np.column_stack([each.numbers for each in read.values()])
+    return Table(sheet.path, sheet.cells, values.clip(-LARGEST, LARGEST))
+
+
+def _refuse_overlap(real: Sequence[Table]) -> None:
+    """Members among the non-members would hide a leak."""
+    for small, large in combinations(sorted(real, key=len), 2):
+        # Where rows have few values, files share some by chance: about as many as repeat within one file.
+        shared, chance = int(small.found_in(large).sum()), large.keys.duplicated(keep=False).mean()
+        if share_interval(shared, len(small), 1e-6)[0] > 1.5 * chance + 0.02:
+            raise InputError(
+                f"{shared:,} of the {len(small):,} rows of {small.path} are also in {large.path}. --train, "
+                "--holdout and --reference must be separate parts of the real rows, split at random."
+            )
