@@ -49,7 +49,8 @@ def speed(name: str, targets, synthetic, reference) -> None:
         for way, log_density in LOG_DENSITIES.items():
             expected, taken = timed(partial(refit, targets[share], synthetic, reference, log_density))
             seconds[way] += taken
-            error = max(error, np.abs(scores[share] - expected).max())
+            if way == "logpdf":  # the other underflows far from the reference rows
+                error = max(error, np.abs(scores[share] - expected).max())
     ours = seconds["tabir"]
     ratios = (f"SciPy's {way} {seconds[way]:.0f} s ({seconds[way] / ours:.1f} times)" for way in LOG_DENSITIES)
     print(f"{name}: Tabir {ours:.1f} s, {', '.join(ratios)}; largest difference {error:.0e}")
@@ -71,8 +72,10 @@ def example(folder: Path) -> None:
 def main() -> None:
     if len(sys.argv) > 1:
         example(Path(sys.argv[1]))
-    with threadpool_limits(1):
-        speed("normal rows", *np.random.default_rng(0).normal(size=(3, ROWS, COLUMNS)))
+    rng, shape = np.random.default_rng(0), (3, ROWS, COLUMNS)
+    with threadpool_limits(1), np.errstate(divide="ignore", invalid="ignore"):
+        speed("normal rows", *rng.normal(size=shape))
+        speed("log-normal rows", *rng.lognormal(size=shape))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
+from scipy import special, stats
 from sklearn.metrics import roc_curve
 
 from tabir_audit.findings import Figures
@@ -24,8 +24,9 @@ LEAST_AUC, LEAST_EPSILON = 0.52, 0.5
 
 def share_interval(hits: int, trials: int, error: float = 0.05) -> tuple[float, float]:
     """Clopper and Pearson's."""
-    interval = stats.binomtest(hits, trials).proportion_ci(1 - error)
-    return float(interval.low), float(interval.high)
+    low = special.betaincinv(hits, trials - hits + 1, error / 2) if hits else 0
+    high = special.betaincinv(hits + 1, trials - hits, 1 - error / 2) if hits < trials else 1
+    return float(low), float(high)
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,10 @@ def test_where_every_row_is_common_matches_are_chance_and_the_audit_cannot_tell(
     assert (result.found["leak_found"], result.found["verdict"]) == (False, "inconclusive")
 
 
+def test_too_few_rows_clear_nothing(audit):
+    assert audit(TRAIN[:10], train=TRAIN[:20], holdout=HOLDOUT[:20]).found["verdict"] == "inconclusive"
+
+
 def test_values_that_only_one_file_has_count_and_stay_text(audit):
     town = "<script>$x^</script>"
     result = audit(FRESH.assign(town=town, age=FRESH.age + 1e200, pay=np.nan, ill="no"), "--label", "ill")

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 from scipy.spatial.distance import cdist, pdist
 
-from tabir_audit.rates import Separation
+from tabir_audit.rates import Separation, share_interval
 from tabir_audit.synthetic import attacks, closeness, fidelity
 from tabir_audit.synthetic.encoding import WIDEST, Encoding
 from tabir_audit.synthetic.game import Outcome
@@ -100,6 +100,11 @@ def test_the_attacks_find_a_generator_that_adds_noise(rng):
     del scores["dpi"]  # it needs whole regions that are overfilled
 
     assert [name for name, each in scores.items() if not Separation(*np.split(each, 2)).leaks(1)] == []
+
+
+@pytest.mark.parametrize("hits", [0, 1, 17, 40])
+def test_intervals_of_shares_are_scipys_exact_ones(hits):
+    assert share_interval(hits, 40, 0.001) == pytest.approx(stats.binomtest(hits, 40).proportion_ci(0.999))
 
 
 def test_what_would_be_a_leak_from_one_attack_is_not_from_the_best_of_ten():

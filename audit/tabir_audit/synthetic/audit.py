@@ -109,9 +109,8 @@ def _headline(attacks: list[Figures], copies: Figures, echoed: dict[str, int]) -
     sure = max((each["tpr_at_fpr"]["0"] for each in attacks if each["epsilon_lower_bound"] > LEAST_EPSILON), default=0)
     if sure >= 0.001:
         headline += f" One attack singles out {sure:.1%} of the training rows without a wrong accusation."
-    if copies["train_rows"]:
-        chance = "" if copies["beyond_chance"] else f", and of {copies['holdout_rows']:,} that the generator never saw"
-        headline += f" The table holds exact copies of {counted(copies['train_rows'], 'training row')}{chance}."
+    if copies["beyond_chance"] or (copies["train_rows"] and not copies["holdout_rows"]):
+        headline += f" The table holds exact copies of {counted(copies['train_rows'], 'training row')}."
     for name, count in echoed.items():
         headline += f" Its column {name!r} repeats the values of {counted(count, 'training row')}."
     return headline

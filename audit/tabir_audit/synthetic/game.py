@@ -63,7 +63,8 @@ class Game:
         )
 
     def must_leak(self, members: Table) -> Control:
-        return _control("a table that copies the training rows", self.play(members, members))
+        """With too few rows to catch even this, finding nothing shows nothing."""
+        return _control("a table that copies half of the members", self.play(members, members.head(len(members) // 2)))
 
     def must_not_leak(self, train: Table, most: int) -> Control:
         """Other training rows stand in for a perfect generator, which also exposes a holdout that is unlike them."""
