@@ -1,12 +1,17 @@
-"""Tabir: private federated learning for PyTorch. What this module exports is the public interface."""
+"""Tabir: private federated learning for PyTorch. What this module and `tabir.testing` export is public."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tabir import testing
+    from tabir.api import Result, simulate
+    from tabir_audit.synthetic.gen_lra import gen_lra
     from tabir_core.aggregation.hook import Aggregation, Attempt, AttemptError, Conversation, Payload, Sum
-    from tabir_core.errors import ProtocolError
+    from tabir_core.errors import InputError, ProtocolError, RunError
+    from tabir_core.summary import Summary
     from tabir_core.tensors import Spec, Tensors
+    from tabir_server.checkpoints import RoundRecord
     from tabir_strategies.strategy import Aggregate, LocalResult, LocalRound, Strategy, Vectors
 
 __all__ = [
@@ -15,22 +20,45 @@ __all__ = [
     "Attempt",
     "AttemptError",
     "Conversation",
+    "InputError",
     "LocalResult",
     "LocalRound",
     "Payload",
     "ProtocolError",
+    "Result",
+    "RoundRecord",
+    "RunError",
     "Spec",
     "Strategy",
     "Sum",
+    "Summary",
     "Tensors",
     "Vectors",
+    "gen_lra",
+    "simulate",
+    "testing",
 ]
 
-_HOMES = ("tabir_core.errors", "tabir_core.tensors", "tabir_core.aggregation.hook", "tabir_strategies.strategy")
+# The lightest first.
+_HOMES = (
+    "tabir_core.errors",
+    "tabir_core.summary",
+    "tabir_core.tensors",
+    "tabir_core.aggregation.hook",
+    "tabir_strategies.strategy",
+    "tabir.api",
+    "tabir_audit.synthetic.gen_lra",
+)
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that the command line starts without torch."""
+    if name == "testing":
+        return importlib.import_module("tabir.testing")
     if name in __all__:
         return next(getattr(home, name) for home in map(importlib.import_module, _HOMES) if hasattr(home, name))
     raise AttributeError(f"module 'tabir' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

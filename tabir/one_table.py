@@ -2,12 +2,12 @@
 
 import logging
 import tempfile
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from tabir.coordinating import OnRound
 from tabir.halves import halves_of
+from tabir.simulation.direct import DirectTransport
 from tabir_client.site import Site
 from tabir_core.data.loading import load_records
 from tabir_core.errors import RunError
@@ -17,7 +17,6 @@ from tabir_core.storage import locked
 from tabir_core.summary import MEANINGS, Summary
 from tabir_server.coordinator import Coordinator
 from tabir_server.run_folder import RunFolder
-from tabir_server.transport import Exchange, Transport
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +53,7 @@ def run_alone(
         hello, task = site.hello(), halves.coordinator_half(None)
         coordinator = Coordinator(halves.agreement, task, RunFolder(out), authority.server(["127.0.0.1"]))
         coordinator.roster.admit(NAME, hello)
-        summary = coordinator.run(_Direct(site), on_round)
+        summary = coordinator.run(DirectTransport({NAME: site}), on_round)
     if not summary.is_final:
         why = (
             f"The ledger in {state} does not allow it."
@@ -63,22 +62,3 @@ def run_alone(
         )
         raise RunError(f"The job was not completed. {why}")
     return summary
-
-
-class _Direct(Transport):
-    delivers_result = False
-
-    def __init__(self, site: Site) -> None:
-        self._site, self._clock = site, 0.0
-
-    def present(self) -> Collection[str]:
-        return [NAME]
-
-    def now(self) -> float:
-        return self._clock
-
-    def wait(self, seconds: float) -> None:
-        self._clock += seconds
-
-    def carry(self, exchange: Exchange, timeout: float) -> None:
-        exchange.submit(NAME, self._site.answer(exchange.requests[NAME]))

@@ -7,6 +7,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from tabir.plugins import AGGREGATIONS
+from tabir.report.stored import StoredRun
 from tabir.training import Training
 from tabir_core.errors import InputError
 from tabir_core.job.code import FILE_KEYS
@@ -26,9 +27,8 @@ BUILT_IN: dict[str, Collection[str]] = {
 
 def open_run(run: Path, job_file: Path | None, device: str = "cpu") -> Training:
     """The run's job, with the final weights in its model. `job_file` is the user's own copy, beside its code."""
-    if not (run / "summary.json").is_file() or not (run / "job.toml").is_file():
-        raise InputError(f"{run} is not the folder of a run that has ended. Give the --out of `simulate` or `server`.")
-    folder, stored = RunFolder(run), Job.load(run / "job.toml")
+    ended = StoredRun.read(run)
+    stored = ended.job
     if stored.settings.task != "train":
         raise InputError(f'{run} is a run of task = "{stored.settings.task}", which trains no model.')
     own_code = {key: name for key, name in _named(stored).items() if name and name not in BUILT_IN.get(key, ())}
@@ -47,8 +47,8 @@ def open_run(run: Path, job_file: Path | None, device: str = "cpu") -> Training:
             "code is never loaded from a run folder."
         )
     training = Training(job, device)
-    if training.agreement.digest != folder.summary().job_digest:
-        newest = folder.checkpoints.newest()
+    if training.agreement.digest != ended.summary.job_digest:
+        newest = RunFolder(run).checkpoints.newest()
         how = f": {differences(newest[0].terms, training.agreement.terms, 'in the run', 'now')}" if newest else ""
         raise InputError(f"{job.path} is not the job that {run} ran{how}. Use the files as they were.")
     try:

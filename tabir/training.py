@@ -55,6 +55,13 @@ class Training:
         self.agreement = Agreement(settings, terms, replace(shapes, scores=self._scorecard.layout), aggregation)
         augment = settings.data.augment and load_object(job, "data.augment", settings.data.augment)
         self._augment = augment() if isinstance(augment, type) else augment
+        client = settings.training.flower_client
+        self._make_client = client and load_object(job, "training.flower_client", client)
+        if client and (self.strategy.corrects_gradients or self.strategy.needs_mean_gradient):
+            raise InputError(
+                f"{job.path}: strategy {settings.strategy.name} works on the sites' gradients, which a Flower client "
+                "keeps to itself. Use fedavg, fedavgm, fedadam, fedyogi or a Flower strategy."
+            )
         learner.module.to(choose_device(device))
         self._clipper: Clipper | None = None
         reuse_free_memory()
@@ -88,6 +95,12 @@ class Training:
     def try_out(self, records: Records, source: object) -> None:
         """Finds now, and not in a round, what the model cannot do with these records."""
         settings, learner = self.job.settings, self.learner
+        if self._make_client:
+            from tabir.flower.client import client_for
+
+            with blaming("training.flower_client"):
+                client_for(self._make_client, records)
+            return  # how the model is called is the client's business
         first = records.take(torch.arange(1))
         if settings.private and self._clipper is None:
             self._clipper = preflight(learner, first, settings.privacy.clip)
@@ -114,9 +127,14 @@ class Training:
         records = Augmented(records, self._augment) if self._augment else records
         if settings.shares_noise and clipper:
             return SharedGradient(records, clipper, settings.privacy.sample_rate)
-        return LocalTraining(
-            site, records, self.learner, clipper, self.strategy, settings.training, self.keeps_site_state
-        )
+        parts = site, records, self.learner, clipper, self.strategy, settings.training, self.keeps_site_state
+        if not self._make_client:
+            return LocalTraining(*parts)
+        from tabir.flower.client import FlowerTraining
+
+        task = FlowerTraining(*parts)
+        task.make_client = self._make_client
+        return task
 
     def _refuse_local_strategy(self) -> None:
         if self.strategy.corrects_gradients or self.keeps_site_state:

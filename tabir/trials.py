@@ -1,4 +1,4 @@
-"""Runs a job in memory for an audit, and leaves nothing behind."""
+"""Runs a job in memory for an audit or a baseline, and leaves nothing behind."""
 
 import logging
 import shutil
@@ -30,7 +30,7 @@ def run_trial(
     job: Job, shares: Sequence[Records], watch: Callable[[Capture], None] | None = None, device: str = "cpu"
 ) -> Subject:
     training, authority = Training(job.changed(training={"early_stopping": None}), device), Authority.create()
-    training.try_out(shares[0], "the audit")
+    training.try_out(shares[0], "a trial run")
     rounds, reminded = job.settings.rounds, time.monotonic()
 
     def on_round(record: RoundRecord) -> None:
@@ -50,6 +50,6 @@ def run_trial(
         transport = MemoryTransport(population)
         transport.delivers_result = False
         if not (summary := coordinator.run(transport, on_round)).is_final:
-            raise RunError(f"A run that the audit needs has failed. {MEANINGS[summary.stop_reason]}")
+            raise RunError(f"A trial run of the job has failed. {MEANINGS[summary.stop_reason]}")
         training.learner.module.load_state_dict(load_tensors(folder.path / "model.safetensors")[0])
     return Subject(job, training.learner, training.strategy)

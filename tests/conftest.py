@@ -3,7 +3,8 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # test workers and their child processes share the cores
 os.environ["GRPC_VERBOSITY"] = "NONE"
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_USAGE_STATS_ENABLED"] = os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+os.environ["FLWR_DISABLE_UPDATE_CHECK"] = os.environ["HF_HUB_OFFLINE"] = "1"
 for variable in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith("TABIR_")]:
     del os.environ[variable]
 

@@ -26,13 +26,14 @@ class Runner(Protocol):
         """Runs the job with the real coordinator and sites. `watch` is shown what the coordinator saw in each round."""
 
 
+def without_masking(job: Job) -> Job:
+    return job.changed(aggregation={"method": "plain"} | dict.fromkeys(job.settings.aggregation.options))
+
+
 def undefended(job: Job) -> Job:
     """With neither DP nor masking. A job with shared noise takes one step a round, and still does."""
-    return job.changed(
-        privacy={"mode": "off"},
-        aggregation={"method": "plain"} | dict.fromkeys(job.settings.aggregation.options),
-        training={"local_steps": 1} if job.settings.shares_noise else {},
-    )
+    training = {"local_steps": 1} if job.settings.shares_noise else {}
+    return without_masking(job.changed(privacy={"mode": "off"}, training=training))
 
 
 def among(job: Job, sites: int) -> Job:

@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 StopReason = Literal["completed", "early_stopping", "budget", "quorum", "diverged", "interrupted"]
 
+SHARES, WIDEST_INTERVAL = ("accuracy", "auc"), 0.4
+
 MEANINGS: dict[StopReason, str] = {
     "completed": "All rounds were completed.",
     "early_stopping": "The score on the test set stopped improving.",
@@ -56,8 +58,11 @@ class Summary(BaseModel):
     site_scores: SiteScores | None = None
 
     def with_site_scores(self, scores: SiteScores) -> "Summary":
-        """They fill in the metrics that the coordinator has none of its own for."""
-        added = {name: value for name, value in scores.metrics.items() if name not in self.metrics}
+        """They fill in the metrics that the coordinator has none of its own for, but not a share that noise drowns."""
+        drowned = {
+            name for name, (low, high) in scores.intervals.items() if name in SHARES and high - low > WIDEST_INTERVAL
+        }
+        added = {name: value for name, value in scores.metrics.items() if name not in {*self.metrics, *drowned}}
         source = f"the held-out records of {len(scores.sites)} sites" + ", with noise" * bool(scores.count_margin)
         sources = self.metric_sources | dict.fromkeys(added, source)
         return self.model_copy(

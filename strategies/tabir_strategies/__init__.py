@@ -5,8 +5,10 @@ from tabir_strategies.fedavg import FedAvg
 from tabir_strategies.fedavgm import FedAvgM
 from tabir_strategies.fedprox import FedProx
 from tabir_strategies.fedyogi import FedYogi
+from tabir_strategies.median import Median
 from tabir_strategies.scaffold import Scaffold
 from tabir_strategies.strategy import Strategy
+from tabir_strategies.trimmed_mean import TrimmedMean
 
 STRATEGIES: dict[str, type[Strategy]] = {
     "fedavg": FedAvg,
@@ -15,4 +17,6 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "fedavgm": FedAvgM,
     "fedadam": FedAdam,
     "fedyogi": FedYogi,
+    "median": Median,
+    "trimmed_mean": TrimmedMean,
 }

@@ -54,9 +54,17 @@ Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", hel
 IdentityFolder = Annotated[Path, setting("IDENTITY", "DIR", "This party's folder from `tabir certs`.")]
 DeviceChoice = Annotated[Device, setting("DEVICE", None, "Where to train.", case_sensitive=False)]
 Metrics = Annotated[str | None, setting("METRICS", "[HOST:]PORT", "Serve Prometheus metrics; on loopback by default.")]
-Capture = Annotated[bool, Option("--capture", help="Keep what the coordinator sees in every round, for `tabir audit`.")]
+Capture = Annotated[
+    bool,
+    Option(
+        "--capture", envvar="TABIR_CAPTURE", help="Keep what the coordinator sees in every round, for `tabir audit`."
+    ),
+]
 CaptureRounds = Annotated[
-    list[int] | None, Option(metavar="N", min=1, help="Capture this round only. May be repeated.")
+    list[int] | None, setting("CAPTURE_ROUND", "N", "Capture this round only. May be repeated.", min=1)
+]
+Tensorboard = Annotated[
+    bool, Option("--tensorboard", envvar="TABIR_TENSORBOARD", help="Write TensorBoard scalars to RUN/tensorboard.")
 ]
 Logs = Annotated[
     LogFormat,

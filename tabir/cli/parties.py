@@ -24,6 +24,7 @@ def server(
     test: Annotated[Path | None, setting("TEST", "FILE", options.TEST)] = None,
     capture: options.Capture = False,
     capture_round: options.CaptureRounds = None,
+    tensorboard: options.Tensorboard = False,
     metrics: Metrics = None,
     log_format: Logs = LogFormat.text,
 ) -> None:
@@ -33,7 +34,7 @@ def server(
 
     loaded = Job.load(job)
     captured = options.rounds_to_capture(capture, capture_round, loaded.settings.rounds)
-    with showing_rounds(loaded.settings.rounds) as show:
+    with showing_rounds(loaded.settings.rounds, out if tensorboard else None) as show:
         summary = run_server(loaded, listen, identity, test, out, metrics, show, captured)
     conclude(summary, out / "report.html")
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from tabir.cli.logs import out
+from tabir.cli.options import Tensorboard
 from tabir_core.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -74,8 +75,23 @@ def _show_budget(found: "Statement") -> None:
         )
 
 
-def report(run: Annotated[Path, Argument(help="A run folder.")]) -> None:
-    """Write a run's report.html again."""
-    from tabir.report import write_report
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="A run folder, or several to compare.")],
+    page: Annotated[
+        Path | None, Option("--out", metavar="HTML", help="By default comparison.html in the first.")
+    ] = None,
+    tensorboard: Tensorboard = False,
+) -> None:
+    """Write a run's report.html again, or compare several runs."""
+    from tabir.monitoring.tensorboard import writing_scalars
+    from tabir.report import write_comparison, write_report
+    from tabir_server.run_folder import RunFolder
 
-    out.print(f"See {write_report(run)}")
+    if page and page.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out must name a file that ends in .html, not {page}.")
+    page = write_comparison(runs, page or runs[0] / "comparison.html") if len(runs) > 1 else write_report(runs[0], page)
+    for run in runs if tensorboard else ():
+        with writing_scalars(run) as write:
+            for record in RunFolder(run).records():
+                write(record)
+    out.print(f"See {page}")

@@ -3,17 +3,26 @@
 import logging
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from tabir.cli import audits, options
 from tabir.cli.options import Device, DeviceChoice, JobFile, LogFormat, Logs, Overrides, SiteData, Split, Test
 from tabir.cli.terminal import conclude, showing_rounds, stoppable
+from tabir_core.errors import InputError
+
+if TYPE_CHECKING:
+    from tabir.simulation import Simulation
 
 log = logging.getLogger(__name__)
 
 DEMO_ITERATIONS = 120
+
+
+class Baseline(StrEnum):
+    pooled = "pooled"
+    alone = "alone"
 
 
 class Transport(StrEnum):
@@ -48,6 +57,9 @@ def simulate(
         list[Path] | None, Option(metavar="FILE", help="The sites' own held-out records, given as --data is.")
     ] = None,
     overrides: Overrides = None,
+    baseline: Annotated[
+        list[Baseline] | None, Option(case_sensitive=False, help="Also train on pooled records, or at each site alone.")
+    ] = None,
     transport: Annotated[
         Transport, Option(case_sensitive=False, help="grpc starts a process for each site; ray uses a Ray cluster.")
     ] = Transport.memory,
@@ -57,6 +69,7 @@ def simulate(
     ] = None,
     capture: options.Capture = False,
     capture_round: options.CaptureRounds = None,
+    tensorboard: options.Tensorboard = False,
     device: DeviceChoice = Device.auto,
     log_format: Logs = LogFormat.text,
 ) -> None:
@@ -70,6 +83,23 @@ def simulate(
     )
     rounds = Job.load(job, scenario.overrides).settings.rounds
     captured = options.rounds_to_capture(capture, capture_round, rounds)
-    with showing_rounds(rounds) as show:
-        summary = Simulation.of(scenario, test).run(out, transport.value, workers, show, captured)
+    with showing_rounds(rounds, out if tensorboard else None) as show:
+        simulation = Simulation.of(scenario, test)
+        if baseline and simulation.test is None:
+            raise InputError("--baseline compares models on the same records, so it needs --test.")
+        summary = simulation.run(out, transport.value, workers, show, captured)
+    if baseline and not summary.failed:
+        _compare(simulation, [kind.value for kind in baseline], out)
     conclude(summary, out / "report.html")
+
+
+def _compare(simulation: "Simulation", kinds: list[str], out: Path) -> None:
+    from tabir.baselines import add_baselines
+    from tabir.monitoring.inspection import scores_line
+    from tabir.report import write_report
+
+    found = add_baselines(simulation, kinds, out)
+    write_report(out)
+    for name, scores in {"pooled": found.pooled, **{f"{site} alone": own for site, own in found.alone.items()}}.items():
+        if scores:
+            log.info("%s: %s", name, scores_line(scores))

@@ -68,15 +68,19 @@ stoppable = _stopping()
 
 
 @contextmanager
-def showing_rounds(rounds: int) -> Iterator[Callable[["RoundRecord"], None]]:
-    """A line for each round and, on a terminal, a bar beneath them."""
+def showing_rounds(rounds: int, scalars: Path | None = None) -> Iterator[Callable[["RoundRecord"], None]]:
+    """A line for each round and, on a terminal, a bar beneath them. `scalars` is a run folder, for TensorBoard."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
     from tabir.monitoring.inspection import figures
+    from tabir.monitoring.tensorboard import writing_scalars
 
     columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     live = out.is_terminal and err.is_terminal and not is_json()
-    with Progress(*columns, console=err, transient=True, disable=not live, redirect_stdout=False) as bar:
+    with (
+        Progress(*columns, console=err, transient=True, disable=not live, redirect_stdout=False) as bar,
+        writing_scalars(scalars) as write,
+    ):
         task = bar.add_task("", total=rounds)
 
         def show(record: "RoundRecord") -> None:
@@ -88,6 +92,7 @@ def showing_rounds(rounds: int) -> Iterator[Callable[["RoundRecord"], None]]:
                 log.info("%s", line, extra={"fields": {"event": "round"} | record.model_dump(exclude={"format"})})
             else:
                 (err if live else out).print(line)
+            write(record)
             bar.update(task, completed=record.round)
 
         yield show
@@ -99,12 +104,16 @@ def conclude(summary: "Summary", files: Path) -> None:
 
     ending = MEANINGS[summary.stop_reason]
     if summary.failed:
-        raise RunError(f"{ending} {files.parent} holds the model of round {summary.model_round}.")
+        raise RunError(f"{ending} {files.parent} holds the result as of round {summary.model_round}.")
     if summary.model_round != summary.rounds_completed:
         ending += f" The model of round {summary.model_round}, the best, is kept."
     line = f"{ending}  {figures(summary.metrics, summary.privacy.epsilon)}"
     if is_json():
-        log.info("%s", line, extra={"fields": {"event": "end"} | summary.model_dump(exclude={"format", "sites"})})
+        log.info(
+            "%s",
+            line,
+            extra={"fields": {"event": "end"} | summary.model_dump(exclude={"format", "sites", "site_scores"})},
+        )
     else:
         out.print(line, style="bold")
         out.print(f"See {files}")

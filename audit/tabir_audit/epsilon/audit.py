@@ -11,7 +11,7 @@ from tabir_audit.epsilon import probe
 from tabir_audit.epsilon.bound import best_bound
 from tabir_audit.findings import Audit, Control, Figures, Findings
 from tabir_audit.rates import Separation
-from tabir_audit.subject import Runner, among
+from tabir_audit.subject import Runner, among, without_masking
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
@@ -94,7 +94,5 @@ def _probing(job: Job, sites: int, canaries: int) -> Job:
         "precision": "full",
     }
     training |= dict.fromkeys(["schedule", "warmup_rounds", "class_weights"])
-    aggregation = (
-        {} if job.settings.shares_noise else {"method": "plain"} | dict.fromkeys(job.settings.aggregation.options)
-    )
-    return among(job.changed(training=training, privacy={"unit": None}, aggregation=aggregation), sites)
+    job = job.changed(training=training, privacy={"unit": None})
+    return among(job if job.settings.shares_noise else without_masking(job), sites)

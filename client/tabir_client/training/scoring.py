@@ -5,16 +5,18 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from tabir_client.training.clipping import forgetting
 from tabir_core.data.records import Records, in_order
 from tabir_core.data.units import Units
 from tabir_core.errors import InputError
+from tabir_core.models.chains import is_stock_chain
 from tabir_core.models.learner import Learner
 from tabir_core.models.scorecard import Scorecard
 from tabir_core.privacy.gate import Gate
@@ -25,6 +27,7 @@ from tabir_core.tensors import Tensors, raw_bytes, unpack
 log = logging.getLogger(__name__)
 
 OWN_SCORES = "own-scores.json"
+CHUNK = 64
 
 
 class Scoring(SiteTask):
@@ -33,7 +36,7 @@ class Scoring(SiteTask):
     def __init__(self, records: Records, learner: Learner, scorecard: Scorecard) -> None:
         self._records, self._learner, self._scorecard = records, learner, scorecard
         self._units = Units(records, by_person=scorecard.private)
-        self.rows = len(self._units)
+        self.rows, self._is_stock = len(self._units), is_stock_chain(learner.module)
 
     def releases(self, public_rows: int) -> tuple[float, int]:
         return 1.0, 1
@@ -46,32 +49,37 @@ class Scoring(SiteTask):
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
         exact = Scorecard(self._scorecard.facts, private=False, bound=1.0)
-        sums = self._sums(result, exact, torch.ones(len(self._records)))
+        sums = self._sums(result, exact, torch.ones(len(self._records)).double())
         own = {"format": 1, "rows": len(self._records), "metrics": exact.metrics(sums)}
         own |= {"confusion": sums["confusion"].tolist()} if "confusion" in sums else {}
         write_file(folder / OWN_SCORES, json.dumps(own, indent=2) + "\n", mode=0o600)
 
     @torch.no_grad()
     def _sums(self, model: Mapping[str, Tensor], scorecard: Scorecard, shares: Tensor) -> Tensors:
-        """One record at a time, so that none can change another's score, whatever weights the coordinator chose."""
-        learner, total, failure = self._learner, scorecard.zeros(), None
-        learner.write(unpack(model))
-        learner.module.eval()
-        for position, share in enumerate(shares.tolist()):
-            try:
-                with forgetting(learner.module):
-                    record = learner.prepare(self._records.take(torch.tensor([position])))
-                    outputs = learner.predict(record.inputs)
-                    loss = float(learner.loss(outputs, record.targets).mean())
-                own = scorecard.of_record(tree_map_only(Tensor, Tensor.cpu, outputs), record.targets.cpu(), loss)
-            except Exception as error:  # which must not show that this record exists
-                failure = error
-                continue
-            for name, tensor in own.items():
-                total[name].add_(tensor, alpha=share)
-        if failure:
-            log.warning("Some held-out records could not be scored: %s: %s.", type(failure).__name__, failure)
+        self._learner.write(unpack(model))
+        self._learner.module.eval()
+        total = scorecard.zeros()
+        for positions in torch.arange(len(self._records)).split(CHUNK):
+            if answers := [answer for position in positions.split(1) if (answer := self._answer(position))]:
+                scored, outputs, targets, losses = (
+                    None if part[0] is None else torch.cat(part) for part in zip(*answers, strict=True)
+                )
+                assert targets is not None and losses is not None
+                total = total + scorecard.sums(outputs, targets, losses, shares[scored])
         return total
+
+    def _answer(self, position: Tensor) -> tuple[Tensor, Tensor | None, Tensor, Tensor] | None:
+        """Each record goes by itself, so that none can change another's score, whatever the coordinator's weights."""
+        learner = self._learner
+        try:
+            with nullcontext() if self._is_stock else forgetting(learner.module):
+                record = learner.prepare(self._records.take(position))
+                outputs = learner.predict(record.inputs)
+                loss = learner.loss(outputs, record.targets).mean().cpu()
+        except Exception as error:  # which must not show that this record exists
+            log.warning("Held-out record %d is left out, after %s: %s.", int(position), type(error).__name__, error)
+            return None
+        return position, outputs.cpu() if isinstance(outputs, Tensor) else None, record.targets.cpu(), loss[None]
 
 
 def refuse_overlap(training: Records, held_out: Records) -> None:

@@ -76,15 +76,8 @@ def _without_gaps(cells: "pd.Series[str]") -> "pd.Series[str]":
     keys = cells.map({text: category_key(text) for text in cells.unique()})
     words = cells[~keys.isin(GAPS)]
     # Among words, None is an answer; and among two-letter codes, NA is one more.
-    meant = {"none"} if len(words) and not words.str.contains(r"\d").any() else set()
-    meant |= (
-        {"na"}
-        if len(words)
-        and words.str.fullmatch("[A-Z]{2,4}").all()
-        and (words.str.len() == 2).any()
-        and words.nunique() > 1
-        else set()
-    )
+    are_words = len(words) and not words.str.contains(r"\d").any()
+    meant = {"none", *["na"] * bool(words.str.fullmatch("[A-Z]{2}").any())} if are_words else set()
     return cells[~keys.isin(GAPS - meant)]
 
 

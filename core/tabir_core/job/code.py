@@ -19,6 +19,8 @@ from tabir_core.job.job import Job
 from tabir_core.job.toml import validate
 from tabir_core.storage import read_file
 
+# Begins the name of an object that a program has handed over.
+IN_MEMORY = "python:"
 # The keys that may name a file of the job's own.
 FILE_KEYS = (
     "model.factory",
@@ -34,11 +36,13 @@ FILE_KEYS = (
 
 
 def is_reference(name: str) -> bool:
-    return ".py:" in name
+    return ".py:" in name or name.startswith(IN_MEMORY)
 
 
 def load_object(job: Job, key: str, reference: str) -> Any:
     """`key` is where the job names it."""
+    if reference in job.objects:
+        return job.objects[reference]
     path, name = _split(job, key, reference)
     with blaming(f"{key}: {path}"):
         module = _run(path.resolve(), read_file(path))
@@ -49,9 +53,13 @@ def load_object(job: Job, key: str, reference: str) -> Any:
 
 def identify(job: Job, key: str, reference: str) -> str:
     """What a reference means, whatever its file is called and however its lines end."""
-    if not is_reference(reference):
+    if not is_reference(reference) or reference in job.objects:
         return reference
     path, name = _split(job, key, reference)
+    return describe_source(name, path)
+
+
+def describe_source(name: str, path: Path) -> str:
     source = b"\n".join(read_file(path).removeprefix(b"\xef\xbb\xbf").splitlines())
     return f"{name} in a file with SHA-256 {hashlib.sha256(source).hexdigest()}"
 
@@ -106,7 +114,7 @@ def blaming(what: str) -> Iterator[None]:
 
 
 def _split(job: Job, key: str, reference: str) -> tuple[Path, str]:
-    if not is_reference(reference):
+    if ".py:" not in reference:
         raise InputError(f'{job.path}: {key} should look like "file.py:name", not {reference!r}.')
     file, _, name = reference.rpartition(":")
     if not job.locate(file).is_file():

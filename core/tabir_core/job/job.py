@@ -96,16 +96,24 @@ class Job:
         return {"job.toml": tomli_w.dumps(content), "schema.toml": tomli_w.dumps(schema)}
 
 
-def _override(content: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
+def set_key(content: dict[str, Any], key: str, value: Any) -> None:
     *tables, last = key.strip().split(".")
     for table in tables:
         content = content.setdefault(table, {})
         if not isinstance(content, dict):
-            raise InputError(f"--set {override}: {table} is not a table.")
+            raise InputError(f"{key} cannot be set, since {table} is not a table.")
+    if value is None:
+        content.pop(last, None)
+    else:
+        content[last] = value
+
+
+def _override(content: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f"--set takes KEY=VALUE, such as training.rounds=5, not {override!r}.")
     try:
-        content[last] = tomllib.loads(f"value = {text}")["value"]
+        value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        content[last] = text.strip()  # the shell has eaten a string's quotes
+        value = text.strip() or None  # the shell has eaten a string's quotes; or nothing is given, to remove the key
+    set_key(content, key, value)

@@ -32,7 +32,7 @@ LONGEST_SHOWN = 200
 def terms_of(job: Job, resolved: Mapping[str, Any]) -> dict[str, str]:
     """`resolved` holds, by key, what only building the job reveals: plug-ins' defaults and the model's tensors."""
     settings = job.settings
-    values = dict(_flatten(settings.in_use()))
+    values = dict(flattened(settings.in_use()))
     values |= {key: identify(job, key, values[key]) for key in CODE if key in values}
     values |= {"federation.cohort": settings.cohort, "federation.quorum": settings.quorum}
     if settings.task == "train" and not settings.training.local_steps:
@@ -60,10 +60,10 @@ def differences(ours: Terms, theirs: Terms, us: str, them: str, most: int = 4) -
     return "; ".join(named) + (f"; and {len(keys) - most} more" if len(keys) > most else "")
 
 
-def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, dict) and not prefix:
-            yield from _flatten(value, f"{key}.")
+            yield from flattened(value, f"{key}.")
         else:
             yield prefix + key, value
 

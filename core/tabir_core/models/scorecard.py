@@ -14,8 +14,8 @@ from tabir_core.models.losses import errors, is_yes_or_no
 from tabir_core.tensors import Layout, Spec, Tensors
 
 MOST_CLASSES = 100
-# Scores are counted in bins of their logit, up to this either way. Noise makes few bins better.
-WIDEST_LOGIT, PRIVATE_BINS, EXACT_BINS = 8.0, 24, 4000
+# Scores are counted in bins of asinh(logit), which are finest where a model is unsure. Under noise, few bins are best.
+PRIVATE_BINS, EXACT_BINS, WIDEST = 14, 4000, 3.0
 # A mean is withheld if its bound cut short more than this share of the records.
 MOST_CAPPED = 0.1
 UNBOUNDED = 2.0**36
@@ -60,38 +60,40 @@ class Scorecard:
     def zeros(self) -> Tensors:
         return Tensors({name: torch.zeros(spec.shape, dtype=spec.dtype) for name, spec in self.layout.items()})
 
-    def of_record(self, outputs: Tensor, targets: Tensor, loss: float) -> Tensors:
-        """From a batch of one. Shares from 0 to 1 are spread over -1 to 1, where noise matters half as much."""
+    def sums(self, outputs: Tensor | None, targets: Tensor, losses: Tensor, shares: Tensor) -> Tensors:
+        """What lies from 0 to 1 is spread over -1 to 1, where the same noise matters half as much."""
         sums = self.zeros()
-        sums["count"] += 1
-        if "absolute" in sums:
-            error = errors(outputs.double(), targets).abs().nan_to_num(math.inf) / self.bound
-            means = {"absolute": error, "squared": error.square()}
+        sums["count"] += shares.sum()
+        if "absolute" not in sums:
+            means = {"loss": losses.double()[:, None] / self.bound}
         else:
-            means = {"loss": torch.tensor(loss, dtype=torch.float64).nan_to_num(math.inf) / self.bound}
+            assert outputs is not None
+            error = errors(outputs.double(), targets).abs().reshape(len(targets), -1) / self.bound
+            means = {"absolute": error, "squared": error.square()}
         for name, values in means.items():
-            held = values.clamp(0, 1) if self.private else values.clamp(-UNBOUNDED / 4, UNBOUNDED / 4)
-            sums[name] += 2 * held.mean() - 1
-            sums["capped"] = (held != values).double().mean()
-        if self._classes and isinstance(outputs, Tensor):
-            self._count_classes(sums, outputs.double().nan_to_num(0, 1e9, -1e9), targets)
+            low, high = (0.0, 1.0) if self.private else (-UNBOUNDED / 4, UNBOUNDED / 4)
+            held = values.nan_to_num(high).clamp(low, high)
+            sums[name] += shares @ (2 * held.mean(1) - 1)
+            sums["capped"] = shares @ (held != values).double().mean(1)
+        if self._classes and outputs is not None:
+            self._count_classes(sums, outputs.double().nan_to_num(0, 1e9, -1e9), targets, shares)
         return sums
 
-    def _count_classes(self, sums: Tensors, outputs: Tensor, targets: Tensor) -> None:
-        """A record of many labels, such as a segmentation, shares its weight among them."""
+    def _count_classes(self, sums: Tensors, outputs: Tensor, targets: Tensor, shares: Tensor) -> None:
+        """A record of many labels, such as a segmentation, divides its share among them."""
         if is_yes_or_no(outputs, targets):
             outputs = functional.pad(outputs.reshape(-1, 1), (1, 0))
-        chances, true = outputs.movedim(1, -1).flatten(0, -2).softmax(1), targets.flatten()
-        share, guessed = 1 / len(true), chances.argmax(1)
-        sums["right"] += 2 * share * (guessed == true).sum() - 1
+        chances, true = outputs.movedim(1, -1).flatten(0, -2)[:, : self._classes].softmax(1), targets.flatten()
+        guessed, shares = chances.argmax(1), shares.repeat_interleave(labels := targets[0].numel()) / labels
+        sums["right"] += shares @ (2.0 * (guessed == true).double() - 1)
         if "confusion" in sums:
-            sums["confusion"].index_put_((true, guessed), chances.new_tensor(share), accumulate=True)
+            sums["confusion"].index_put_((true, guessed), shares, accumulate=True)
         # Each class against the rest. Of two, the second says it all.
-        is_own = functional.one_hot(true, chances.shape[1])[:, int(self._classes == 2) :]
-        bins = sums["scores"].shape[1]
-        place = (chances[:, int(self._classes == 2) :].logit() / WIDEST_LOGIT + 1) / 2 * bins
-        weights = share / torch.where(is_own == 1, 1, chances.shape[1] - 1).double()
-        sums["scores"].index_put_((is_own, place.clamp(0, bins - 1).long()), weights, accumulate=True)
+        first, bins = int(self._classes == 2), sums["scores"].shape[1]
+        is_own = (true[:, None] == torch.arange(first, chances.shape[1])).long()
+        place = ((chances[:, first:].logit().asinh() / WIDEST + 1) / 2 * bins).clamp(0, bins - 1).long()
+        weights = shares[:, None] * math.sqrt(1 + first) / torch.where(is_own == 1, 1, chances.shape[1] - 1)
+        sums["scores"].index_put_((is_own, place), weights, accumulate=True)
 
     def metrics(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
         if (count := float(sums["count"])) <= 0.5:

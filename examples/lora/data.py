@@ -1,0 +1,26 @@
+"""Reads a CSV file with the columns `text` and `label`, the classes being numbered from 0."""
+
+import os
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch.utils.data import StackDataset
+from transformers import AutoTokenizer
+
+# The tokenizer of the job's model: its name on the Hugging Face Hub, or a folder.
+TOKENIZER = os.environ.get("TOKENIZER", "distilbert/distilbert-base-uncased")
+# Every record is cut or padded to this. Padding to the site's longest would let one record change the others.
+LENGTH = 32
+
+
+def load(path: Path) -> StackDataset:
+    table, tokenizer = pd.read_csv(path, keep_default_na=False), AutoTokenizer.from_pretrained(TOKENIZER)
+    tokens = tokenizer(
+        table["text"].tolist(), padding="max_length", truncation=True, max_length=LENGTH, return_tensors="pt"
+    )
+    return StackDataset(
+        input_ids=tokens["input_ids"],
+        attention_mask=tokens["attention_mask"],
+        label=torch.tensor(table["label"].tolist()),
+    )

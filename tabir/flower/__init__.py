@@ -1,0 +1,18 @@
+"""Flower's strategies and clients, unmodified, in Tabir's engine. Flower itself is imported with this package."""
+
+import logging
+import os
+
+from tabir_core.errors import InputError
+
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
+
+try:
+    import flwr  # noqa: F401
+except ImportError as error:
+    raise InputError(
+        'This job uses Flower, which is not installed. Install the extra: pip install "tabir[flower]".'
+    ) from error
+
+logging.getLogger("flwr").setLevel(logging.ERROR)  # it would announce a sampling that does not take place

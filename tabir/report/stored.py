@@ -1,0 +1,75 @@
+"""What a run folder holds, as a report needs it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from tabir_core.errors import InputError
+from tabir_core.job.job import Job
+from tabir_core.job.toml import read_toml
+from tabir_core.summary import Summary
+from tabir_server.checkpoints import RoundRecord
+from tabir_server.run_folder import RunFolder
+
+TITLES = {
+    "accuracy": "Accuracy",
+    "auc": "AUC",
+    "loss": "Loss",
+    "rmse": "Root mean squared error",
+    "mae": "Mean absolute error",
+}
+
+
+class Baselines(BaseModel):
+    """Scores on the coordinator's test set. Each model had the job's own privacy settings."""
+
+    format: Literal[1] = 1
+    pooled: dict[str, float] | None = None
+    alone: dict[str, dict[str, float]] = {}
+
+    @classmethod
+    def read(cls, run: Path) -> "Baselines":
+        try:
+            return cls.model_validate_json((run / "baselines.json").read_bytes())
+        except (OSError, ValidationError):
+            return cls()
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    path: Path
+    job: Job
+    summary: Summary
+    records: list[RoundRecord]
+
+    @classmethod
+    def read(cls, run: Path) -> "StoredRun":
+        if not (run / "summary.json").is_file() or not (run / "job.toml").is_file():
+            raise InputError(
+                f"{run} is not the folder of a run that has ended. Give the --out of `simulate` or `server`."
+            )
+        folder = RunFolder(run)
+        job = Job.of(read_toml(run / "job.toml"), run / "job.toml", allow_draft=True)
+        return cls(run, job, folder.summary(), folder.records())
+
+    def curve(self, metric: str) -> dict[int, float]:
+        return {record.round: record.metrics[metric] for record in self.records if metric in record.metrics}
+
+    @property
+    def epsilon_curve(self) -> dict[int, float]:
+        return (
+            {0: 0.0} | {record.round: record.epsilon or 0.0 for record in self.records}
+            if self.job.settings.private
+            else {}
+        )
+
+    @property
+    def seconds(self) -> float:
+        return sum(record.seconds for record in self.records)
+
+    @property
+    def traffic(self) -> tuple[int, int]:
+        """Bytes to the sites, and from them."""
+        return sum(record.bytes_sent for record in self.records), sum(record.bytes_received for record in self.records)

@@ -1,0 +1,95 @@
+"""Checks that a strategy of your own will behave in a deployment as it does in a notebook."""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tabir.api import job_with, simulate
+from tabir.simulation.direct import DirectTransport
+from tabir.training import Training
+from tabir_client.site import Site
+from tabir_core.data.records import TensorRecords
+from tabir_core.errors import TabirError
+from tabir_core.job.job import Job
+from tabir_core.network.authority import Authority
+from tabir_core.tensor_files import load_tensors
+from tabir_server.coordinator import Coordinator
+from tabir_server.run_folder import RunFolder
+from tabir_strategies.strategy import Strategy
+
+__all__ = ["check_strategy"]
+
+# Sites of unequal size, of which one sits each round out.
+ROWS = (24, 40, 56, 72, 88)
+JOB = {
+    "model": {"factory": "mlp", "args": {"width": 8, "depth": 1}},
+    "data": {"shape": [4], "classes": 3, "range": [-9, 9]},
+    "training": {"rounds": 4, "batch_size": 16},
+    "federation": {"sites": len(ROWS), "cohort": len(ROWS) - 1},
+    "privacy": {"mode": "off"},
+    "aggregation": {"method": "plain"},
+}
+
+
+def check_strategy(strategy: Strategy) -> list[str]:
+    """Runs it on a small made-up federation. Returns what holds, or raises AssertionError saying what does not."""
+    generator, held = torch.Generator().manual_seed(0), list[str]()
+    labels = [torch.randint(3, (rows,), generator=generator) for rows in ROWS]
+    sites = [(torch.eye(3, 4)[y] + torch.randn(len(y), 4, generator=generator), y) for y in labels]
+
+    def run(claim: str, **overrides: Any) -> dict[str, Any]:
+        try:
+            changes = {key.replace("_", ".", 1): value for key, value in overrides.items()}
+            return simulate(JOB, [*sites], strategy=strategy, overrides=changes, device="cpu").model.state_dict()
+        except TabirError as error:
+            raise AssertionError(f"It is not true that the strategy {claim}: {error}") from error
+
+    def confirm(claim: str, model: Mapping[str, Any], advice: str) -> None:
+        if not all(torch.allclose(model[name], plain[name], atol=1e-5, rtol=1e-4) for name in plain):
+            raise AssertionError(f"It is not true that the strategy {claim}. {advice}")
+        held.append(claim)
+
+    plain = run("runs")
+    claim = "gives the same model twice"
+    confirm(claim, run(claim), "Draw any randomness from a generator seeded by the round.")
+    deployed = _apart(job_with(JOB, {}, {"strategy.name": strategy}), [TensorRecords(*site) for site in sites])
+    advice = "Keep state in what the methods return, and not on self."
+    confirm("gives the same model when its parties are apart, and restart after every round", deployed, advice)
+    if not strategy.needs_single_updates:
+        claim = "gives the same model behind masking"
+        confirm(claim, run(claim, aggregation_method="masked"), "It must bear rounding of about 1e-13 in the mean.")
+    run(claim := "runs with DP", privacy_mode="local")
+    return [*held, claim]
+
+
+def _apart(job: Job, shares: list[TensorRecords]) -> Mapping[str, Any]:
+    authority = Authority.create()
+    with tempfile.TemporaryDirectory(prefix="tabir-") as scratch:
+        folder = RunFolder(Path(scratch, "run"))
+        for _ in range(job.settings.rounds):
+            own = Training(job)
+            coordinator = Coordinator(
+                own.agreement, own.coordinator_half(None), folder, authority.server(["127.0.0.1"])
+            )
+            sites = {}
+            for name, records in ((f"site-{index}", share) for index, share in enumerate(shares)):
+                own = Training(job)
+                sites[name] = Site(
+                    own.agreement, own.site_half(name, records), authority.site(name), Path(scratch, name)
+                )
+                coordinator.roster.admit(name, sites[name].hello())
+            with suppress(_Restart):
+                coordinator.run(DirectTransport(sites), _restart)
+        return load_tensors(folder.path / "model.safetensors")[0]
+
+
+class _Restart(KeyboardInterrupt):
+    """The coordinator takes it for Ctrl-C, and publishes what it has."""
+
+
+def _restart(record: object) -> None:
+    raise _Restart

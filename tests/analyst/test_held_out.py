@@ -1,0 +1,113 @@
+"""Scores on the sites' own held-out records."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics
+from torch.nn import functional
+
+import tabir
+from support.commands import Parties, processes
+from support.commands import tabir as command
+from support.jobs import MASKED, PRIVATE, REGRESSION, blob_sites, blobs, make_job, save, write_job
+from tabir_client.statement import statement
+from tabir_core.models.scorecard import Scorecard
+
+
+def pair(rows, seed, classes=3):
+    records = blobs(rows, seed, classes=classes)
+    return records.inputs + torch.randn(rows, 4, generator=torch.Generator().manual_seed(seed + 99)), records.targets
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("method", ["plain", "masked"])
+def test_without_dp_the_sum_is_scikit_learns_on_all_records_together(tmp_path, classes, method):
+    job, held = (
+        write_job(tmp_path, data={"classes": classes}, aggregation={"method": method}),
+        [pair(rows, rows, classes) for rows in (30, 50, 90)],
+    )
+    result = tabir.simulate(job, pair(200, 0, classes), site_test=held, out=tmp_path / "run")
+    x, y = (torch.cat(part) for part in zip(*held, strict=True))
+    outputs, scores = result.model(x).detach(), result.summary.site_scores
+    own = json.loads((tmp_path / "run/sites/site-0/own-scores.json").read_text())
+    chances, truth = outputs.softmax(1)[:, classes == 2 :], functional.one_hot(y)[:, classes == 2 :]
+
+    assert scores.confusion == metrics.confusion_matrix(y, outputs.argmax(1)).tolist()
+    assert result.summary.metrics == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(y, outputs.argmax(1)),
+            "auc": metrics.roc_auc_score(truth.flatten(), chances.flatten()),
+            "loss": functional.cross_entropy(outputs, y).item(),
+        },
+        abs=1e-3,
+    )
+    assert result.summary.metric_sources["auc"] == "the held-out records of 3 sites"
+    assert own["confusion"] == metrics.confusion_matrix(y[:30], outputs[:30].argmax(1)).tolist()
+
+
+@pytest.mark.parametrize("privacy", [PRIVATE, {"mode": "shared", "sample_rate": 0.5}], ids=["local", "shared"])
+def test_with_dp_it_is_one_noised_release_on_a_ledger_of_its_own(tmp_path, privacy):
+    job, (x, y) = write_job(tmp_path, privacy=privacy, aggregation=MASKED), pair(900, 1)
+    result, again = (tabir.simulate(job, pair(300, 0), site_test=(x, y), out=tmp_path / "run") for _ in range(2))
+    scores, true = result.summary.site_scores, (result.model(x).argmax(1) == y).float().mean().item()
+    low, high = scores.intervals["accuracy"]
+
+    assert 0 < abs(scores.metrics["accuracy"] - true) < 1.5 * (high - low) < 0.08
+    assert scores.rows != 900
+    assert again.summary.site_scores == scores
+    (event,) = statement(tmp_path / "run/sites/site-1").held_out.events
+    assert (event.steps, event.sample_rate, event.assumption) == (1, 1, None)
+
+
+@pytest.mark.parametrize(
+    ("data", "outputs", "targets"),
+    [
+        ({}, (1, 3), torch.tensor([2])),
+        ({"classes": 2}, (1, 1), torch.tensor([1])),
+        ({"multilabel": True}, (1, 3), torch.tensor([[1, 1, 1]])),
+        ({}, (1, 3, 2, 2), torch.ones(1, 2, 2).long()),
+        (REGRESSION, (1, 1), torch.tensor([5.0])),
+    ],
+)
+def test_no_answer_of_the_model_takes_a_record_past_the_sensitivity(tmp_path, data, outputs, targets):
+    card = Scorecard.of(make_job(tmp_path, data=data, privacy=PRIVATE))
+    for scale in (0, 1, 1e30, -1e30, np.inf, np.nan):
+        sums = card.sums(
+            scale * torch.arange(np.prod(outputs)).add(1).view(outputs),
+            targets,
+            torch.tensor([scale]),
+            torch.ones(1).double(),
+        )
+        assert torch.cat([tensor.flatten() for tensor in sums.values()]).norm() <= card.sensitivity + 1e-9
+
+
+@pytest.mark.parametrize(("bound", "is_given"), [(None, False), (40.0, True)])
+def test_errors_are_withheld_where_their_bound_would_falsify_them(tmp_path, bound, is_given):
+    job = write_job(tmp_path, data=REGRESSION, privacy=PRIVATE | {"error_bound": bound})
+    x, y = blobs(4000).inputs, 20 * (2 * torch.rand(4000, generator=torch.Generator().manual_seed(0)) - 1)
+    result = tabir.simulate(job, (x[:100], y[:100]), site_test=(x[100:], y[100:]))
+
+    assert result.summary.metrics == (pytest.approx({"mae": 10, "rmse": 20 / 3**0.5}, rel=0.08) if is_given else {})
+
+
+def test_records_that_were_trained_on_are_refused(tmp_path):
+    with pytest.raises(tabir.InputError, match="60 of the 60 held-out records are in --data too"):
+        tabir.simulate(write_job(tmp_path, privacy=PRIVATE), data := pair(60, 0), site_test=data)
+
+
+def test_clients_score_over_grpc_and_one_may_have_no_held_out_records(tmp_path):
+    job = write_job(tmp_path, federation={"sites": 3, "quorum": 2})
+    with processes() as start:
+        parties = Parties(start, job, blob_sites(20, 30, 40))
+        parties.start("server")
+        parties.start("site-0")
+        for name in parties.names[1:]:
+            parties.start(name, TABIR_TEST=str(save(tmp_path / f"{name}-test.npz", blobs(25, seed=7))))
+        parties.finish()
+    scores = json.loads((tmp_path / "site-0/summary.json").read_text())["site_scores"]
+
+    assert (scores["sites"], scores["rows"]) == (["site-1", "site-2"], 50)
+    assert "On this site's 25 held-out records" in parties.output("site-1")
+    assert "held-out records have a ledger of their own" in command("budget", tmp_path / "site-1").out

@@ -1,0 +1,126 @@
+import json
+import tomllib
+from datetime import date
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from support.commands import tabir
+from support.jobs import blobs, save
+from support.patients import started, visits, write
+from tabir_core.data.drafting import draft_schema
+
+
+def columns_of(path, label="outcome"):
+    return tomllib.loads(draft_schema(path, label).text())["columns"]
+
+
+def test_a_draft_knows_ids_codes_dates_and_free_text_and_holds_no_extreme_or_rare_value(tmp_path):
+    table = visits()
+    table.loc[3, "region"], table.loc[4, "age"] = "Atlantis", "93"
+    columns = columns_of(write(tmp_path / "visits.csv", table))
+
+    assert "notes" not in columns
+    assert columns["Patient ID"] == {"type": "id"}
+    assert columns["age"] == {"type": "integer", "min": 10, "max": 100}
+    assert columns["ward"] == {"type": "category", "values": ["007", "070", "700"]}
+    assert columns["seen"] == {"type": "datetime", "min": date(2019, 1, 1), "max": date(2022, 1, 1)}
+    assert (columns["pressure"]["type"], columns["pressure"]["decimals"]) == ("number", 1)
+    assert columns["region"]["values"] == ["EU", "NA", "Zürich"]
+
+
+def european(table):
+    commas = {name: table[name].str.replace(".", ",") for name in ("pressure", "cost")}
+    return table.assign(**commas, seen=[".".join(reversed(day.split("-"))) for day in table["seen"]])
+
+
+def as_xlsx(path, table):
+    typed = table.assign(
+        age=table["age"].astype(int), cost=table["cost"].astype(float), seen=table["seen"].astype("datetime64[s]")
+    )
+    typed.to_excel(path.with_suffix(".xlsx"), index=False, startrow=2)
+    return path.with_suffix(".xlsx")
+
+
+SAVED = {
+    "semicolons": lambda path, table: write(path, european(table), ";", "cp1252"),
+    "tabs": lambda path, table: write(path, table, "\t", "utf-16"),
+    "a title": lambda path, table: write(path, table, above=[["Export of visits, 2021"], []]),
+    "other gaps": lambda path, table: write(path, table.assign(pressure=table["pressure"].replace("", "N/A"))),
+    "xlsx": as_xlsx,
+    "parquet": lambda path, table: table.to_parquet(path.with_suffix(".parquet")) or path.with_suffix(".parquet"),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_the_draft_is_the_same_however_the_table_was_saved(tmp_path, how):
+    table = visits(200)
+
+    assert columns_of(SAVED[how](tmp_path / "other.csv", table)) == columns_of(write(tmp_path / "clean.csv", table))
+
+
+def test_a_drafted_job_is_refused_until_reviewed_and_then_trains_well_untouched(tmp_path):
+    data, test = write(tmp_path / "visits.csv", visits(1500)), write(tmp_path / "test.csv", visits(seed=1))
+    tabir("init", tmp_path / "draft", "--data", data, "--label", "OUTCOME")
+    refused = tabir("simulate", tmp_path / "draft/job.toml", "--data", data, "--out", tmp_path / "run")
+    tabir("simulate", started(tmp_path / "job", data), "--data", data, "--test", test, "--out", tmp_path / "run")
+
+    assert (refused.status, "remove the line `reviewed = false`" in refused.err) == (2, True)
+    assert json.loads((tmp_path / "run/summary.json").read_text())["metrics"]["accuracy"] > 0.78
+
+
+def test_an_id_that_repeats_becomes_the_unit_of_privacy(tmp_path):
+    job = started(tmp_path / "job", write(tmp_path / "visits.csv", visits(visits_each=3)))
+
+    assert tomllib.loads(job.read_text())["privacy"]["unit"] == "Patient ID"
+
+
+def test_a_long_tail_of_rare_values_does_not_make_the_file_unreadable(tmp_path):
+    table = visits()
+    table.loc[:100, "region"] = [f"village {at}" for at in range(101)]
+    job = started(tmp_path / "job", data := write(tmp_path / "visits.csv", table))
+
+    assert tabir("check", job, "--data", data).status == 0
+
+
+def test_without_a_header_the_label_is_a_number(tmp_path):
+    (tmp_path / "bare.data").write_text("".join(f"{at % 50}.5,{'ab'[at % 2]},{at % 3}\n" for at in range(90)))
+    draft = draft_schema(tmp_path / "bare.data", "3")
+
+    assert (draft.schema.header, draft.label, draft.rows) == (False, "column_3", 90)
+
+
+def test_arrays_and_images_need_no_schema(tmp_path):
+    for name in ("Dog", "cat"):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        Image.fromarray(np.zeros((200, 100), np.uint8)).save(tmp_path / "images" / name / "one.png")
+    tabir("init", tmp_path / "a", "--data", save(tmp_path / "all.npz", blobs(50)), "--sites", 2)
+    tabir("init", tmp_path / "b", "--data", tmp_path / "images")
+    arrays, images = (tomllib.loads((tmp_path / name / "job.toml").read_text()) for name in "ab")
+
+    assert (arrays["data"]["shape"], arrays["data"]["classes"], arrays["aggregation"]["method"]) == ([4], 3, "plain")
+    assert images["data"] == {"shape": [1, 64, 32], "classes": ["cat", "Dog"], "range": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--data", "visits.csv"], "--label names the column to predict"),
+        (["--data", "visits.csv", "--label", "result"], "no column 'result'. Its columns are Patient ID, age"),
+        (["--data", "visits.csv", "--label", "notes"], "has no two values that each occur"),
+        (["--data", "gone.csv", "--label", "a"], "does not exist"),
+    ],
+)
+def test_bad_input_writes_nothing(tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "visits.csv", visits(50))
+    result = tabir("init", "job", *options)
+
+    assert (result.status, message in result.err, (tmp_path / "job").exists()) == (2, True, False)
+
+
+def test_a_job_that_exists_is_left_alone(tmp_path):
+    (tmp_path / "job.toml").write_text("mine")
+
+    assert (tabir("init", tmp_path).status, (tmp_path / "job.toml").read_text()) == (2, "mine")

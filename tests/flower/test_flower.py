@@ -1,0 +1,197 @@
+"""Flower's strategies in Tabir give what they give in Flower's own loops, with clients that take the same steps."""
+
+import importlib
+import json
+import runpy
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import tabir
+from support.audits import EXAMPLES, digits
+from support.commands import tabir as command
+from support.jobs import BASE, blob_sites, save, write_job
+
+SITES = [(records.inputs, records.targets) for records in blob_sites(10, 20, 30, 40, 50)]
+JOB = BASE | {"training": {"rounds": 3, "local_steps": 2}, "federation": {"sites": 5}}
+OPTIONS = {
+    "FedAvg": {},
+    "FedAdam": {"eta": 0.05},
+    "FedMedian": {},
+    "FedAvgM": {"server_momentum": 0.5},
+    "FedProx": {"proximal_mu": 2.0},
+}
+
+
+def net():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return nn.Linear(4, 3)
+
+
+def fit(site, arrays, config):
+    start = [torch.tensor(array) for array in arrays]
+    weights, mu = [w.clone().requires_grad_() for w in start], config.get("proximal-mu", config.get("proximal_mu", 0))
+    for _ in range(2):
+        loss = functional.cross_entropy(functional.linear(SITES[site][0], *weights), SITES[site][1])
+        loss = loss + mu / 2 * sum((w - w0).square().sum() for w, w0 in zip(weights, start, strict=True))
+        weights = [
+            (w - 0.1 * g).detach().requires_grad_()
+            for w, g in zip(weights, torch.autograd.grad(loss, weights), strict=True)
+        ]
+    return [w.detach().numpy() for w in weights]
+
+
+def in_current_flower(kind, options):
+    from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+    from flwr.supercore.task_identity import TaskIdentity
+
+    def reply(message):
+        site, arrays = message.metadata.dst_node_id - 1, message.content["arrays"]
+        trained = fit(site, [array.numpy().astype("float32") for array in arrays.values()], message.content["config"])
+        content = {"arrays": ArrayRecord(dict(zip(arrays, map(Array, trained), strict=True)))}
+        return Message(
+            RecordDict(content | {"metrics": MetricRecord({"num-examples": len(SITES[site][1])})}), reply_to=message
+        )
+
+    TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
+    grid = SimpleNamespace(
+        get_node_ids=lambda: range(1, 6), send_and_receive=lambda messages, **_: list(map(reply, messages))
+    )
+    return (
+        kind(fraction_evaluate=0.0, **options)
+        .start(grid, ArrayRecord(net().state_dict()), num_rounds=3)
+        .arrays.to_numpy_ndarrays()
+    )
+
+
+def in_legacy_flower(kind, options):
+    from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
+    from flwr.server import Server, SimpleClientManager
+
+    class Client:
+        def __init__(self, site):
+            self.cid, self.site = str(site), site
+
+        def fit(self, instruction, **_):
+            trained = fit(
+                self.site,
+                [a.astype("float32") for a in parameters_to_ndarrays(instruction.parameters)],
+                instruction.config,
+            )
+            return FitRes(Status(Code.OK, ""), ndarrays_to_parameters(trained), len(SITES[self.site][1]), {})
+
+    clients, start = SimpleClientManager(), ndarrays_to_parameters([t.numpy() for t in net().state_dict().values()])
+    for site in range(5):
+        clients.register(Client(site))
+    server = Server(client_manager=clients, strategy=kind(fraction_evaluate=0.0, initial_parameters=start, **options))
+    server.fit(num_rounds=3, timeout=None)
+    return parameters_to_ndarrays(server.parameters)
+
+
+@pytest.mark.parametrize("name", [*OPTIONS, "Krum"])
+@pytest.mark.parametrize("api", ["serverapp", "server"])
+def test_it_gives_flowers_own_result_even_when_resumed(tmp_path, api, name):
+    options = OPTIONS.get(name, {f"num_malicious_{'nodes' if api == 'serverapp' else 'clients'}": 1})
+    job = JOB | {"strategy": {"name": f"flower:flwr.{api}.strategy.{name}", **options}}
+    with pytest.raises(ZeroDivisionError):
+        tabir.simulate(job, SITES, model=net(), out=tmp_path, on_round=lambda record: 1 / (record.round - 2))
+    found = tabir.simulate(job, SITES, model=net(), out=tmp_path).model
+    kind = getattr(importlib.import_module(f"flwr.{api}.strategy"), name)
+    expected = (in_current_flower if api == "serverapp" else in_legacy_flower)(kind, options)
+
+    assert_close(
+        list(found.state_dict().values()), [torch.tensor(array).float() for array in expected], atol=1e-5, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("strategy", "tables", "message"),
+    [
+        (
+            {"name": "flower:flwr.serverapp.strategy.FedMedian"},
+            {"aggregation": {"method": "masked"}},
+            'aggregation.method = "plain"',
+        ),
+        (
+            {"name": "flower:flwr.serverapp.strategy.FedAvg", "min_available_nodes": 9},
+            {},
+            "would wait for more than the 4 sites",
+        ),
+        (
+            {"name": "flower:flwr.server.strategy.FedAvg", "min_available_clients": 9},
+            {},
+            "would wait for more than the 4 sites",
+        ),
+        ({"name": "flower:flwr.serverapp.strategy.FedAvg", "fraction_train": 0.5}, {}, "set federation.cohort"),
+        ({"name": "flower:flwr.serverapp.strategy.FedAvg", "rate": 1}, {}, "unexpected keyword argument 'rate'"),
+        ({"name": "flower:flwr.serverapp.strategy.FedBest"}, {}, "cannot be imported"),
+        ({"name": "flower:pathlib.Path"}, {}, "is not a class of Flower strategy"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_once(strategy, tables, message):
+    with pytest.raises(tabir.InputError, match=message):
+        tabir.simulate(JOB | {"strategy": strategy} | tables, SITES)
+
+
+CONFIGURED = """
+from flwr.client import NumPyClient
+from flwr.server.strategy import FedAvg
+
+class Stepping(FedAvg):
+    def __init__(self):
+        super().__init__(on_fit_config_fn=lambda number: {"step": 10**number})
+
+class Client(NumPyClient):
+    def fit(self, parameters, config):
+        return [array + config["step"] for array in parameters], 1, {}
+
+def make(dataset):
+    return Client().to_client()
+
+def build():
+    return nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3))
+"""
+
+
+def test_a_strategys_config_reaches_flower_clients_and_is_not_dropped_for_others(tmp_path):
+    tables = {"strategy": {"name": "own.py:Stepping"}, "model": {"factory": "own.py:build"}}
+    job = write_job(tmp_path, CONFIGURED, training={"flower_client": "own.py:make"}, **tables)
+    state = tabir.simulate(job, SITES[:3]).model.state_dict()
+
+    assert [state[name].unique().item() for name in ("0.bias", "0.running_mean", "0.num_batches_tracked")] == [110] * 3
+    with pytest.raises(tabir.InputError, match="sends its clients step"):
+        tabir.simulate(write_job(tmp_path, CONFIGURED, **tables), SITES[:3])
+
+
+def test_a_numpy_client_gains_tls_and_masking_and_no_claim_of_dp(tmp_path):
+    job, data = EXAMPLES / "flower/job.toml", save(tmp_path / "all.npz", digits(0, 900))
+    for transport in ("memory", "grpc"):
+        assert (
+            command(
+                "simulate", job, "--data", data, "--test", data, "--transport", transport, "--out", tmp_path / transport
+            ).status
+            == 0
+        )
+    refused = command("simulate", job, "--data", data, "--out", tmp_path / "dp", "--set", "privacy.mode=local")
+    summary = json.loads((tmp_path / "grpc/summary.json").read_text())
+
+    assert (summary["aggregation"], summary["metrics"]["accuracy"] > 0.7) == ("masked", True)
+    assert_close(load_file(tmp_path / "grpc/model.safetensors"), load_file(tmp_path / "memory/model.safetensors"))
+    assert (refused.status, "a Flower client trains by itself" in refused.err) == (2, True)
+    runpy.run_path(str(EXAMPLES / "flower/client.py"))["build"]().load_state_dict(
+        load_file(tmp_path / "grpc/model.safetensors")
+    )
+
+
+def test_flower_is_imported_only_when_used():
+    code = "import sys, tabir; tabir.simulate; assert 'tabir.plugins' in sys.modules and 'flwr' not in sys.modules"
+
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

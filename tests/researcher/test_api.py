@@ -1,0 +1,151 @@
+import json
+import sys
+import textwrap
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+import tabir
+from support.commands import tabir as command
+from support.jobs import BASE, blobs, save, write_job
+from support.patients import started, visits, write
+
+RECORDS = blobs(90)
+PAIR = RECORDS.inputs, RECORDS.targets
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        PAIR,
+        tuple(part.numpy() for part in PAIR),
+        TensorDataset(*PAIR),
+        torch.utils.data.Subset(TensorDataset(*PAIR), range(90)),
+    ],
+)
+def test_it_gives_the_commands_model_and_history(tmp_path, data):
+    command(
+        "simulate",
+        write_job(tmp_path),
+        "--data",
+        file := save(tmp_path / "all.npz", RECORDS),
+        "--test",
+        file,
+        "--out",
+        tmp_path / "run",
+    )
+    result = tabir.simulate(BASE, data, test=data)
+
+    assert_close(dict(result.model.state_dict()), load_file(tmp_path / "run/model.safetensors"))
+    assert [record.round for record in result.history] == [1, 2]
+    assert result.history[-1].metrics == pytest.approx(
+        json.loads((tmp_path / "run/summary.json").read_text())["metrics"]
+    )
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_objects_defined_on_the_spot_train_privately_and_are_left_as_they_were(workers):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 3)
+
+        def forward(self, x):
+            return self.layer(x)
+
+    class Frozen(tabir.Strategy):
+        def apply(self, weights, state, aggregate):
+            return weights * 0 + 7, state
+
+    net, job = Net(), {"training": {"rounds": 1}, "federation": {"sites": 3}}
+    before = net.layer.weight.clone()
+    result = tabir.simulate(
+        job, [PAIR] * 3, model=net, loss=nn.CrossEntropyLoss(reduction="none"), strategy=Frozen(), workers=workers
+    )
+
+    assert (type(result.model), result.summary.privacy.mode, result.summary.aggregation) == (Net, "local", "masked")
+    assert result.model.layer.weight.unique().tolist() == [7]
+    assert torch.equal(net.layer.weight, before)
+
+
+def test_a_sweep_leaves_its_job_alone_and_a_folder_is_not_resumed_with_other_weights(tmp_path):
+    job = json.loads(json.dumps(BASE))
+    rounds = [
+        tabir.simulate(job, PAIR, overrides={"training.rounds": count}).summary.rounds_completed for count in (1, 3)
+    ]
+    tabir.simulate(job, PAIR, model=nn.Linear(4, 3), out=tmp_path)
+
+    assert (rounds, job) == ([1, 3], BASE)
+    with pytest.raises(tabir.InputError, match="holds a run of another job"):
+        tabir.simulate(job, PAIR, model=nn.Linear(4, 3), out=tmp_path)
+
+
+def test_a_data_frame_is_read_by_the_schema(tmp_path):
+    table = visits(200)
+    job, changes = (
+        started(tmp_path, file := write(tmp_path / "visits.csv", table)),
+        {"privacy.mode": "off", "training.rounds": 2},
+    )
+    typed = table.assign(
+        age=table["age"].astype(int),
+        seen=table["seen"].astype("datetime64[s]"),
+        pressure=table["pressure"].replace("", None).astype(float),
+    )
+
+    assert_close(*(tabir.simulate(job, data, overrides=changes).model.state_dict() for data in (typed, file)))
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (DataLoader(TensorDataset(*PAIR)), {}, "data is a DataLoader. Give its dataset"),
+        ([PAIR, PAIR], {}, "is for 3 sites, but data names 2"),
+        (PAIR, {"overrides": {"training.round": 1}}, "did you mean rounds"),
+        (PAIR, {"strategy": object()}, "must name a subclass of tabir.Strategy"),
+    ],
+)
+def test_bad_input(data, options, message):
+    with pytest.raises(tabir.InputError, match=message):
+        tabir.simulate(BASE, data, **options)
+
+
+def test_installed_packages_plug_in_by_entry_point(tmp_path, monkeypatch):
+    (tmp_path / "acme-1.dist-info").mkdir()
+    (tmp_path / "acme-1.dist-info/METADATA").write_text("Name: acme\nVersion: 1\n")
+    (tmp_path / "acme-1.dist-info/entry_points.txt").write_text(
+        "[tabir.strategies]\nAcme = acme:Acme\n[tabir.aggregations]\nacme = acme:Tripled\n"
+    )
+    (tmp_path / "acme.py").write_text(
+        textwrap.dedent("""
+        import dataclasses, tabir
+        from tabir_core.aggregation.plain import Plain
+
+        class Acme(tabir.Strategy):
+            def __init__(self, rate: float = 1):
+                self.rate = rate
+
+            def apply(self, weights, state, aggregate):
+                return weights + self.rate * aggregate.mean["delta"], state
+
+        class Tripled(Plain):
+            def recover(self, attempt, sites):
+                total = super().recover(attempt, sites)
+                return dataclasses.replace(total, mean=3 * total.mean)
+        """)
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "acme", raising=False)
+    theirs = tabir.simulate(
+        BASE, PAIR, overrides={"strategy.name": "acme", "strategy.rate": 0.5, "aggregation.method": "acme"}
+    )
+
+    assert_close(
+        theirs.model.state_dict(),
+        tabir.simulate(BASE, PAIR, overrides={"strategy.server_learning_rate": 1.5}).model.state_dict(),
+    )
+    with pytest.raises(tabir.InputError, match="trimmed_mean, Acme or"):
+        tabir.simulate(BASE, PAIR, overrides={"strategy.name": "acne"})
