@@ -14,6 +14,7 @@ from tabir_core.job.job import Job
 from tabir_core.job.terms import terms_of
 from tabir_core.statistics.task import Statistics
 from tabir_core.task import CoordinatorTask, Shapes, SiteTask
+from tabir_synth.marginals.task import Synthesis
 
 
 class Halves(Protocol):
@@ -45,7 +46,7 @@ class TableTask(CoordinatorTask, Protocol):
     def site_half(self, records: Records) -> SiteTask: ...
 
 
-TABLE_TASKS: dict[str, Callable[[Job], TableTask]] = {"statistics": Statistics}
+TABLE_TASKS: dict[str, Callable[[Job], TableTask]] = {"statistics": Statistics, "synthesize": Synthesis}
 
 
 class Counting(Halves):

@@ -1,0 +1,60 @@
+"""The conditional generator and its packed critic. A row is its columns' one-hot modes, and then their offsets."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+NOISE, WIDTH = 64, 256
+TEMPERATURE = 0.2
+# The critic judges this many rows together, so that it can see a lack of variety (Lin et al., 2018).
+PACK = 10
+
+
+class Forger(nn.Module):
+    def __init__(self, sizes: Sequence[int], offsets: int) -> None:
+        """`sizes` has each column's number of modes."""
+        super().__init__()
+        self.sizes, inputs = list(sizes), NOISE + sum(sizes)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(inputs + before, WIDTH), nn.BatchNorm1d(WIDTH), nn.ReLU()) for before in (0, WIDTH)
+        )
+        self.last = nn.Linear(inputs + 2 * WIDTH, sum(sizes) + offsets)
+
+    def forward(self, noise: Tensor, condition: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Each column's log-probabilities, with a row for each mode since softmax is quicker so, and the offsets."""
+        hidden = torch.cat([noise, condition], 1)
+        for block in self.blocks:
+            hidden = torch.cat([hidden, block(hidden)], 1)
+        *logits, offsets = self.last(hidden).T.contiguous().tensor_split(torch.tensor(self.sizes).cumsum(0).tolist())
+        return [each.log_softmax(0) for each in logits], offsets.tanh()
+
+
+def relaxed(log_probabilities: Sequence[Tensor], offsets: Tensor) -> Tensor:
+    """Rows whose modes are nearly one-hot and can be differentiated: the Gumbel softmax."""
+    logits = torch.cat(list(log_probabilities))
+    logits = (logits - (-torch.rand_like(logits).clamp_(min=1e-20).log()).log()) / TEMPERATURE
+    parts = logits.split([len(each) for each in log_probabilities])
+    # Chances far below the largest would be subnormal, and slow.
+    return torch.cat([*((part - part.detach().amax(0)).clamp(min=-30).softmax(0) for part in parts), offsets]).T
+
+
+class Critic(nn.Sequential):
+    def __init__(self, inputs: int) -> None:
+        super().__init__(
+            nn.Linear(PACK * inputs, WIDTH),
+            nn.LeakyReLU(0.2),
+            nn.Linear(WIDTH, WIDTH),
+            nn.LeakyReLU(0.2),
+            nn.Linear(WIDTH, 1),
+        )
+
+    def penalty(self, real: Tensor, fake: Tensor) -> Tensor:
+        """For a slope other than one between real and fake packs (Gulrajani et al., 2017)."""
+        between = real.lerp(fake, torch.rand(len(real), 1, device=real.device)).requires_grad_()
+        (slopes,) = torch.autograd.grad(self(between).sum(), between, create_graph=True)
+        return torch.square(slopes.norm(dim=1) - 1).mean()
+
+
+def packed(rows: Tensor, condition: Tensor) -> Tensor:
+    return torch.cat([rows, condition], 1).view(len(rows) // PACK, -1)
