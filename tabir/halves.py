@@ -14,7 +14,7 @@ from tabir_core.job.job import Job
 from tabir_core.job.terms import terms_of
 from tabir_core.statistics.task import Statistics
 from tabir_core.task import CoordinatorTask, Shapes, SiteTask
-from tabir_synth.marginals.task import Synthesis
+from tabir_synth.tasks import synthesis
 
 
 class Halves(Protocol):
@@ -46,7 +46,7 @@ class TableTask(CoordinatorTask, Protocol):
     def site_half(self, records: Records) -> SiteTask: ...
 
 
-TABLE_TASKS: dict[str, Callable[[Job], TableTask]] = {"statistics": Statistics, "synthesize": Synthesis}
+TABLE_TASKS: dict[str, Callable[[Job], TableTask]] = {"statistics": Statistics, "synthesize": synthesis}
 
 
 class Counting(Halves):

@@ -39,22 +39,24 @@ def relaxed(log_probabilities: Sequence[Tensor], offsets: Tensor) -> Tensor:
     return torch.cat([*((part - part.detach().amax(0)).clamp(min=-30).softmax(0) for part in parts), offsets]).T
 
 
-class Critic(nn.Sequential):
+class Critic(nn.Module):
+    """The rows of a pack share the first layer, so what is learnt from one place in it holds for all ten."""
+
     def __init__(self, inputs: int) -> None:
-        super().__init__(
-            nn.Linear(PACK * inputs, WIDTH),
-            nn.LeakyReLU(0.2),
-            nn.Linear(WIDTH, WIDTH),
-            nn.LeakyReLU(0.2),
-            nn.Linear(WIDTH, 1),
-        )
+        super().__init__()
+        self.of_row = nn.Sequential(nn.Linear(inputs, WIDTH), nn.LeakyReLU(0.2))
+        self.of_pack = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LeakyReLU(0.2), nn.Linear(WIDTH, 1))
+
+    def forward(self, packs: Tensor) -> Tensor:
+        scores: Tensor = self.of_pack(self.of_row(packs).sum(1) / PACK**0.5)
+        return scores
 
     def penalty(self, real: Tensor, fake: Tensor) -> Tensor:
         """For a slope other than one between real and fake packs (Gulrajani et al., 2017)."""
-        between = real.lerp(fake, torch.rand(len(real), 1, device=real.device)).requires_grad_()
+        between = real.lerp(fake, torch.rand(len(real), 1, 1, device=real.device)).requires_grad_()
         (slopes,) = torch.autograd.grad(self(between).sum(), between, create_graph=True)
-        return torch.square(slopes.norm(dim=1) - 1).mean()
+        return torch.square(slopes.flatten(1).norm(dim=1) - 1).mean()
 
 
 def packed(rows: Tensor, condition: Tensor) -> Tensor:
-    return torch.cat([rows, condition], 1).view(len(rows) // PACK, -1)
+    return torch.cat([rows, condition], 1).view(len(rows) // PACK, PACK, -1)

@@ -17,8 +17,8 @@ from tabir_synth.ctgan.modes import Modes
 from tabir_synth.ctgan.networks import NOISE, Critic, Forger, packed, relaxed
 from tabir_synth.lattice import lattices_of
 
-BATCH, LEARNING_RATE, BETAS, PENALTY = 500, 5e-4, (0.5, 0.9), 10.0
-EPOCHS, FEWEST_STEPS, MOST_STEPS = 100, 1500, 4000
+BATCH, LEARNING_RATE, BETAS, PENALTY = 250, 1e-3, (0.5, 0.9), 10.0
+EPOCHS, FEWEST_STEPS, MOST_STEPS = 100, 1000, 4000
 # The generator that is kept is a moving average over about this share of the steps, since a GAN circles its goal.
 AVERAGED = 0.05
 
