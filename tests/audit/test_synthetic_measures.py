@@ -93,8 +93,9 @@ def test_the_rival_attacks_follow_their_definitions(rng, monkeypatch):
     assert attacks.dpi(view) == pytest.approx((np.hstack([made, real]).argsort(1)[:, :20] < 60).mean(1))
 
 
-def test_the_attacks_find_a_generator_that_adds_noise(rng):
-    members, others, reference = rng.normal(size=(3, 300, 8))
+@pytest.mark.parametrize("columns", [8, 2 * attacks.MOST_DIMENSIONS])
+def test_the_attacks_find_a_generator_that_adds_noise(rng, columns):
+    members, others, reference = rng.normal(size=(3, 300, columns))
     view = attacks.View(np.vstack([members, others]), rng.normal(np.tile(members, (4, 1)), 0.1), reference)
     scores = attacks.gen_lra_by_k(view) | {name: attack(view) for name, attack in attacks.RIVALS.items()}
     del scores["dpi"]  # it needs whole regions that are overfilled

@@ -16,6 +16,8 @@ KS = (1, 5, 20, 50, 200)
 DPI_NEIGHBOURS = 20
 # Categories, constants and duplicates make the covariance singular. Encoded numbers have a variance of about 1.
 RIDGE = 0.01
+# Gen-LRA's time grows with the coordinates, and a few thousand rows give no covariance of many more than this.
+MOST_DIMENSIONS = 100
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,25 @@ class View:
     def near_reference(self) -> Neighbours:
         return nearest(self.targets, self.reference, DPI_NEIGHBOURS)
 
+    @cached_property
+    def narrow(self) -> "View":
+        """For the densities. A random projection keeps distances roughly in proportion."""
+        if (width := self.targets.shape[1]) <= MOST_DIMENSIONS:
+            return self
+        axes = np.linalg.qr(np.random.default_rng(0).normal(size=(width, MOST_DIMENSIONS)))[0]
+        return View(self.targets @ axes, self.synthetic @ axes, self.reference @ axes)
+
 
 def gen_lra_by_k(view: View, bandwidth: float = 1.0, ks: Sequence[int] = KS) -> dict[int, Scores]:
     """Ward et al. (2025). The sum for the largest k passes through all the others."""
-    near = view.near_synthetic.positions[:, : max(ks)]
+    near, view = view.near_synthetic.positions[:, : max(ks)], view.narrow
     sums = log_ratios(view.targets, view.synthetic, near, Kde(view.reference, bandwidth, RIDGE)).cumsum(1)
     return {k: sums[:, k - 1] for k in (min(k, near.shape[1]) for k in ks)}
 
 
 def domias(view: View, bandwidth: float = 1.0) -> Scores:
     """Van Breugel et al. (2023): is the target likelier among the synthetic rows than in the population?"""
+    view = view.narrow
     made, real = (Kde(rows, bandwidth, RIDGE).log_density(view.targets) for rows in (view.synthetic, view.reference))
     return made - real
 
