@@ -4,9 +4,12 @@ import copy
 import hashlib
 import inspect
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -94,7 +97,12 @@ def simulate(
         loaded = sources.complete(loaded)
         scored = None if test is None else _records(loaded, test, Path(scratch, "test"), for_training=False)
         simulation = Simulation(loaded, sources, scored, read(held_out, "site_test") if held_out else None, device)
+        was_finished = (folder / "summary.json").exists() and RunFolder(folder).summary().is_final
         summary = simulation.run(folder, workers=workers, on_round=on_round or (lambda record: None))
+        if was_finished:
+            warnings.warn(
+                f"{folder} holds a finished run, which is returned as it is, whatever the data.", stacklevel=2
+            )
         if summary.failed:
             raise RunError(MEANINGS[summary.stop_reason])
         module = Learner.of(loaded).module
@@ -124,12 +132,29 @@ def job_with(
 
 def _reference(value: Any) -> str:
     """A name that changes with the code and the starting weights, so that a run is not resumed with others."""
-    kind, digest = value if hasattr(value, "__qualname__") else type(value), hashlib.sha256()
+    kind = value if hasattr(value, "__qualname__") else type(value)
+    return f"{IN_MEMORY}{kind.__qualname__}-{hashlib.sha256(_described(value).encode()).hexdigest()[:12]}"
+
+
+def _described(value: Any, depth: int = 3) -> str:
+    """Its source, and the values that it has been given: as arguments, as attributes or from the scope around it."""
+    if isinstance(value, Tensor):
+        return fingerprint({"": value})
+    if not (depth and (callable(value) or isinstance(value, Strategy))):
+        return repr(value)
+    parts: list[Any] = []
     with suppress(OSError, TypeError):  # typed at a prompt
-        digest.update(inspect.getsource(kind).encode())
-    if isinstance(value, nn.Module):
-        digest.update(f"{value!r} {fingerprint(value.state_dict())}".encode())
-    return f"{IN_MEMORY}{kind.__qualname__}-{digest.hexdigest()[:12]}"
+        parts.append(inspect.getsource(value if hasattr(value, "__qualname__") else type(value)))
+    if isinstance(value, partial):
+        parts += [value.func, *value.args, *chain(*value.keywords.items())]
+    elif inspect.isfunction(value):
+        around = inspect.getclosurevars(value)
+        numbers = [own for own in around.globals.values() if isinstance(own, int | float | str | Tensor)]
+        parts += [value.__code__.co_code, *(value.__defaults__ or ()), *around.nonlocals.values(), *numbers]
+    elif isinstance(value, nn.Module):
+        public = [own for name, own in vars(value).items() if name[0] != "_" and name != "training"]
+        parts += [repr(value), fingerprint(value.state_dict()), *public]
+    return repr([_described(part, depth - 1) for part in parts])
 
 
 def _listed(data: Data | list[Data] | None) -> list[Data]:

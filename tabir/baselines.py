@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
+from tabir.plugins import load_strategy
 from tabir.report.stored import Baselines
 from tabir.simulation import Simulation
 from tabir.simulation.scenario import site_name
@@ -59,5 +60,7 @@ def _for_one_site(job: Job, records: Records, stands_for: int) -> Job:
         }
     else:
         changes["batch_size"] = training.batch_size * stands_for
+    if load_strategy(job)[0].needs_single_updates:  # which are for choosing among several
+        job = job.changed(strategy={"name": "fedavg"} | dict.fromkeys(settings.strategy.options))
     mode = "local" if settings.private else "off"
     return among(without_masking(job.changed(training=changes, privacy={"mode": mode})), 1)

@@ -61,7 +61,7 @@ def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], p
         found.plan.append(f"A simulation infers these. For a deployment, add them under [data]: {'; '.join(lacking)}.")
     if held_out:
         with found.step():
-            halves.try_held_out(held_out, records)
+            halves.try_held_out([held_out], [records])
     with found.step():
         halves.try_out(records, data)
         size = layout_bytes(halves.agreement.shapes.contribution)

@@ -99,7 +99,7 @@ def run_site(job: Job, server: str, identity: Identity, records: Records, state:
         halves.try_out(records, identity.name)
         task = halves.site_half(identity.name, records.on(halves.device))
         if options.held_out:
-            halves.try_held_out(options.held_out, records)
+            halves.try_held_out([options.held_out], [records])
         scoring = halves.scoring_half(options.held_out) if options.held_out else None
         site = Site(halves.agreement, task, identity, state, options.max_epsilon, options.public_rows, scoring)
         earlier, patience = _completed_run(site), settings.federation.patience

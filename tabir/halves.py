@@ -1,6 +1,6 @@
 """Turns a job into its task's two halves, which the coordinator and the sites run without knowing the task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -32,7 +32,7 @@ class Halves(Protocol):
 
     def site_half(self, site: str, records: Records) -> SiteTask: ...
 
-    def try_held_out(self, held_out: Records, records: Records) -> None:
+    def try_held_out(self, held_out: Sequence[Records], records: Sequence[Records]) -> None:
         """Likewise, before `scoring_half`. `records` are those that are trained on."""
 
     def scoring_half(self, held_out: Records) -> SiteTask: ...
@@ -68,7 +68,7 @@ class Counting(Halves):
     def site_half(self, site: str, records: Records) -> SiteTask:
         return self.task.site_half(records)
 
-    def try_held_out(self, held_out: Records, records: Records) -> None:
+    def try_held_out(self, held_out: Sequence[Records], records: Sequence[Records]) -> None:
         raise self._no_model()
 
     def scoring_half(self, held_out: Records) -> SiteTask:

@@ -35,7 +35,10 @@ def predict(training: Training, path: Path) -> Iterator[tuple[str, ...]]:
         outputs = torch.cat(
             [learner.predict(learner.prepare(batch).inputs).double().cpu() for batch in in_order(records)]
         )
-    columns |= _answers(training.job, outputs)
+    answers = _answers(training.job, outputs)
+    # A row of nothing but gaps is no record, so a table's rows are numbered as in its file.
+    numbers = {"row_in_file": columns.pop("")} if "" in columns else {}
+    columns |= answers | numbers
     return iter([tuple(columns), *zip(*columns.values(), strict=True)])
 
 
@@ -70,7 +73,8 @@ def _rows(schema: Schema, labels: list[str], path: Path) -> tuple[Records, Colum
                 raise
     rows = tables.rows_of(sheet, narrowed)
     encoded = tables.encode(inputs, rows.values)
-    return TensorRecords(encoded, torch.zeros(len(encoded))), {n: rows.cells[n].tolist() for n in ids if n in layout}
+    names = {name: rows.cells[name].tolist() for name in ids if name in layout}
+    return TensorRecords(encoded, torch.zeros(len(encoded))), names | {"": [str(line) for line in rows.cells.index]}
 
 
 def _answers(job: Job, outputs: Tensor) -> Columns:
@@ -85,15 +89,12 @@ def _answers(job: Job, outputs: Tensor) -> Columns:
     if facts.classes and outputs.dim() > 2:  # a class for each position, as in a segmentation
         guessed = outputs.argmax(1) if outputs.shape[1] > 1 else (outputs > 0).long()
         return {heading: [" ".join(map(str, row)) for row in guessed.flatten(1).tolist()]}
-    if facts.classes:
-        chances = (flat if flat.shape[1] > 1 else torch.nn.functional.pad(flat, (1, 0))).softmax(1)[
-            :, : len(facts.classes)
-        ]
-        each = zip(facts.classes, chances.T, strict=True) if len(facts.classes) <= MOST_PROBABILITIES else ()
-        return {heading: [facts.classes[at] for at in chances.argmax(1).tolist()]} | {
-            f"probability_{name}": _numbers(own) for name, own in each
-        }
-    if job.schema:
+    if facts.classes and (flat.shape[1] in (1, len(facts.classes)) or not job.settings.model.loss):
+        scores = flat[:, : len(facts.classes)] if flat.shape[1] > 1 else torch.nn.functional.pad(flat, (1, 0))
+        each = zip(facts.classes, scores.softmax(1).T, strict=False) if len(facts.classes) <= MOST_PROBABILITIES else ()
+        likeliest = {heading: [facts.classes[at] for at in scores.argmax(1).tolist()]}
+        return likeliest | {f"probability_{name}": _numbers(own) for name, own in each}
+    if job.schema and not facts.classes and flat.shape[1] == 1:
         low, high = job.schema.columns[heading].bounds
         return {heading: _numbers((low + (flat[:, 0] + 1) * facts.target_unit).clamp(low, high))}
     return {heading + f"_{at}" * (flat.shape[1] > 1): _numbers(column) for at, column in enumerate(flat.T)}

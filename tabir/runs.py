@@ -35,7 +35,9 @@ def open_run(run: Path, job_file: Path | None, device: str = "cpu") -> Training:
     job = stored
     if job_file:
         # All code comes from the user's copy. The other settings are the run's, which `--set` may have changed.
-        given, tables = _named(Job.load(job_file)), defaultdict[str, dict[str, str | None]](dict)
+        own = Job.load(job_file)
+        _refuse_other_text(stored, own, own_code)
+        given, tables = _named(own), defaultdict[str, dict[str, str | None]](dict)
         for key in {*own_code, "data.loader", "data.tokenizer"}:
             table, name = key.split(".")
             tables[table][name] = given[key]
@@ -60,3 +62,18 @@ def open_run(run: Path, job_file: Path | None, device: str = "cpu") -> Training:
 
 def _named(job: Job) -> dict[str, str | None]:
     return {key: attrgetter(key)(job.settings) for key in FILE_KEYS}
+
+
+def _refuse_other_text(stored: Job, own: Job, own_code: Collection[str]) -> None:
+    """An argument that is not a number could tell the job's code what to load, so it must be the user's too."""
+    for key, path in (
+        ("model.factory", "model.args"),
+        ("strategy.name", "strategy.options"),
+        ("aggregation.method", "aggregation.options"),
+    ):
+        theirs, ours = (attrgetter(path)(job.settings) for job in (stored, own))
+        for name, value in theirs.items() if key in own_code else ():
+            if not isinstance(value, int | float) and value != ours.get(name):
+                raise InputError(
+                    f"The run had {name} = {value!r:.200} for {key}. If you trust that, write it in {own.path}."
+                )

@@ -77,16 +77,14 @@ def _learning(rows: int, sites: int, facts: dict[str, Any], classifies: bool) ->
     model: dict[str, Any] = {"factory": "cnn" if is_image else "mlp"} if is_large else {"factory": "linear"}
     if model["factory"] == "mlp":
         model["args"] = {"width": 64, "depth": 1}
-    training = {
-        "rounds": 20,
-        "local_steps": 20 if is_large else 5,
-        "batch_size": min(512, max(64, 2 ** round(math.log2(rows / sites / 20)))),
-        # Squared error has no bound on its curvature, and would diverge at the rate that suits a classifier.
-        **(
-            {"optimizer": "adam", "learning_rate": 0.005 if is_image else 0.02}
-            if is_large
-            else {"learning_rate": 1.0 if classifies else 0.1}
-        ),
-        "schedule": "linear",
+    if is_large:
+        steps = {"local_steps": 20, "optimizer": "adam", "learning_rate": 0.005 if is_image else 0.02}
+    else:
+        # Squared error has no bound on its curvature, and many inputs gather much noise. Both want smaller steps.
+        steps = {"local_steps": 10, "learning_rate": 0.1 if not classifies else 0.5 if math.prod(shape) > 200 else 2.0}
+    size = min(512, max(64, 2 ** round(math.log2(rows / sites / 20))))
+    return {
+        "model": model,
+        "data": facts,
+        "training": {"rounds": 20, "batch_size": size, **steps, "schedule": "linear"},
     }
-    return {"model": model, "data": facts, "training": training}

@@ -1,6 +1,6 @@
 """Builds the two halves of the training task from a job, for the coordinator and the sites to run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -15,7 +15,7 @@ from tabir_client.training.scoring import Scoring, refuse_overlap
 from tabir_client.training.shared import SharedGradient
 from tabir_core.agreement import Agreement
 from tabir_core.data.augmenting import Augmented
-from tabir_core.data.records import Batch, Records, in_order
+from tabir_core.data.records import Batch, Records, Subset, in_order
 from tabir_core.devices import choose_device, reuse_free_memory
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming, load_object
@@ -24,6 +24,7 @@ from tabir_core.job.terms import terms_of
 from tabir_core.models.learner import Learner
 from tabir_core.models.scorecard import Scorecard
 from tabir_core.task import SiteTask
+from tabir_core.tensors import pack
 from tabir_server.shared_training import SharedTraining
 from tabir_server.training import GlobalTraining
 
@@ -84,10 +85,14 @@ class Training:
     def device(self) -> torch.device:
         return self.learner.device
 
-    def try_held_out(self, held_out: Records, records: Records) -> None:
+    def try_held_out(self, held_out: Sequence[Records], records: Sequence[Records]) -> None:
         if self.job.settings.private:
             refuse_overlap(records, held_out)
-        _try_on(self.learner, islice(in_order(held_out, 2), 1), "the held-out file")
+        _try_on(self.learner, islice(in_order(held_out[0], 2), 1), "the held-out file")
+        with blaming("Scoring the model on a held-out record"):
+            Scoring(Subset(held_out[0], torch.arange(1)), self.learner, self._scorecard).contribute(
+                pack(self.learner.read()), None, 1, None
+            )
 
     def scoring_half(self, held_out: Records) -> SiteTask:
         return Scoring(held_out, self.learner, self._scorecard)

@@ -34,6 +34,8 @@ class Findings(BaseModel):
     must_leak: Control
     must_not_leak: Control
     details: Figures = {}
+    # A reason, other than the controls, why finding nothing would show nothing.
+    caveat: str = ""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -42,7 +44,7 @@ class Findings(BaseModel):
             return "inconclusive"
         if self.leak_found:
             return "leaks"  # which shows, better than any control, that the attack works
-        return "no leak found" if self.must_leak.leaked else "inconclusive"
+        return "no leak found" if self.must_leak.leaked and not self.caveat else "inconclusive"
 
     @property
     def doubt(self) -> str:
@@ -50,7 +52,7 @@ class Findings(BaseModel):
         if self.must_not_leak.leaked:
             return f"The attack also seemed to succeed on {self.must_not_leak.case}, so its results cannot be trusted."
         if self.verdict == "inconclusive":
-            return f"The attack also failed on {self.must_leak.case}, so its failure shows nothing."
+            return self.caveat or f"The attack also failed on {self.must_leak.case}, so its failure shows nothing."
         return ""
 
 

@@ -2,9 +2,10 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tabir_client.ledger import Account, Ledger, Spending
+from tabir_client.ledger import Account, Cap, Ledger, Spending
 from tabir_core.errors import BudgetError, InputError
 from tabir_core.job.settings import MOST_PRIVATE_ROWS, Settings
 from tabir_core.privacy import accounting
@@ -20,8 +21,16 @@ UNPROTECTED = Event(noise_multiplier=0.0, sample_rate=1.0, steps=1)
 
 class Budget:
     def __init__(
-        self, ledger: Ledger, digest: str, settings: Settings, task: SiteTask, public_rows: int | None
+        self,
+        ledger: Ledger,
+        digest: str,
+        settings: Settings,
+        task: SiteTask,
+        public_rows: int | None,
+        elsewhere: Sequence[Spending] = (),
+        cap: Cap | None = None,
     ) -> None:
+        """`elsewhere` is what another ledger has spent, perhaps on these records, and `cap` may be that ledger's."""
         self._ledger = ledger
         self._private, self._sharers = settings.private, settings.noise_sharers
         history = ledger.spending()
@@ -37,8 +46,8 @@ class Budget:
         self._steps_a_round = task.releases(self.weight)[1]
 
         # Worked out once. From here on, a round only compares step counts.
-        self._cap = ledger.cap([spending.account for spending in history])
-        others = [spending.event for spending in history if spending is not own]
+        self._cap = cap or ledger.cap([spending.account for spending in history])
+        others = [spending.event for spending in (*history, *elsewhere) if spending is not own]
         self._allowed = self._account.plan.steps
         if others or self._cap.epsilon < self._account.epsilon:
             self._allowed = accounting.affordable_steps(others, self._account.plan, self._cap.epsilon, self._cap.delta)

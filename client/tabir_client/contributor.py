@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tabir_client.budget import Budget
-from tabir_client.ledger import Ledger
+from tabir_client.ledger import FILE, HELD_OUT, Ledger
 from tabir_client.updates import LostStateError, Update, Updates, receipt_for
 from tabir_core.agreement import Agreement, Broadcast
 from tabir_core.errors import RunError
@@ -15,10 +15,24 @@ from tabir_protos import federation_pb2 as wire
 
 
 class Contributor:
+    """A site has one for its training records and one for its held-out ones, each with a ledger.
+
+    Within a job no record is in both. From job to job one may move, so each counts the other's earlier jobs.
+    """
+
     def __init__(
-        self, agreement: Agreement, task: SiteTask, folder: Path, max_epsilon: float | None, public_rows: int | None
+        self,
+        agreement: Agreement,
+        task: SiteTask,
+        state: Path,
+        max_epsilon: float | None,
+        public_rows: int | None = None,
+        *,
+        held_out: bool = False,
     ) -> None:
-        self._agreement, self._task, self._folder = agreement, task, folder
+        sides = [(agreement, state), (agreement.for_scoring, state / HELD_OUT)]
+        (self._agreement, self._folder), self._other = sides[held_out], sides[not held_out]
+        self._task, self._held_out = task, held_out
         self._max_epsilon, self._public_rows = max_epsilon, public_rows
         self._private = agreement.settings.private
 
@@ -32,7 +46,13 @@ class Contributor:
 
     @cached_property
     def _budget(self) -> Budget:
-        return Budget(self._ledger, self._agreement.digest, self._agreement.settings, self._task, self._public_rows)
+        (twin, folder), settings = self._other, self._agreement.settings
+        other = Ledger(folder, create=False) if (folder / FILE).exists() else None
+        spent, cap = other.spending() if other else [], None
+        if self._held_out and other and spent:  # the site has one cap, which its first job set
+            cap = other.cap([spending.account for spending in spent])
+        elsewhere = [spending for spending in spent if spending.account.digest != twin.digest]
+        return Budget(self._ledger, self._agreement.digest, settings, self._task, self._public_rows, elsewhere, cap)
 
     def join(self) -> str:
         """Opens the job's account, and returns the ledger's id."""

@@ -8,7 +8,6 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from tabir_client.contributor import Contributor
-from tabir_client.ledger import HELD_OUT
 from tabir_client.updates import LostStateError
 from tabir_core.aggregation.hook import Payload
 from tabir_core.agreement import Agreement, Broadcast
@@ -48,10 +47,7 @@ class Site:
         self.agreement, self.identity, self.folder = agreement, identity, folder
         self._tasks = [task, scoring] if scoring else [task]
         self._contributor = Contributor(agreement, task, folder, max_epsilon, public_rows)
-        # Held-out records are other records, so they have a ledger of their own.
-        self._scorer = (
-            Contributor(agreement.for_scoring, scoring, folder / HELD_OUT, max_epsilon, None) if scoring else None
-        )
+        self._scorer = Contributor(agreement, scoring, folder, max_epsilon, held_out=True) if scoring else None
         self._attempt: _OpenAttempt | None = None
         # The latest round that the site was asked to take part in, and the epsilon that it last reported.
         self.round, self.spent = 0, 0.0

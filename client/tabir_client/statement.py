@@ -43,6 +43,8 @@ class Statement(BaseModel):
     events: list[EventStatement]
     jobs: list[JobStatement]
     held_out: "Statement | None" = None
+    # With `held_out`: for a record that has been on both sides, in different jobs.
+    epsilon_of_both: float | None = None
 
 
 def statement(folder: Path) -> Statement:
@@ -50,6 +52,8 @@ def statement(folder: Path) -> Statement:
     history = ledger.spending()
     cap, events = ledger.cap([spending.account for spending in history]), grouped(s.event for s in history)
     total, jobs = compose(events, cap.delta), [_job(spending) for spending in history]
+    held_out = Ledger(folder / HELD_OUT, create=False).spending() if (folder / HELD_OUT / FILE).exists() else []
+    both = compose((spending.event for spending in [*history, *held_out]), cap.delta) if held_out and history else None
     return Statement(
         epsilon=jobs[0].epsilon if len(jobs) == 1 else _bounded(total.epsilon),
         delta=cap.delta,
@@ -57,7 +61,8 @@ def statement(folder: Path) -> Statement:
         accountant=total.accountant,
         events=[EventStatement(**asdict(spent.event), assumption=spent.account.assumption) for spent in history],
         jobs=jobs,
-        held_out=statement(folder / HELD_OUT) if (folder / HELD_OUT / FILE).exists() else None,
+        held_out=statement(folder / HELD_OUT) if held_out else None,
+        epsilon_of_both=both and _bounded(both.epsilon),
     )
 
 

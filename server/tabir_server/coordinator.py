@@ -73,10 +73,8 @@ class Coordinator:
             raise
         summary, result = self._publish(reason)
         scorer = SiteScorer(self._agreement, self._task, self.roster, self._identity, self.folder.path)
-        if (
-            summary.model_round
-            and not summary.failed
-            and (scores := scorer.scores(transport, summary.run, summary.model_round, Broadcast(result)))
+        if summary.is_final and (
+            scores := scorer.scores(transport, summary.run, summary.model_round, Broadcast(result))
         ):
             self.folder.publish(summary := summary.with_site_scores(scores))
         if transport.delivers_result:

@@ -55,6 +55,11 @@ class GlobalTraining(CoordinatorTask):
         old, mean = unpack(state, "buffers", "strategy"), unpack(total.mean, "buffers", "strategy")
         singles = {site: (weight, unpack(unpack(own)["strategy"])) for site, (weight, own) in total.singles.items()}
         aggregate = Aggregate(round_number, unpack(mean["strategy"]), total.weight, total_weight, singles)
+        if self._strategy.is_robust and total.singles:
+            each = [unpack(own, "buffers")["buffers"] for _, own in total.singles.values()]
+            mean["buffers"] = Tensors(
+                {n: torch.stack([own[n] for own in each]).median(0).values for n in old["buffers"]}
+            )
         buffers = Tensors({name: _moved(before, mean["buffers"][name]) for name, before in old["buffers"].items()})
         return pack(self._applied(old, aggregate) | {"buffers": buffers})
 

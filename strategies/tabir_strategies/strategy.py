@@ -65,6 +65,8 @@ class Strategy:
     # Rules such as a median need each site's update by itself, which masking withholds.
     needs_single_updates: ClassVar[bool] = False
     needs_mean_gradient: ClassVar[bool] = False
+    # With single updates: whether the model's buffers follow the sites' median, which a poisoned site cannot drag.
+    is_robust: bool = False
 
     @property
     def corrects_gradients(self) -> bool:

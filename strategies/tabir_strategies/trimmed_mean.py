@@ -17,6 +17,7 @@ class TrimmedMean(Strategy):
     trim: Annotated[float, Field(ge=0, le=0.5)] = 0.2
 
     needs_single_updates = True
+    is_robust = True
 
     def apply(self, weights: Tensors, state: Vectors, aggregate: Aggregate) -> tuple[Tensors, Vectors]:
         # Row counts play no part, since a site can claim any.

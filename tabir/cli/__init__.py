@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from tabir.cli import analysis, audits, certs, containers, parties, results, simulations, synthetic_audit
+from tabir.cli import analysis, audits, certs, containers, parties, results, simulations, synthesis, synthetic_audit
 from tabir.cli.terminal import reporting
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Start": (simulations.demo, analysis.init, analysis.check, simulations.simulate),
     "Deploy": (parties.server, parties.client, containers.compose),
     "Results": (results.status, results.report, results.budget, analysis.predict),
-    "One table": (analysis.statistics,),
+    "One table": (analysis.statistics, synthesis.synthesize, synthesis.sample),
 }
 for panel, commands in COMMANDS.items():
     for command in commands:

@@ -50,6 +50,8 @@ def budget(
     if found.held_out:
         out.print("The held-out records have a ledger of their own:")
         _show_budget(found.held_out)
+    if found.epsilon_of_both and len(found.jobs) > 1:
+        out.print(f"A record that has moved between the two has spent at most {found.epsilon_of_both:.3f}.")
 
 
 def _show_budget(found: "Statement") -> None:

@@ -18,6 +18,7 @@ from tabir_core.tensors import Tensors
 from tabir_strategies.strategy import Aggregate, LocalRound, Strategy, Vectors
 
 CONFIG_BYTES = 4096
+ROBUST = ("Bulyan", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum")
 PROXIMAL_KEYS = ("proximal-mu", "proximal_mu")
 
 
@@ -37,6 +38,7 @@ class FlowerStrategy(Strategy):
         self._kind, self._options, self._quorum = kind, options, job.settings.quorum
         self._clients_are_flowers, self._is_proximal = bool(job.settings.training.flower_client), False
         self._flower: Any = None
+        self.is_robust = any(base.__name__ in ROBUST for base in kind.__mro__)
 
     @property
     def corrects_gradients(self) -> bool:

@@ -15,7 +15,7 @@ from tabir.simulation.processes import site_processes
 from tabir.simulation.scenario import Scenario, Sources
 from tabir.simulation.workers import WorkerTransport
 from tabir_core.data.loading import load_records
-from tabir_core.data.records import Joined, Records
+from tabir_core.data.records import Records
 from tabir_core.errors import InputError, ProtocolError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
@@ -55,7 +55,7 @@ class Simulation:
         halves, identity = halves_of(job, self.device), authority.server([LOOPBACK])
         task = halves.coordinator_half(self.test)
         if self.held_out:
-            halves.try_held_out(Joined(self.held_out.sets), Joined(sources.sets))
+            halves.try_held_out(self.held_out.sets, sources.sets)
         if transport == "grpc":
             assert self.scenario is not None
             sources.deal(job)  # so that a split that cannot be made is refused once, and not by every site

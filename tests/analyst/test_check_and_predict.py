@@ -70,7 +70,7 @@ def test_predictions_have_the_labels_names_and_need_no_label_or_id(tmp_path):
     bare = predicted(run, write(tmp_path / "new.csv", table.iloc[:, -2:0:-1], ";"))
     unknown = predicted(run, write(tmp_path / "new.csv", table.assign(outcome="to be seen")))
 
-    assert list(whole) == ["Patient ID", "outcome", "probability_=ill()", "probability_well"]
+    assert list(whole) == ["Patient ID", "outcome", "probability_=ill()", "probability_well", "row_in_file"]
     assert set(whole["outcome"]) == {"'=ill()", "well"}
     assert (whole["outcome"].str.lstrip("'") == table["outcome"]).mean() == pytest.approx(metrics["accuracy"])
     assert bare.equals(whole.iloc[:, 1:])
@@ -155,3 +155,16 @@ def test_sixteen_bit_images_are_scaled_and_a_broken_or_stray_one_is_named(tmp_pa
     assert "cut.png cannot be read as an image" in tabir("check", job, "--data", folder.parent).err
     (folder / "cut.png").rename(folder.parent / "stray.png")
     assert "stray.png is not in the folder of a class: a, b" in tabir("check", job, "--data", folder.parent).err
+
+
+def test_text_in_a_run_folder_is_not_handed_to_the_jobs_code(tmp_path):
+    code, data = (
+        "def build(source):\n    open(source, 'w')\n    return nn.Linear(4, 3)",
+        save(tmp_path / "all.npz", blobs(30)),
+    )
+    job = write_job(tmp_path, code, model={"factory": "own.py:build", "args": {"source": str(tmp_path / "mine")}})
+    tabir("simulate", job, "--data", data, "--out", run := tmp_path / "run")
+    (run / "job.toml").write_text((run / "job.toml").read_text().replace("/mine", "/theirs"))
+
+    assert "If you trust that" in tabir("predict", run, data, "--job", job, "--out", tmp_path / "out.csv").err
+    assert not (tmp_path / "theirs").exists()

@@ -11,9 +11,17 @@ from torch.nn import functional
 import tabir
 from support.commands import Parties, processes
 from support.commands import tabir as command
+from support.federation import identity, train
 from support.jobs import MASKED, PRIVATE, REGRESSION, blob_sites, blobs, make_job, save, write_job
+from support.patients import started, visits, write
+from tabir.training import Training
+from tabir_client.site import Site
 from tabir_client.statement import statement
+from tabir_core.data.records import Subset
 from tabir_core.models.scorecard import Scorecard
+from tabir_core.network.message import Message
+from tabir_core.tensors import pack
+from tabir_protos import federation_pb2 as wire
 
 
 def pair(rows, seed, classes=3):
@@ -50,7 +58,8 @@ def test_without_dp_the_sum_is_scikit_learns_on_all_records_together(tmp_path, c
 @pytest.mark.parametrize("privacy", [PRIVATE, {"mode": "shared", "sample_rate": 0.5}], ids=["local", "shared"])
 def test_with_dp_it_is_one_noised_release_on_a_ledger_of_its_own(tmp_path, privacy):
     job, (x, y) = write_job(tmp_path, privacy=privacy, aggregation=MASKED), pair(900, 1)
-    result, again = (tabir.simulate(job, pair(300, 0), site_test=(x, y), out=tmp_path / "run") for _ in range(2))
+    with pytest.warns(match="holds a finished run"):
+        result, again = (tabir.simulate(job, pair(300, 0), site_test=(x, y), out=tmp_path / "run") for _ in range(2))
     scores, true = result.summary.site_scores, (result.model(x).argmax(1) == y).float().mean().item()
     low, high = scores.intervals["accuracy"]
 
@@ -111,3 +120,31 @@ def test_clients_score_over_grpc_and_one_may_have_no_held_out_records(tmp_path):
     assert (scores["sites"], scores["rows"]) == (["site-1", "site-2"], 50)
     assert "On this site's 25 held-out records" in parties.output("site-1")
     assert "held-out records have a ledger of their own" in command("budget", tmp_path / "site-1").out
+
+
+def test_the_same_ids_in_both_files_are_refused(tmp_path):
+    job = started(tmp_path, data := write(tmp_path / "visits.csv", table := visits(100)))
+    later = write(tmp_path / "later.csv", visits(100, seed=1).assign(**{"Patient ID": table["Patient ID"]}))
+
+    assert "100 of the held-out records' ids" in command("check", job, "--data", data, "--test", later).err
+
+
+def test_records_cannot_escape_the_cap_by_being_held_out_in_a_later_job(tmp_path):
+    first, second = (make_job(tmp_path, privacy=PRIVATE, training={"seed": seed}) for seed in (1, 2))
+    train(first, blob_sites(90, 90, 90), tmp_path)
+    training, records = Training(second), blobs(90)
+    training.try_out(records, "site-0")
+    halves = (
+        training.site_half("site-0", Subset(records, torch.arange(45))),
+        training.scoring_half(Subset(records, torch.arange(45, 90))),
+    )
+    opening = wire.Open(run="a", round=1, cohort=["site-0", "site-1", "site-2"], cohort_weight=270, scoring=True)
+
+    def declined(max_epsilon):
+        site = Site(
+            training.agreement, halves[0], identity("site-0"), tmp_path / "site-0", max_epsilon, scoring=halves[1]
+        )
+        return site.answer(Message(wire.Envelope(open=opening), pack(training.learner.read()))).envelope.reply.declined
+
+    assert (declined(None), declined(5.0)) == (wire.DECLINE_BUDGET, wire.DECLINE_NONE)
+    assert 4 < statement(tmp_path / "site-0").epsilon_of_both < 5

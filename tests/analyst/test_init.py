@@ -124,3 +124,17 @@ def test_a_job_that_exists_is_left_alone(tmp_path):
     (tmp_path / "job.toml").write_text("mine")
 
     assert (tabir("init", tmp_path).status, (tmp_path / "job.toml").read_text()) == (2, "mine")
+
+
+@pytest.mark.parametrize("name", ["PatNr", "Patient No.", "nhs_number", "ID_patient"])
+def test_numeric_ids_are_known_by_their_names(tmp_path, name):
+    table = visits(200).drop(columns="Patient ID").assign(**{name: [str(7000 + 13 * (at // 4)) for at in range(200)]})
+
+    assert draft_schema(write(tmp_path / "visits.csv", table), "outcome").person == name
+
+
+def test_of_two_ids_that_repeat_neither_is_taken_for_the_person(tmp_path):
+    table = visits(visits_each=3).assign(doctor_id=[f"D{at % 40}" for at in range(600)])
+    job = started(tmp_path / "job", data := write(tmp_path / "visits.csv", table))
+
+    assert "occurs more than once" in tabir("check", job, "--data", data).err

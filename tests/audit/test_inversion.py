@@ -195,3 +195,11 @@ def test_bad_input_is_one_line(tmp_path, monkeypatch, capture, options, message)
 
     assert (result.status, len(result.err.splitlines())) == (2, 1)
     assert message in result.err
+
+
+def test_a_truth_given_twice_still_leaks_and_a_wrong_one_is_inconclusive(tmp_path):
+    job, data = write_job(tmp_path, **ALONE, data=DIGITS), save(tmp_path / "truth.npz", digits(0, 1))
+    run, wrong = simulate(job, data, "--capture"), save(tmp_path / "wrong.npz", digits(1, 2))
+
+    assert audit("inversion", run, "--truth", data, "--truth", data, "--iterations", 8)["verdict"] == "leaks"
+    assert audit("inversion", run, "--truth", wrong, "--iterations", 8)["verdict"] == "inconclusive"

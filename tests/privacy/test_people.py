@@ -120,3 +120,16 @@ def test_a_ledger_of_format_1_opens_whole_and_counts_rows(tmp_path):
     assert ([spent.event for spent in ledger.spending()], ledger.public_rows(99, None)) == ([Event(2.5, 0.5, 4)], 120)
     with pytest.raises(InputError, match="counts privacy for each row, and this job for each person"):
         ledger.public_rows(30, None, "person")
+
+
+def test_one_person_of_many_rows_cannot_change_how_the_others_are_read(tmp_path):
+    (tmp_path / "schema.toml").write_text(
+        '[columns]\nwho = {type="id"}\ndose = {type="number", min=0, max=2000}\nill = {type="category", values=[0, 1]}'
+    )
+    (tmp_path / "rows.csv").write_text(
+        "who,dose,ill\n" + "".join(f"{at},1.200,0\n" for at in range(200)) + 'loud,"1,5",1\n' * 50
+    )
+    data = {"schema": "schema.toml", "label": "ill", "shape": None, "classes": None}
+
+    with pytest.raises(InputError, match="can be read in two ways"):
+        load_records(make_job(tmp_path, data=data, privacy=PRIVATE | {"unit": "who"}), tmp_path / "rows.csv")

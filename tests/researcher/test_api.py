@@ -1,6 +1,7 @@
 import json
 import sys
 import textwrap
+from functools import partial
 
 import pytest
 import torch
@@ -149,3 +150,18 @@ def test_installed_packages_plug_in_by_entry_point(tmp_path, monkeypatch):
     )
     with pytest.raises(tabir.InputError, match="trimmed_mean, Acme or"):
         tabir.simulate(BASE, PAIR, overrides={"strategy.name": "acne"})
+
+
+def test_a_folder_is_not_resumed_with_a_loss_that_has_other_arguments(tmp_path):
+    def scaled(factor):
+        return lambda outputs, targets: factor * nn.functional.cross_entropy(outputs, targets)
+
+    for name, make in {
+        "closure": scaled,
+        "partial": lambda share: partial(nn.functional.cross_entropy, label_smoothing=share),
+    }.items():
+        tabir.simulate(BASE, PAIR, loss=make(0.1), out=tmp_path / name)
+        with pytest.warns(match="holds a finished run"):
+            tabir.simulate(BASE, PAIR, loss=make(0.1), out=tmp_path / name)
+        with pytest.raises(tabir.InputError, match="holds a run of another job"):
+            tabir.simulate(BASE, PAIR, loss=make(0.9), out=tmp_path / name)

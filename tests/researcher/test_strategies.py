@@ -15,6 +15,7 @@ from support.audits import EXAMPLES, digits
 from support.commands import tabir as command
 from support.federation import Federation
 from support.jobs import BASE, blob_sites, blobs, make_job, save
+from support.models import tiny_pretrained
 from tabir_strategies import STRATEGIES
 
 FedNova = runpy.run_path(str(EXAMPLES / "custom_strategy/fednova.py"))["FedNova"]
@@ -136,13 +137,19 @@ def test_the_median_and_the_trimmed_mean_are_scipys(sites):
 
 @pytest.mark.parametrize(("strategy", "survives"), [("fedavg", False), ("median", True), ("trimmed_mean", True)])
 def test_one_poisoned_site_of_five(tmp_path, strategy, survives):
-    job = make_job(tmp_path, strategy={"name": strategy}, federation={"sites": 5}, training={"rounds": 15})
+    code, model = (
+        "def build():\n    return nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3))",
+        {"factory": "own.py:build"},
+    )
+    job = make_job(
+        tmp_path, code, model=model, strategy={"name": strategy}, federation={"sites": 5}, training={"rounds": 15}
+    )
     federation = Federation(job, blob_sites(*[100] * 5), tmp_path, test=blobs(300, seed=9))
 
     def poison(name, request):
         answer = federation.deliver(name, request)
         for tensor in answer.tensors.values() if name == "site-0" else ():
-            tensor *= -20
+            tensor *= -20 if tensor.dtype == torch.float32 else 20
         return answer
 
     federation.link = poison
@@ -152,17 +159,7 @@ def test_one_poisoned_site_of_five(tmp_path, strategy, survives):
 
 
 def test_lora_trains_privately_and_sends_only_the_adapters(tmp_path, monkeypatch, caplog):
-    transformers = pytest.importorskip("transformers")
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
-    config = transformers.DistilBertConfig(
-        vocab_size=len(words), dim=16, n_layers=1, n_heads=2, hidden_dim=32, max_position_embeddings=32
-    )
-    transformers.DistilBertModel(config).save_pretrained(tmp_path / "tiny")
-    transformers.DistilBertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(
-        tmp_path / "tiny"
-    )
-    monkeypatch.setenv("TOKENIZER", str(tmp_path / "tiny"))
-    (tmp_path / "reviews.csv").write_text("text,label\n" + "good film,1\nbad,0\n" * 45)
+    tiny_pretrained(tmp_path, monkeypatch)
     changes = {
         "model.args.pretrained": str(tmp_path / "tiny"),
         "training.rounds": 2,

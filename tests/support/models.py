@@ -186,3 +186,19 @@ def one_record_loop(module, records, clip, loss=nn.functional.cross_entropy):
         for name, gradient in used.items():
             total[name] += gradient * min(1, clip / norm)
     return total
+
+
+def tiny_pretrained(tmp_path, monkeypatch):
+    """A Hugging Face model and tokenizer in the folder `tiny`, and reviews for it to learn."""
+    import transformers
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
+    config = transformers.DistilBertConfig(
+        vocab_size=len(words), dim=16, n_layers=1, n_heads=2, hidden_dim=32, max_position_embeddings=32
+    )
+    transformers.DistilBertModel(config).save_pretrained(tmp_path / "tiny")
+    transformers.DistilBertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(
+        tmp_path / "tiny"
+    )
+    monkeypatch.setenv("TOKENIZER", str(tmp_path / "tiny"))
+    (tmp_path / "reviews.csv").write_text("text,label\n" + "good film,1\nbad,0\n" * 45)

@@ -69,7 +69,10 @@ class Bench:
         return attack(evidence, self.space, self._classes, effort, stop_if_exact=stop_if_exact)
 
     def scored(self, guesses: Guesses) -> Outcome:
-        return Outcome(guesses, {name: score(self.space, own, self.truth) for name, own in guesses.inputs.items()})
+        return Outcome(
+            guesses,
+            {name: score(self.space, own, self.truth, self._records.people()) for name, own in guesses.inputs.items()},
+        )
 
     def must_leak(self, evidence: Evidence) -> tuple[Control, Score]:
         """Some records are harder than others, so one that stands gets a second, and a full, try."""
@@ -133,6 +136,7 @@ def audit_inversion(subject: Subject, truth: Records, round_number: int, site: s
         must_leak=must_leak,
         must_not_leak=must_not_leak,
         details=details,
+        caveat=_doubt_about_truth(subject, evidence, truth),
     )
     page = {
         "defences": defences_of(subject.job.settings),
@@ -144,18 +148,34 @@ def audit_inversion(subject: Subject, truth: Records, round_number: int, site: s
 
 def _owner(subject: Subject, round_number: int, truth: Records) -> str:
     """The site whose update looks most like these records' own. Against another's, any attack would fail."""
-    first, *others = sites = list(subject.captures[round_number].singles)
-    if not others:
-        return first
-    learner = read_evidence(subject, round_number, first).learner
+    weights = subject.captures[round_number].weights
+    if len(weights) < subject.job.settings.federation.sites and len(truth) < sum(weights.values()):
+        raise InputError(
+            f"Not every site is in round {round_number}, so name the truth's with --site: {', '.join(weights):.300}."
+        )
+    return max(
+        weights, key=lambda site: len(weights) == 1 or _likeness(read_evidence(subject, round_number, site), truth)
+    )
+
+
+def _likeness(evidence: Evidence, truth: Records) -> float:
+    learner = evidence.learner
     batch = learner.prepare(truth.take(torch.randperm(len(truth))[:1024].repeat(2 if len(truth) == 1 else 1)))
-    own = torch.cat([g.flatten() for g in learner.gradient(learner.mean_loss(batch)).values()])
+    own, seen = (
+        torch.cat([g.flatten() for g in each.values()])
+        for each in (learner.gradient(learner.mean_loss(batch)), evidence.gradient)
+    )
+    return float(torch.cosine_similarity(own.sign() if evidence.signs_only else own, seen, 0))
 
-    def likeness(site: str) -> float:
-        seen = torch.cat([g.flatten() for g in read_evidence(subject, round_number, site).gradient.values()])
-        return float(torch.cosine_similarity(own, seen, 0))
 
-    return max(sites, key=likeness)
+def _doubt_about_truth(subject: Subject, evidence: Evidence, truth: Records) -> str:
+    """Without noise it shows if the truth is not what the update was made from."""
+    if subject.job.settings.private:
+        return ""
+    is_all = len(truth) == evidence.records <= 1024
+    if len(truth) < evidence.records or (is_all and _likeness(evidence, truth) < (0.9 if evidence.steps == 1 else 0.5)):
+        return "The records given as --truth do not seem to be all of those behind this update."
+    return ""
 
 
 def _overlap(guessed: Tensor, true: Tensor) -> float:

@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 # Multiples of the prior. Restarts take them in turn.
 PRIOR_WEIGHTS = (1.0, 3.0, 0.3)
 HELD_OUT = 0.03
-RATE, SOFTNESS = 0.06, 0.4
+# For one record. Several need larger steps, to trade places.
+RATE = 0.025
+SOFTNESS = 0.6
 SMALLEST_MISMATCH = 1e-7
 
 
@@ -57,13 +59,14 @@ class Matcher:
         """
         unknowns, fitted = self._start(restarts), self._is_fitted
         weights = torch.tensor([PRIOR_WEIGHTS[at % len(PRIOR_WEIGHTS)] for at in range(restarts)], device=self._device)
-        adam = torch.optim.Adam(unknowns.values(), RATE, betas=(0.9, 0.99))
+        rate = RATE * self._count**0.4
+        adam = torch.optim.Adam(unknowns.values(), rate, betas=(0.9, 0.99))
         for left in (1 - step / iterations for step in range(iterations)):
             mismatch = self._mismatch(self._gradients(unknowns, SOFTNESS * (left**2 + 0.01)), fitted)
             prior = self._space.prior(unknowns["points"]).sum(1) * 2 / len(self._seen)
             adam.zero_grad()
             ((mismatch + SMALLEST_MISMATCH).log() + weights * prior).sum().backward()
-            adam.param_groups[0]["lr"] = RATE * left
+            adam.param_groups[0]["lr"] = rate * left
             for unknown in unknowns.values():
                 if unknown.grad is not None:
                     unknown.grad.nan_to_num_(0, 0, 0)

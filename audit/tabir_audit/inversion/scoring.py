@@ -28,13 +28,13 @@ class Score:
         return bool(self.rebuilt.any())
 
 
-def score(space: Space, guesses: Tensor, truth: Tensor) -> Score:
+def score(space: Space, guesses: Tensor, truth: Tensor, people: Tensor | None = None) -> Score:
     """Guesses come in no order, so each is paired with a true record by the best assignment."""
     errors = space.errors(guesses, truth) + space.grain
     rows, positions = map(torch.from_numpy, linear_sum_assignment(errors.log().numpy()))
     rows, positions = rows[order := positions.argsort()], positions[order]
     guesses, matches = guesses[rows], truth[positions]
-    baseline = torch.stack([_baseline(space, truth, int(position)) for position in positions])
+    baseline = torch.stack([_baseline(space, truth, int(position), people) for position in positions])
     baseline_errors = space.errors(baseline, matches).diagonal() + space.grain
     # In d dimensions a guess falls within a share t of some squared distance by a chance of t^(d/2).
     bar = min(0.5, (FALSE_ALARMS / len(guesses)) ** (2 / space.size))
@@ -43,14 +43,17 @@ def score(space: Space, guesses: Tensor, truth: Tensor) -> Score:
     return Score(guesses, positions, matches, baseline, rebuilt, figures, space.figures(baseline, matches, truth))
 
 
-def _baseline(space: Space, truth: Tensor, position: int) -> Tensor:
-    """The best guess of someone who sees no update, but knows every other record.
+def _baseline(space: Space, truth: Tensor, position: int, people: Tensor | None) -> Tensor:
+    """The best guess of someone who sees no update, but knows everyone else's records.
 
     An update shows what records are like in general, as it is meant to. Only what is one record's own is a leak.
     """
     record = truth[position]
-    nearest = space.errors(record[None], truth)[0].argsort()
-    nearest = nearest[nearest != position][:64]
+    errors, nearest = space.errors(record[None], truth)[0].sort()
+    is_other = (errors >= space.grain) & (
+        True if people is None else people[nearest] != people[position]
+    )  # and no copy
+    nearest = nearest[is_other][:64]
     blends = [space.blend(truth[nearest[: 2**power]])[None] for power in range(7) if 2**power < 2 * len(nearest)]
     candidates = torch.cat([space.blind_guesses(record).to(truth.dtype), *blends])
     return candidates[space.errors(record[None], candidates)[0].argmin()]

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from tabir_client.training.clipping import forgetting
-from tabir_core.data.records import Records, in_order
+from tabir_core.data.records import Joined, Records, TensorRecords, in_order
 from tabir_core.data.units import Units
 from tabir_core.errors import InputError
 from tabir_core.models.chains import is_stock_chain
@@ -82,17 +82,28 @@ class Scoring(SiteTask):
         return position, outputs.cpu() if isinstance(outputs, Tensor) else None, record.targets.cpu(), loss[None]
 
 
-def refuse_overlap(training: Records, held_out: Records) -> None:
+def refuse_overlap(training: Sequence[Records], held_out: Sequence[Records]) -> None:
     """Each set has a budget of its own, so a record or a person in both would be charged twice without its showing."""
-    ours, theirs = training.people(), held_out.people()
-    if ours is not None and theirs is not None and (both := int(torch.isin(theirs.unique(), ours).sum())):
-        raise InputError(f"{both} of the people in the held-out records are in --data too. Keep each person in one.")
-    seen, wanted = _fingerprints(training), _fingerprints(held_out)
+    ours, theirs = (torch.cat([torch.zeros(0, dtype=torch.int64), *_identities(side)]) for side in (training, held_out))
+    if both := int(torch.isin(theirs.unique(), ours).sum()):
+        raise InputError(
+            f"{both} of the held-out records' ids are in --data too. Keep each person in one file. "
+            "If an id only numbers the rows of a file, remove it from the schema."
+        )
+    seen, wanted = _fingerprints(Joined(training)), _fingerprints(Joined(held_out))
     # Where records have few values, some are alike by chance: about as many as are within the training set.
-    by_chance = 1 - sum(count == 1 for count in seen.values()) / len(training)
-    copies = sum(count for fingerprint, count in wanted.items() if fingerprint in seen)
-    if copies > (expected := by_chance * len(held_out)) + 4 * (expected + 0.5) ** 0.5:
-        raise InputError(f"{copies} of the {len(held_out)} held-out records are in --data too. Keep each in one only.")
+    by_chance = 1 - sum(count == 1 for count in seen.values()) / seen.total()
+    copies, expected = sum(count for one, count in wanted.items() if one in seen), by_chance * wanted.total()
+    if seen == wanted or copies > expected + 4 * (expected + 0.5) ** 0.5:
+        raise InputError(f"{copies} of the {wanted.total()} held-out records are in --data too. Keep each in one only.")
+
+
+def _identities(sets: Sequence[Records]) -> list[Tensor]:
+    found = (
+        records.ids if isinstance(records, TensorRecords) and records.owners is None else records.people()
+        for records in sets
+    )
+    return [own for own in found if own is not None]
 
 
 def _fingerprints(records: Records) -> Counter[bytes]:

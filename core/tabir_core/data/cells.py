@@ -26,7 +26,8 @@ class Values:
     unreadable: int
 
 
-def read_column(sheet: Sheet, schema: Schema, name: str) -> Values:
+def read_column(sheet: Sheet, schema: Schema, name: str, votes: Floats | None = None) -> Values:
+    """`votes` is each row's say in how the column is read, where a person has several rows."""
     column, cells = schema.columns[name], sheet.cells[name]
     which, distinct = pd.factorize(cells)
     texts = [str(text) for text in distinct]
@@ -49,7 +50,7 @@ def read_column(sheet: Sheet, schema: Schema, name: str) -> Values:
         is_usual = not (
             is_date or sheet.may_use_decimal_commas or any("," in text for text in compress(texts, disputed))
         )
-        chosen = _settle(one[which], other[which], column, is_usual) if disputed.any() else 0
+        chosen = _settle(one[which], other[which], column, is_usual, votes) if disputed.any() else 0
         if chosen is None:
             fix = (
                 'give the column a format in the schema, such as format = "%d/%m/%Y"'
@@ -61,7 +62,9 @@ def read_column(sheet: Sheet, schema: Schema, name: str) -> Values:
     values[is_gap] = np.nan
     unreadable = np.isnan(values) & ~is_gap
     count = int(unreadable[which].sum())
-    if count > MOST_UNREADABLE * len(cells) and not (column.others and count < (~is_gap)[which].sum()):
+    # Where other values are expected, only many of them and no known one mean a misread file.
+    is_expected = column.others and (count < 50 or np.isfinite(values).any())
+    if count > MOST_UNREADABLE * len(cells) and not is_expected:
         wanted = f"one of {', '.join(column.categories):.200}" if known else f"of type {column.type}"
         raise InputError(
             f"{locate(int(np.argmax(unreadable)))} is not {wanted}, and {count} of the {len(cells)} rows are like it. "
@@ -75,15 +78,16 @@ def readings(texts: list[str], column: Column) -> list[Floats]:
     return _moments(texts, column) if column.type == "datetime" else [_numbers_with(mark, texts) for mark in ".,"]
 
 
-def _settle(one: Floats, other: Floats, column: Column, one_is_usual: bool) -> int | None:
+def _settle(one: Floats, other: Floats, column: Column, one_is_usual: bool, votes: Floats | None) -> int | None:
     """Which reading holds for the cells that have two, going by the rows that make sense in only one.
 
-    Between the two verdicts lies None, so no single row can change how the others are read.
+    Between the two verdicts lies None, so no single row or person can change how the others are read.
     """
     low, high = column.bounds
     fits_one, fits_other = ((reading >= low) & (reading <= high) for reading in (one, other))
-    for_one, for_other = int((fits_one & ~fits_other).sum()), int((fits_other & ~fits_one).sum())
-    enough = MOST_UNREADABLE * (np.isfinite(one + other) & (one != other)).sum()
+    votes = np.ones(len(one)) if votes is None else votes
+    for_one, for_other = (round(float(votes @ fit), 6) for fit in (fits_one & ~fits_other, fits_other & ~fits_one))
+    enough = MOST_UNREADABLE * (votes @ (np.isfinite(one + other) & (one != other)))
     if for_other <= MOST_UNREADABLE * for_one and (one_is_usual or for_one > enough):
         return 0
     if for_one <= MOST_UNREADABLE * for_other and for_other > max(enough, one_is_usual):

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from tabir_core.data.cells import GAPS, MOST_UNREADABLE, Floats, read_column, readings
-from tabir_core.data.schema import Column, Schema, category_key, column_key
+from tabir_core.data.schema import Column, Schema, category_key
 from tabir_core.data.sheets import Sheet, find_header, read_sheet
 from tabir_core.errors import InputError
 from tabir_core.job.toml import toml_text
@@ -21,9 +21,11 @@ from tabir_core.job.toml import toml_text
 MOST_CATEGORIES, MOST_CLASSES = 100, 20
 # Whole numbers of no more values than this are taken for codes.
 MOST_CODES = 5
-ID_NAME = re.compile(
-    r"(^|_)(id|uuid|guid|key|mrn|ssn)$|^(patient|subject|person|participant|customer|user|account)(_?(id|no|nr|number|code))?$"
+PEOPLE = (
+    "pat|patient|subj|subject|person|participant|cust|customer|client|user|account|member|case|nhs|employee|student"
 )
+ID_NAME = re.compile(rf"(^|_)(id|uuid|guid|key|mrn|ssn)$|^id_|^({PEOPLE})(_?(id|no|nr|num|number|code|ref))?$")
+IF_A_PERSON = "If it names a person, give it type id and set privacy.unit."
 ANY_NUMBER = Column(type="number", min=-1e300, max=1e300)
 ANY_DATE = Column(type="datetime", min=date(1700, 1, 1), max=date(2200, 1, 1))
 
@@ -57,7 +59,7 @@ def draft_schema(path: Path, label: str | None = None, *, keep_rare: bool = Fals
     """A rare category could point to a person, so by default none is listed."""
     names, has_header, label = find_header(path, label)
     sheet = read_sheet(path, Schema(header=has_header, columns=dict.fromkeys(names, Column(type="id"))))
-    columns, notes, person = dict[str, Column](), dict[str, str](), None
+    columns, notes, repeating = dict[str, Column](), dict[str, str](), list[str]()
     fewest = 1 if keep_rare else min(10, max(2, len(sheet.cells) // 50))
     for name in names:
         cells = _without_gaps(sheet.cells[name])
@@ -65,11 +67,18 @@ def draft_schema(path: Path, label: str | None = None, *, keep_rare: bool = Fals
         if keys or not has_header:  # without a header, columns are known by their place
             columns[name] = Column(**keys or {"type": "id"})
         if keys.get("type") == "id" and cells.map(category_key).duplicated().any():
-            person, note = person or name, "It repeats, so it is taken to name a person with several rows."
+            repeating.append(name)
         notes |= {name: note} if note else {}
+    person = repeating[0] if len(repeating) == 1 else None
+    advice = "so it is taken to name a person." if person else "as another id does. Set privacy.unit to the person's."
+    notes |= dict.fromkeys(repeating, f"It repeats, {advice}")
     if not any(column.width for name, column in columns.items() if name != label):
         raise InputError(f"{path} has no column of numbers, dates or categories{f' beside {label}' * bool(label)}.")
     return Draft(Schema(header=has_header, reviewed=False, columns=columns), label, len(sheet.cells), person, notes)
+
+
+def _words(name: str) -> str:
+    return "_".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name))).casefold()
 
 
 def _without_gaps(cells: "pd.Series[str]") -> "pd.Series[str]":
@@ -92,11 +101,7 @@ def _column(
     which, distinct = pd.factorize(cells)
     texts, count = [str(text) for text in distinct], len(cells)
     is_unique = len(texts) == count >= 20
-    if (
-        not is_label
-        and ID_NAME.search(column_key(re.sub("(?<=[a-z])(?=[A-Z])", "_", name)))
-        and len(texts) > min(20, count / 10)
-    ):
+    if not is_label and ID_NAME.search(_words(name)) and len(texts) > min(20, count / 10):
         return {"type": "id"}, ""
 
     def reads_as(column: Column) -> bool:
@@ -109,11 +114,16 @@ def _column(
         if is_whole and is_unique and not is_label and np.ptp(numbers) < 1.05 * count:
             return {"type": "id"}, "It numbers the rows."
         if not is_whole or kinds > min(MOST_CLASSES if is_label else MOST_CODES, max(2, count / 3)):
-            return _numbers(numbers, is_whole), ""
+            # Long numbers of one length that come back several times each are seldom measurements.
+            is_like_an_id = (
+                is_whole and 20 < kinds < count / 1.5 and {len(text) for text in texts} in [{n} for n in range(5, 20)]
+            )
+            return _numbers(numbers, is_whole), IF_A_PERSON * is_like_an_id
     elif not is_label and re.search(r"\d\D+\d", texts[0]) and reads_as(ANY_DATE):
         return _dates(sheet, name, texts)
     elif is_unique and not is_label:
-        return ({}, "It is free text.") if cells.str.contains(" ").mean() > 0.5 else ({"type": "id"}, "")
+        note = "Its values all differ, so it is taken for an id. If they are amounts, save them without units."
+        return ({}, "It is free text.") if cells.str.contains(" ").mean() > 0.5 else ({"type": "id"}, note)
     return _categories(sheet, name, cells, fewest, is_label=is_label)
 
 
@@ -154,7 +164,7 @@ def _categories(
     if is_label and len(kept) < 2:
         raise InputError(f"{sheet.path}: the label {name!r} has no two values that each occur {fewest} times or more.")
     if kept.sum() < 0.5 * len(cells) and not is_label:
-        return {}, "It has too many different values. If it names a person, give it type id and set privacy.unit."
+        return {}, f"It has too many different values. {IF_A_PERSON}"
     # In an order that says nothing of how common each is.
     keys = sorted(kept.index, key=lambda key: re.sub(r"\d+", lambda digits: digits[0].zfill(20), key))
     column: dict[str, Any] = {

@@ -54,7 +54,8 @@ def infer(job: Job, sources: Iterable[Records]) -> DataSettings:
             found["outputs"] = batch.targets[0].numel()
         else:
             found["classes"] = (last_class := max(last_class, int(batch.targets.max()))) + 1
-    if _has_many_labels(batch) and last_class == 1 and data.class_count in (None, batch.targets.shape[1]):
+    is_yes_or_no = last_class == 1 and not job.settings.model.loss  # only a job's own loss knows what its labels mean
+    if is_yes_or_no and _has_many_labels(batch) and data.class_count in (None, batch.targets.shape[1]):
         found |= {"classes": batch.targets.shape[1], "multilabel": True}
     if last_class >= MOST_INFERRED_CLASSES and not data.classes:
         raise InputError(

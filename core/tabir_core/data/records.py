@@ -55,6 +55,8 @@ class TensorRecords(Records):
     # Whether uint8 inputs are read as 0 to 1.
     scales_bytes: bool = True
     owners: Tensor | None = None
+    # Numbers for the values of id columns that must not repeat, in no order.
+    ids: Tensor | None = None
 
     def people(self) -> Tensor | None:
         return self.owners

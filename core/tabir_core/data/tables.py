@@ -27,6 +27,7 @@ class Rows:
     # For each column that is modelled: numbers within its bounds or categories' positions, with NaN for a gap.
     values: dict[str, Floats]
     people: torch.Tensor | None
+    ids: torch.Tensor
 
 
 def read_rows(
@@ -40,12 +41,14 @@ def rows_of(
 ) -> Rows:
     """Every column is read before any is refused, so that one message has all that is wrong with the file."""
     path, values, notes, problems = sheet.path, dict[str, Floats](), list[str](), list[str]()
+    owners, ids = sheet.cells[person].map(category_key) if person else None, list[str]()
+    votes = None if owners is None else 1 / owners.map(owners.value_counts()).to_numpy(float)
     for name, column in schema.columns.items():
         try:
             if column.type != "id":
-                values[name] = _within_bounds(sheet, schema, name, notes)
+                values[name] = _within_bounds(sheet, schema, name, notes, votes)
             elif name == person or one_row_per_id:
-                _check_ids(sheet, schema, name, is_person=name == person)
+                ids += [f"{name} {key}" for key in _checked_ids(sheet, schema, name, is_person=name == person)]
         except InputError as error:
             problems.append(str(error))
     if problems:
@@ -59,7 +62,7 @@ def rows_of(
         log.warning("%s: %s.", path, "; ".join(notes))
     cells = sheet.cells.iloc[np.flatnonzero(labelled)]
     people = number_people(map(category_key, cells[person])) if person else None
-    return Rows(cells, {name: column[labelled] for name, column in values.items()}, people)
+    return Rows(cells, {name: column[labelled] for name, column in values.items()}, people, number_people(ids))
 
 
 def for_learning(rows: Rows, schema: Schema, labels: Sequence[str]) -> TensorRecords:
@@ -67,7 +70,7 @@ def for_learning(rows: Rows, schema: Schema, labels: Sequence[str]) -> TensorRec
     targets = np.stack([values if c.type == "category" else _scaled(c, values) for c, values in columns], 1)
     kind = torch.int64 if columns[0][0].type == "category" else torch.float32
     inputs = encode(schema.inputs(labels), rows.values)
-    return TensorRecords(inputs, torch.from_numpy(targets).to(kind).squeeze(1), owners=rows.people)
+    return TensorRecords(inputs, torch.from_numpy(targets).to(kind).squeeze(1), owners=rows.people, ids=rows.ids)
 
 
 def for_counting(rows: Rows) -> TensorRecords:
@@ -91,8 +94,8 @@ def _scaled(column: Column, values: Floats) -> Floats:
     return (2 * values - low - high) / (high - low)
 
 
-def _within_bounds(sheet: Sheet, schema: Schema, name: str, notes: list[str]) -> Floats:
-    column, values = schema.columns[name], read_column(sheet, schema, name)
+def _within_bounds(sheet: Sheet, schema: Schema, name: str, notes: list[str], votes: Floats | None) -> Floats:
+    column, values = schema.columns[name], read_column(sheet, schema, name, votes)
     if values.unreadable:
         notes.append(f"{values.unreadable} unknown or unreadable in {name} count as missing")
     if column.type == "category":
@@ -103,7 +106,7 @@ def _within_bounds(sheet: Sheet, schema: Schema, name: str, notes: list[str]) ->
     return values.numbers.clip(low, high)
 
 
-def _check_ids(sheet: Sheet, schema: Schema, name: str, *, is_person: bool) -> None:
+def _checked_ids(sheet: Sheet, schema: Schema, name: str, *, is_person: bool) -> set[str]:
     ids = sheet.cells[name].map(category_key)
     is_gap = ids.isin(GAPS | set(map(category_key, (*schema.missing, *schema.columns[name].missing))))
     if is_person and is_gap.any():
@@ -117,3 +120,4 @@ def _check_ids(sheet: Sheet, schema: Schema, name: str, *, is_person: bool) -> N
             f'guarantee covers one row, not one person\'s several. Cover each person with privacy.unit = "{name}", '
             'or accept that with privacy.unit = "row".'
         )
+    return set(ids[~is_gap])

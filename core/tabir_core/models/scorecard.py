@@ -66,8 +66,9 @@ class Scorecard:
         sums["count"] += shares.sum()
         if "absolute" not in sums:
             means = {"loss": losses.double()[:, None] / self.bound}
+        elif outputs is None or outputs.numel() != targets.numel():  # only the job's own loss knows what they mean
+            means = dict.fromkeys(("absolute", "squared"), torch.full((len(targets), 1), math.inf, dtype=torch.float64))
         else:
-            assert outputs is not None
             error = errors(outputs.double(), targets).abs().reshape(len(targets), -1) / self.bound
             means = {"absolute": error, "squared": error.square()}
         for name, values in means.items():
