@@ -18,6 +18,8 @@ Floats = NDArray[np.float64]
 
 GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "."}
 MOST_UNREADABLE = 0.05
+# The minus sign, and the full-width minus, point and comma.
+PLAIN_SIGNS = str.maketrans("\u2212\uff0d\uff0e\uff0c", "--.,")
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def _numbers_with(mark: str, texts: list[str]) -> Floats:
     point = re.escape(mark)
     whole = rf"(\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)"
     number = re.compile(rf"[+-]?({whole}({point}\d*)?|{point}\d+)([eE][+-]?\d+)?")
-    signed = (text.replace("\N{MINUS SIGN}", "-") for text in texts)
+    signed = (text.translate(PLAIN_SIGNS) for text in texts)
     values = [float(re.sub(group, "", t).replace(mark, ".")) if number.fullmatch(t) else math.nan for t in signed]
     return np.array([value if math.isfinite(value) else math.nan for value in values])
 
