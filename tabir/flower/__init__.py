@@ -11,8 +11,6 @@ os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 try:
     import flwr  # noqa: F401
 except ImportError as error:
-    raise InputError(
-        'This job uses Flower, which is not installed. Install the extra: pip install "tabir[flower]".'
-    ) from error
+    raise InputError('This job uses Flower, which is not installed. Add it: pip install "flwr>=1.42,<2".') from error
 
 logging.getLogger("flwr").setLevel(logging.ERROR)  # it would announce a sampling that does not take place

@@ -16,7 +16,7 @@ def writing_scalars(run: Path | None) -> Iterator[Callable[[RoundRecord], None]]
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
-        raise InputError('--tensorboard needs the extra: pip install "tabir[tensorboard]".') from error
+        raise InputError("--tensorboard needs that package: pip install tensorboard.") from error
     writers: list[SummaryWriter] = []
 
     def write(record: RoundRecord) -> None:
