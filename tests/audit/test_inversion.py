@@ -9,10 +9,15 @@ import torch
 from support.audits import DIGITS, EXAMPLES, QUICK, audit, digits, simulate
 from support.commands import tabir
 from support.jobs import MASKED, PRIVATE, save, write_job
+from support.patients import started, visits, write
 from tabir_audit.inversion import matching
 from tabir_audit.inversion.scoring import score
 from tabir_audit.spaces.arrays import Arrays
+from tabir_audit.spaces.table import Table
+from tabir_core.data.loading import load_records
 from tabir_core.data.records import TensorRecords
+from tabir_core.job.job import Job
+from tabir_core.seeds import seeded_torch
 
 ALONE = {"federation": {"sites": 1}, "training": {"rounds": 1}}
 POOLING = """
@@ -203,3 +208,13 @@ def test_a_truth_given_twice_still_leaks_and_a_wrong_one_is_inconclusive(tmp_pat
 
     assert audit("inversion", run, "--truth", data, "--truth", data, "--iterations", 8)["verdict"] == "leaks"
     assert audit("inversion", run, "--truth", wrong, "--iterations", 8)["verdict"] == "inconclusive"
+
+
+def test_in_a_narrow_table_an_exact_row_counts_and_a_stranger_does_not(tmp_path):
+    job = Job.load(
+        started(tmp_path, data := write(tmp_path / "visits.csv", visits(332).drop(columns=["seen", "cost"])))
+    )
+    space, rows = Table(job.schema, ["outcome"]), load_records(job, data).inputs
+    with seeded_torch(0):
+        assert score(space, rows[:3], rows[:3]).rebuilt.sum() >= 2
+        assert not score(space, rows[:32], rows[32:]).leaks

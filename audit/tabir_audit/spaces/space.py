@@ -60,6 +60,10 @@ class Space(ABC):
     def blind_guesses(self, record: Tensor) -> Tensor:
         return self.inputs(self.settle(self.constrain(torch.rand(256, *self.point_shape))))
 
+    def luck(self, guess: Tensor, record: Tensor, others: Tensor) -> float:
+        """The chance that a guess agrees so well with a record by accident, where that can be told."""
+        return 1.0
+
     @abstractmethod
     def figures(self, guesses: Tensor, matches: Tensor, truth: Tensor) -> dict[str, float]:
         """Means over pairs of a guess and its match, which is one of `truth`."""

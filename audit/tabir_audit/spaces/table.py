@@ -77,6 +77,17 @@ class Table(Cells):
         guessed, true = self.values(guess), self.values(records)
         return ~(((guessed - true).abs() <= torch.tensor(slack)) | (guessed.isnan() & true.isnan()))
 
+    def luck(self, guess: Tensor, record: Tensor, others: Tensor) -> float:
+        """A cell that is right counts for more, the fewer other rows or random values would be as close."""
+        guessed, wrong = self.values(guess), self.wrong(guess, record[None])[0]
+        gaps, theirs = (self.values(record) - guessed).abs().nan_to_num(0), self.values(others)
+        as_close = (((theirs - guessed).abs() <= gaps + 1e-9) | (theirs.isnan() & guessed.isnan())).sum(0)
+        at_random = [
+            _chance(*cell) for cell in zip(self.columns.values(), guessed.tolist(), gaps.tolist(), strict=True)
+        ]
+        chances = (as_close + torch.tensor(at_random)) / (len(others) + 1)
+        return float(chances.maximum(torch.tensor(at_random))[~wrong].prod()) * math.comb(self.size, int(wrong.sum()))
+
     def blend(self, records: Tensor) -> Tensor:
         """The commonest category, and the median number."""
         return self.inputs(
@@ -91,3 +102,12 @@ class Table(Cells):
 
     def files(self, guesses: Tensor) -> tuple[Tensor, dict[str, bytes]]:
         return self.values(guesses), {"reconstruction.csv": csv_bytes([list(self.columns), *map(self.spell, guesses)])}
+
+
+def _chance(column: Column, value: float, gap: float) -> float:
+    if column.type == "category":
+        return 1 / column.width
+    low, high = column.bounds
+    if not low < value < high:  # a gap, or a bound, is where a guess that knows nothing ends up
+        return 0.5
+    return min(1.0, (2 * gap + (column.type == "integer")) / (high - low) + 1e-5)
