@@ -13,10 +13,12 @@ from tabir.one_table import NAME, job_for_one, run_alone
 from tabir_client.contributor import Contributor
 from tabir_core.data.loading import load_records
 from tabir_core.devices import choose_device
+from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.storage import locked
+from tabir_server.run_folder import RunFolder
 from tabir_synth.ctgan.training import train
-from tabir_synth.generator import Generator
+from tabir_synth.generator import FILE, Generator
 from tabir_synth.loading import load_generator
 
 # Is told how much is done, and of how much.
@@ -30,6 +32,10 @@ def job_for(schema: Path, privacy: dict[str, Any], label: str | None = None) -> 
 @contextmanager
 def run_folder(save: Path | None) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="tabir-") as scratch, locked(run := save or Path(scratch)):
+        # Resuming a finished run would give the old rows, whatever the records are now.
+        is_unfinished = (run / "summary.json").exists() and not RunFolder(run).summary().is_final
+        if (run / FILE).exists() and not is_unfinished:
+            raise InputError(f"{run} holds a generator already. Draw from it with `tabir sample`, or --save elsewhere.")
         yield run
 
 
@@ -53,6 +59,8 @@ def ctgan(
 ) -> Generator:
     assert job.schema is not None and not job.settings.private
     halves, where, records = halves_of(job), choose_device(device), load_records(job, data)
+    if (run / "checkpoints").exists():
+        raise InputError(f"{run} holds a run of another job. Choose another folder.")
     if state:
         # The ledger must learn that its total is now unbounded, and may refuse.
         with locked(state, mode=0o700):

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from tabir_core.data.cells import Floats
@@ -21,6 +23,7 @@ BATCH, LEARNING_RATE, BETAS, PENALTY = 250, 1e-3, (0.5, 0.9), 10.0
 EPOCHS, FEWEST_STEPS, MOST_STEPS = 100, 1000, 4000
 # The generator that is kept is a moving average over about this share of the steps, since a GAN circles its goal.
 AVERAGED = 0.05
+CALIBRATION_ROWS, CALIBRATION_STEPS = 10_000, 20
 
 OnStep = Callable[[int, int], None]
 
@@ -48,6 +51,7 @@ def train(
     steps = steps or min(max(EPOCHS * len(values) // BATCH, FEWEST_STEPS), MOST_STEPS)
     with seeded_torch(seed, device):
         forger = _contest(table, steps, on_step)
+        _calibrate(forger, table)
     tensors = pack(
         {"forger": {name: tensor.cpu() for name, tensor in forger.state_dict().items()}}
         | {
@@ -69,21 +73,21 @@ class _Table:
         self.sizes, self.offsets = sizes, torch.from_numpy(offsets).float().to(device)
         # Modes are numbered through all the columns.
         self._modes = torch.from_numpy(modes + np.cumsum([0, *sizes[:-1]])).to(device)
-        self._counts = self._modes.flatten().bincount(minlength=sum(sizes))
+        self.counts = self._modes.flatten().bincount(minlength=sum(sizes))
         self._members = self._modes.flatten().argsort(stable=True) // len(sizes)
-        self._firsts = self._counts.cumsum(0) - self._counts
-        self._chances = torch.cat([own / own.sum() for own in self._counts.log1p().split(list(sizes))])
+        self._firsts = self.counts.cumsum(0) - self.counts
+        self._chances = torch.cat([own / own.sum() for own in self.counts.log1p().split(list(sizes))])
 
     def batch(self) -> tuple[Tensor, Tensor]:
         """Real rows, and for each the one-hot condition that it meets."""
         mode = self._chances.multinomial(BATCH, replacement=True)
-        rows = self._members[self._firsts[mode] + torch.randint_like(mode, 1 << 62) % self._counts[mode]]
-        empty = self.offsets.new_zeros(BATCH, len(self._counts))
+        rows = self._members[self._firsts[mode] + torch.randint_like(mode, 1 << 62) % self.counts[mode]]
+        empty = self.offsets.new_zeros(BATCH, len(self.counts))
         real = torch.cat([empty.scatter(1, self._modes[rows], 1.0), self.offsets[rows]], 1)
         return real, empty.scatter(1, mode[:, None], 1.0)
 
 
-def _contest(table: _Table, steps: int, on_step: OnStep) -> torch.nn.Module:
+def _contest(table: _Table, steps: int, on_step: OnStep) -> Forger:
     device, offsets = table.offsets.device, table.offsets.shape[1]
     forger, critic = Forger(table.sizes, offsets).to(device), Critic(2 * sum(table.sizes) + offsets).to(device)
     average = AveragedModel(forger, multi_avg_fn=get_ema_multi_avg_fn(1 - 1 / (1 + AVERAGED * steps)), use_buffers=True)
@@ -108,4 +112,19 @@ def _contest(table: _Table, steps: int, on_step: OnStep) -> torch.nn.Module:
 
         average.update_parameters(forger)
         on_step(step + 1, steps)
-    return average.module
+    return cast(Forger, average.module).eval()
+
+
+@torch.no_grad()
+def _calibrate(forger: Forger, table: _Table) -> None:
+    """Training showed rare modes more often than they occur. This moves the biases until each is as common as it is."""
+    real = table.counts / table.counts.sum() * len(table.sizes)
+    condition = one_hot(real.multinomial(CALIBRATION_ROWS, replacement=True), len(real)).float()
+    noise = torch.randn(CALIBRATION_ROWS, NOISE, device=real.device)
+    log_probabilities, _ = forger(noise, condition)
+    shift = torch.zeros_like(real)
+    for _ in range(CALIBRATION_STEPS):
+        shifted = zip(log_probabilities, shift[:, None].split(forger.sizes), strict=True)
+        made = torch.cat([(logits + own).softmax(0).mean(1) for logits, own in shifted])
+        shift += ((real + 1 / CALIBRATION_ROWS) / (made + 1 / CALIBRATION_ROWS)).log()
+    forger.last.bias[: len(shift)] += shift

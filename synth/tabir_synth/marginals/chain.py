@@ -6,7 +6,7 @@ which the model draws itself. So the columns are fitted in turn, each by a conve
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -16,23 +16,27 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from tabir_core.data.cells import Floats
+from tabir_synth.marginals.histograms import project
 from tabir_synth.marginals.queries import Answer, Ints, Query
 
-# The ridge on a table's weights, in deviations of its noise; and, in ridges, the one between neighbouring bins.
-RIDGE, SMOOTHING = 0.8, 3.0
+# The ridge on a usual table's weights, in deviations of its noise; and, in ridges, that between neighbouring bins.
+RIDGE, SMOOTHING = 1.2, 2.0
 LEAST_RIDGE = 1e-5
-ITERATIONS = 40
+ITERATIONS = 30
 # The logit of an empty bin.
 NEVER = -1e9
 
 
 @dataclass(frozen=True)
 class Bins:
-    """Of one column: each bin's share of the rows, and its group at each level."""
+    """Of one column: each bin's share of the rows, the variance of that, and its group at each level."""
 
     mass: Floats
+    variance: Floats
     groups: Ints
     is_ordered: bool
+    # Whether the last bin is for gaps, and so is no other's neighbour.
+    has_gaps: bool = False
 
     def __len__(self) -> int:
         return len(self.mass)
@@ -61,6 +65,7 @@ class Chain:
         cls, columns: Sequence[Bins], answers: Mapping[Query, Answer], rows: int, rng: np.random.Generator
     ) -> Self:
         """`rows` is how many to draw for the fit."""
+        columns = _reconciled(columns, answers)
         chain, drawn = cls.independent(columns), torch.zeros(rows, len(columns), dtype=torch.int32)
         for at in range(len(columns)):
             if own := {query: answer for query, answer in answers.items() if query.other == at}:
@@ -95,6 +100,24 @@ def pick(chances: Tensor, rng: np.random.Generator) -> Tensor:
     cumulative = chances.cumsum(1)
     reach = torch.from_numpy(1 - rng.random((len(chances), 1), np.float32)) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, reach)[:, 0]
+
+
+def _reconciled(columns: Sequence[Bins], answers: Mapping[Query, Answer]) -> list[Bins]:
+    """A table's margins measure its two columns once more. Least squares weighs them all against the histograms."""
+    normal = [np.diag(1 / bins.variance) for bins in columns]
+    target = [bins.mass / bins.variance for bins in columns]
+    for (level, one, other), answer in answers.items():
+        table = answer.table.reshape(columns[one].groups[level].max() + 1, -1)
+        for at, own in ((one, table), (other, table.T)):
+            groups, precision = columns[at].groups[level], 1 / (answer.variance * own.shape[1])
+            normal[at] += precision * np.equal.outer(groups, groups)
+            target[at] += precision * own.sum(1)[groups]
+    found = []
+    for bins, matrix, vector in zip(columns, normal, target, strict=True):
+        mass, used = np.zeros(len(bins)), np.flatnonzero(bins.mass)
+        mass[used] = project(np.linalg.solve(matrix[used][:, used], vector[used]), 1.0)
+        found.append(replace(bins, mass=mass))
+    return found
 
 
 def _regression(columns: Sequence[Bins], answers: Mapping[Query, Answer], inputs: Tensor) -> Tensor:
@@ -144,15 +167,17 @@ def _design(
     # The biases answer to the column's histogram, which is known far better than any pair.
     weights, cells, end = [starts[-1] * len(bins) + np.arange(len(bins))], [np.arange(len(bins))], len(bins)
     measured, ridges, neighbours = [bins.mass], [np.full(len(bins), LEAST_RIDGE)], [np.zeros((2, 0), np.int64)]
+    usual = np.median([answer.variance for answer in answers.values()]) ** 0.5
     for (level, one, _), answer in answers.items():
         across, down = bins.groups[level], columns[one].groups[level]
         table = np.arange(end, end := end + len(answer.table)).reshape(down.max() + 1, -1)
         weights.append(starts[one] * len(bins) + np.arange(len(down) * len(across)))
         cells.append(table[down][:, across].ravel())
         measured.append(answer.table)
-        ridges.append(np.full(table.size, RIDGE * answer.variance**0.5 + LEAST_RIDGE))
+        ridges.append(np.full(table.size, RIDGE * answer.variance / usual + LEAST_RIDGE))
         for along, side in ((table, columns[one]), (table.T, bins)):
-            neighbours += [np.stack([along[1:].ravel(), along[:-1].ravel()])] * side.is_ordered
+            ordered = along[: (len(along) - side.has_gaps) * side.is_ordered]
+            neighbours.append(np.stack([ordered[1:].ravel(), ordered[:-1].ravel()]))
     source, target, ridge = np.concatenate(weights), np.concatenate(cells), np.concatenate(ridges)
     spread = sparse.csr_array((np.ones(len(source)), (source, target)), ((starts[-1] + 1) * len(bins), end))
     one_side, other_side = np.concatenate(neighbours, 1)

@@ -11,10 +11,12 @@ from tabir_synth.lattice import Lattice
 from tabir_synth.marginals.queries import CELLS, LEVELS, Answer, Ints
 
 FIRST_CELLS = 16
+# Of the smoothing among the first cells, in cells.
+BANDWIDTH = 1.5
 # Noise hardly ever reaches this many deviations.
 CERTAIN = 3.5
 # A cell is worth measuring alone if it holds this many deviations of the noise, and this share of the rows.
-SIGNAL, LEAST_MASS = 2.0, 1 / 256
+SIGNAL, LEAST_MASS = 4.0, 1 / 256
 # A cell this much denser than those beside it may hold a single common value, and is split this finely to find it.
 PEAK, PEAK_PARTS = 2.0, 256
 
@@ -54,8 +56,10 @@ class Histogram:
         """`lattice` may be coarser than this one, which leaves some cells with no position of their own."""
         moved = np.ceil((self.starts * (self.lattice.step / lattice.step)).round(9)).clip(lattice.first, lattice.last)
         starts, cell = np.unique(np.r_[lattice.first, moved[1:-1], lattice.gap], return_inverse=True)
-        mass = np.bincount(cell, project(answer.table, 1.0))
-        return Histogram(lattice, starts, mass, np.bincount(cell) * answer.variance)
+        noisy, variance = np.bincount(cell, answer.table), np.bincount(cell) * answer.variance
+        if lattice.is_ordered:
+            noisy[:-1] = _smoothed(noisy[:-1], np.diff(starts), variance[:-1])
+        return Histogram(lattice, starts, project(noisy, 1.0), variance)
 
     def zoom(self, deviation: float) -> Floats:
         """The starts of the cells to measure next, under noise of that deviation."""
@@ -94,10 +98,16 @@ class Histogram:
                 pieces.append((starts[new], np.array([total]), np.array([doubt])))
         return Histogram(self.lattice, *map(np.concatenate, zip(*pieces, strict=True)))
 
+    @property
+    def has_gaps(self) -> bool:
+        """They are believed only if they stand out of the noise, so that a full column stays full."""
+        return bool(self.mass[-1] > CERTAIN * np.sqrt(self.variance[-1]))
+
     def distribution(self) -> Floats:
-        """Gaps are believed only if they stand out from the noise, so that a full column stays full."""
-        has_gaps = self.mass[-1] > CERTAIN * np.sqrt(self.variance[-1])
-        return np.r_[project(self.mass, 1.0)] if has_gaps else np.r_[project(self.mass[:-1], 1.0), 0.0]
+        """What is missing from a total of one is made up in proportion, so that an empty cell stays empty."""
+        mass = (self.mass if self.has_gaps else self.mass[:-1]).clip(0)
+        mass = mass / mass.sum() if 0 < mass.sum() < 1 else project(mass, 1.0)
+        return np.pad(mass, (0, len(self.mass) - len(mass)))
 
     def levels(self, most: int) -> Ints:
         """Each cell's group at each level. The finest has at most `most` groups, which are the generator's bins, and
@@ -111,7 +121,7 @@ class Histogram:
         coarser = [runs(np.bincount(bins, mass[order]), 0.7 / 2 ** (level + 1))[bins] for level in range(LEVELS - 1)]
         groups = np.zeros((LEVELS, len(mass)), np.int64)
         groups[:, order] = [*coarser, bins]
-        groups[:, -1] = groups.max(1) + (mass[-1] > 0)
+        groups[:, -1] = groups.max(1) + self.has_gaps
         return groups
 
 
@@ -130,6 +140,18 @@ def project(noisy: Floats, total: float) -> Floats:
     ranked = np.sort(noisy)[::-1]
     lowered = ((ranked.cumsum() - max(total, 0)) / np.arange(1, len(ranked) + 1)).max()
     return np.asarray(np.maximum(noisy - lowered, 0))
+
+
+def _smoothed(noisy: Floats, widths: Floats, variance: Floats) -> Floats:
+    """Shrinks the cells towards their neighbours' density, as far as noise explains the difference (James-Stein)."""
+    is_wide = widths > widths.max() / 4
+    place = np.cumsum(is_wide)
+    near = np.exp(-(np.subtract.outer(place, place) ** 2) / (2 * BANDWIDTH**2)) * is_wide
+    smooth = widths * (near @ noisy) / (near @ widths)
+    scores = (noisy - smooth) / np.sqrt(variance)
+    # A narrow cell is there for a spike, which is either plain to see or not there.
+    kept = np.where(is_wide, 1 - 1 / max(1, np.mean(scores[is_wide] ** 2)), 0)
+    return np.where(np.abs(scores) > CERTAIN, noisy, smooth + kept * (noisy - smooth))
 
 
 def _spread(edges: Floats, noisy: Floats, variance: float, total: float) -> tuple[Floats, Floats]:

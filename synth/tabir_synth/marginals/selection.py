@@ -9,10 +9,9 @@ from tabir_synth.marginals.chain import Bins
 from tabir_synth.marginals.queries import Answer, Ints, Query
 
 # A table is measured as finely as keeps its noise, added up over the cells, within this share of the rows.
-NOISE = 0.25
+NOISE = 0.4
 # A pair that would get less than this much of an even share is left out.
 LEAST_SHARE = 0.2
-POWER = 0.25
 
 
 def misfit(query: Query, answer: Answer, columns: Sequence[Bins], drawn: Ints) -> float:
@@ -24,7 +23,7 @@ def misfit(query: Query, answer: Answer, columns: Sequence[Bins], drawn: Ints) -
     cells = down[drawn[query.one]] * (across.max() + 1) + across[drawn[query.other]]
     predicted = np.bincount(cells, minlength=len(answer.table)) / len(cells)
     excess = ((answer.table - predicted) ** 2 - answer.variance).sum()
-    return float(np.sqrt(max(excess, 0)) * len(predicted) ** POWER)
+    return float(np.sqrt(max(excess, 0)) * len(predicted) ** 0.25)
 
 
 def choose(needs: Floats, columns: Sequence[Bins], deviation: float) -> dict[Query, float]:

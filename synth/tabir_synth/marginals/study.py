@@ -20,9 +20,11 @@ from tabir_synth.marginals.selection import choose, misfit
 Answers = dict[Query, Answer]
 
 # The share of the rounds that go to single columns, and how often the pairs are chosen anew in the others.
-ZOOMING, PASSES = 0.25, 4
+ZOOMING, PASSES = 0.3, 4
+# The share of a column that has no cell left to split, beside one that has.
+SETTLED = 0.25
 # How many rows the model draws for a fit that only guides the next pass, and for the last.
-ROUGH_ROWS, FINAL_ROWS = 4000, 24000
+ROUGH_ROWS, FINAL_ROWS = 3000, 30000
 # How much of a pair's earlier misfit still counts after a pass, and how much more a pair with the label needs.
 MEMORY, LABEL = 0.5, 4.0
 
@@ -77,10 +79,12 @@ class Study:
         zoomed, queries = self._zoomed(), [Query(0, at, at) for at in range(len(self.histograms))]
         if not self.rounds:
             queries += [Query(PRECISION, at, at) for at, h in enumerate(self.histograms) if len(h.lattice.steps) > 1]
+        is_new = [not np.isin(starts, each.starts).all() for each, starts in zip(self.histograms, zoomed, strict=True)]
+        weights = np.array([1.0 if is_new[query.one] else SETTLED for query in queries])
         return Plan(
             [each.cuts(starts) for each, starts in zip(self.histograms, zoomed, strict=True)],
             [np.tile(np.arange(len(starts)), (LEVELS, 1)) for starts in zoomed],
-            dict.fromkeys(queries, 1 / len(queries)),
+            dict(zip(queries, weights / weights.sum(), strict=True)),
         )
 
     def after(self, answers: Answers, schedule: Schedule, room: Room) -> "Study":
@@ -94,7 +98,9 @@ class Study:
         return done._refitted(room, done.rounds == schedule.ends[-1]) if done.rounds in schedule.ends else done
 
     def _zoomed(self) -> list[Floats]:
-        deviation = self.deviation * math.sqrt(len(self.histograms))
+        deviation = self.deviation * math.sqrt(
+            sum(1 if each.lattice.is_ordered else SETTLED for each in self.histograms)
+        )
         return [each.zoom(deviation) if self.rounds else each.starts for each in self.histograms]
 
     def _seen(self, column: int, starts: Floats, answers: Answers) -> Histogram:
@@ -123,8 +129,10 @@ class Study:
         return [
             Bins(
                 np.bincount(groups[-1], each.distribution()),
+                np.bincount(groups[-1], each.variance),
                 groups[:, np.unique(groups[-1], return_index=True)[1]],
                 each.lattice.is_ordered,
+                each.has_gaps,
             )
             for each, groups in zip(self.histograms, levels, strict=True)
         ]
