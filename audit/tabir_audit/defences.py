@@ -66,9 +66,9 @@ def audit_defences(subject: Subject, shares: Sequence[Records], run: Runner, rec
         try:
             trial = run(_thinned(job, defence, len(few), len(few[0]), rows), few, captures.append)
         except InputError as error:
-            if settings.private or not defence.private:
+            if name in (own, "undefended"):
                 raise
-            log.warning("This job cannot run with DP: %s", error)
+            log.warning("%s is left out, since the job cannot run so: %s", defence.caption, error)
             continue
         trial = replace(trial, captures={1: captures[0]})
         seen = [read_evidence(trial, 1, site) for site in captures[0].singles or [None]]

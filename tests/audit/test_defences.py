@@ -40,5 +40,5 @@ def test_masking_alone_fails_the_gate_and_a_model_unfit_for_dp_is_still_audited(
     result = tabir("audit", "defences", job, "--data", data, "--out", tmp_path / "audit", "--fail-on-leak", *QUICK)
 
     assert (result.status, result.out.startswith("Leaks.")) == (1, True)
-    assert "cannot run with DP" in result.err
+    assert "DP alone is left out" in result.err
     assert (tmp_path / "audit/report.html").exists()

@@ -1,5 +1,6 @@
 import pytest
 
+from support.audits import EXAMPLES
 from support.jobs import MASKED, PRIVATE, make_job, write_job
 from tabir.training import Training
 from tabir_core.errors import InputError
@@ -127,3 +128,10 @@ def test_a_difference_changes_the_digest_and_is_named(tmp_path, change, named):
 
     assert ours.digest != theirs.digest
     assert differences(ours.terms, theirs.terms, "here", "there").startswith(named)
+
+
+def test_a_released_jobs_digest_never_changes():
+    """Ledgers and run folders are keyed by it, so a new key must stay out of the terms until a job sets it."""
+    digest = Training(Job.load(EXAMPLES / "hospitals/job.toml")).agreement.digest
+
+    assert digest == "65b1dbe0bb0b42717edbdad7cc0b74248952fcc48aadb9574cf7f78ac2141ede"
