@@ -71,6 +71,7 @@ def audit_synthetic(tables: Tables, targets: int, delta: float) -> Audit:
         must_leak=must_leak,
         must_not_leak=must_not_leak,
         details={
+            "attacks_succeed": outcome.leaks,
             "best": best,
             "surest": surest,
             "rows": {"synthetic": len(tables.synthetic), "train": len(tables.train), "holdout": len(tables.holdout)},

@@ -48,7 +48,7 @@ def _by_range(column: Column, real: Floats, made: Floats) -> tuple[list[str], li
         ticks = np.array(MaxNLocator(MOST_BARS, integer=column.type == "integer").tick_values(low, high))
         edges = ticks[(ticks > low) & (ticks <= high)] if high > low else np.array([low])
         texts = [f"{edge + 0:,.12g}" for edge in edges]
-    captions = [f"under {texts[0]}", *(f"from {text}" for text in texts)]
+    captions = [f"{'before' if column.type == 'datetime' else 'under'} {texts[0]}", *(f"from {text}" for text in texts)]
     return captions, [np.searchsorted(edges, values, "right") for values in (real, made)]
 
 
