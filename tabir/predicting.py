@@ -20,6 +20,8 @@ from tabir_core.job.job import Job
 from tabir_core.job.settings import DataSettings
 
 MOST_PROBABILITIES = 1000
+# A row of nothing but gaps is no record, so a table's rows are numbered as in its file.
+ROW = "row_in_file"
 # By heading, with one cell for each record.
 Columns = dict[str, list[str]]
 
@@ -35,10 +37,9 @@ def predict(training: Training, path: Path) -> Iterator[tuple[str, ...]]:
         outputs = torch.cat(
             [learner.predict(learner.prepare(batch).inputs).double().cpu() for batch in in_order(records)]
         )
-    answers = _answers(training.job, outputs)
-    # A row of nothing but gaps is no record, so a table's rows are numbered as in its file.
-    numbers = {"row_in_file": columns.pop("")} if "" in columns else {}
-    columns |= answers | numbers
+    columns |= _answers(training.job, outputs)
+    if ROW in columns:
+        columns[ROW] = columns.pop(ROW)  # last
     return iter([tuple(columns), *zip(*columns.values(), strict=True)])
 
 
@@ -48,9 +49,8 @@ def _unlabelled(job: Job, path: Path) -> tuple[Records, Columns]:
     if job.schema:
         return _rows(job.schema, data.labels, path)
     if path.is_dir() and not data.loader:
-        return read_images(path, data, labelled=False), {
-            "file": [str(file.relative_to(path)) for file in image_paths(path)]
-        }
+        files = [str(file.relative_to(path)) for file in image_paths(path)]
+        return read_images(path, data, labelled=False), {"file": files}
     records = from_loader(job, data.loader, path) if data.loader else from_arrays(path, labelled=False)
     if not data.loader:
         check_records(records, DataSettings(shape=data.shape), path)
@@ -74,7 +74,7 @@ def _rows(schema: Schema, labels: list[str], path: Path) -> tuple[Records, Colum
     rows = tables.rows_of(sheet, narrowed)
     encoded = tables.encode(inputs, rows.values)
     names = {name: rows.cells[name].tolist() for name in ids if name in layout}
-    return TensorRecords(encoded, torch.zeros(len(encoded))), names | {"": [str(line) for line in rows.cells.index]}
+    return TensorRecords(encoded, torch.zeros(len(encoded))), names | {ROW: [str(line) for line in rows.cells.index]}
 
 
 def _answers(job: Job, outputs: Tensor) -> Columns:

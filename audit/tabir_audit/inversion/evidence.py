@@ -56,18 +56,11 @@ def read_evidence(subject: Subject, round_number: int, site: str | None) -> Evid
     def placed(tensors: Tensors) -> Tensors:
         return Tensors({name: tensors[name].to(weight) for name, weight in learner.weights().items()})
 
-    return Evidence(
-        learner,
-        placed(gradient),
-        records,
-        steps,
-        placed(travel) if travel and steps > 1 else None,
-        signs_only=settings.training.optimizer != "sgd"
-        and not (settings.shares_noise or subject.strategy.needs_mean_gradient),
-        is_even=not (settings.private or settings.training.class_weights)
-        and steps == 1
-        and len({count / used for count, (used, _) in zip(rows, work, strict=True)}) == 1,
-    )
+    is_exact = settings.training.optimizer == "sgd" or settings.shares_noise or subject.strategy.needs_mean_gradient
+    weights_of_records = {count / used for count, (used, _) in zip(rows, work, strict=True)}
+    is_even = steps == len(weights_of_records) == 1 and not (settings.private or settings.training.class_weights)
+    moved = placed(travel) if travel and steps > 1 else None
+    return Evidence(learner, placed(gradient), records, steps, moved, signs_only=not is_exact, is_even=is_even)
 
 
 def of_one_record(evidence: Evidence, record: Batch) -> Evidence:
@@ -86,11 +79,11 @@ def attackable(learner: Learner) -> Learner:
     """A copy in float32 whose passes are repeatable: no dropout, and batch statistics that are used but not kept."""
     module: nn.Module = copy.deepcopy(learner.module).float().train()
     normalising = [layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training]
-    module_learner = Learner(module, learner.loss, private=not learner.manifest.buffers)
+    copied = Learner(module, learner.loss, private=not learner.manifest.buffers)
     module.eval()
     for layer in normalising:
         layer.training, layer.track_running_stats = True, False
-    return module_learner
+    return copied
 
 
 def _work(settings: Settings, rows: int) -> tuple[float, int]:
