@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cached_property
 from typing import Self
 
@@ -14,7 +13,7 @@ from tabir_core.errors import InputError
 
 MOST_CATEGORIES, MOST_COLUMNS = 2000, 250
 # Significant digits, for a number whose precision is to be found and for any. A float64 carries 15.
-FOUND_DIGITS, MOST_DIGITS = 12, 15
+FOUND_DIGITS, MOST_DIGITS = 14, 15
 DAY = 86400.0
 
 
@@ -82,7 +81,7 @@ class Lattice:
     def _usual_step(self) -> float:
         """Whole days where the bounds are dates, and otherwise a thousand steps or more."""
         low, high = self.column.bounds
-        if self.column.type == "datetime" and not isinstance(self.column.min, datetime):
+        if self.column.type == "datetime" and low % DAY == 0:
             return self.steps[-1]
         return max([step for step in self.steps if 1000 * step <= high - low], default=self.steps[0])
 

@@ -46,8 +46,9 @@ def write_table(path: Path, schema: Schema, lattices: Sequence[Lattice], batches
     def with_ids() -> Iterator[list[Floats]]:
         done = 0
         for batch in batches:
-            modelled, numbers = iter(batch.T), np.arange(done, done := done + len(batch)) + 1.0
+            modelled, numbers = iter(batch.T), np.arange(done + 1, done + 1 + len(batch), dtype=np.float64)
             yield [next(modelled) if lattice else numbers for lattice in columns.values()]
+            done += len(batch)
 
     with replacing(path) as file:
         WRITERS[path.suffix.lower()](file, columns, with_ids())

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import tomli_w
-from support.commands import repeated, tabir
 
+from support.commands import repeated, tabir
 from tabir.synthesizing import job_for
 from tabir_core.aggregation.hook import Sum
 from tabir_core.data.loading import load_records
@@ -139,3 +139,16 @@ def test_sites_that_each_see_one_side_publish_the_whole(clinic, mode):
     site = Synthesis(settings).site_half(load_records(settings, files[0]))
     site.save(load_tensors(clinic.run / "generator.safetensors")[0], clinic.folder / "site")
     assert (clinic.folder / "site/synthetic.csv").read_bytes() == (clinic.run / "synthetic.csv").read_bytes()
+
+
+def test_zero_and_the_bounds_are_kept_exactly_and_a_single_column_is_enough(clinic):
+    rng = np.random.default_rng(0)
+    real = np.where(rng.random(3000) < 0.3, 0, rng.normal(0.4, 0.4, 3000).clip(-0.1, 0.9).round(3))
+    write(clinic, {"x": {"type": "number", "min": -0.1, "max": 0.9}}, {"x": real})
+    job = job_for(clinic.schema, {"mode": "off"})
+    task, site = Synthesis(job), Synthesis(job).site_half(load_records(job, clinic.data))
+    counts, _ = site.contribute(task.broadcast(state := task.initial_state(), 3000), None, 1, None)
+    task.save(task.result(task.step(state, Sum(counts / 3000, 3000, ("one",)), 1, 3000)), clinic.run)
+    made = clinic.made(clinic.run / "synthetic.csv").x
+    for value in ("-0.100", "0.000", "0.900"):
+        assert (made == value).mean() == pytest.approx((real == float(value)).mean(), abs=0.03)

@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors import safe_open
 from scipy.stats import ks_2samp
-from support.commands import tabir
 
+from support.commands import tabir
 from tabir_core.data.schema import Schema
 from tabir_core.tensor_files import load_tensors, save_tensors
 from tabir_synth.ctgan.modes import Modes

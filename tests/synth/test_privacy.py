@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 import torch
+
 from support.accountant import independent_epsilon
 from support.commands import tabir
-
 from tabir.synthesizing import job_for
 from tabir_core.data.loading import load_records
 from tabir_core.errors import ProtocolError

@@ -62,7 +62,7 @@ def _gaussians(lattice: Lattice, positions: Floats, rng: np.random.Generator) ->
     from sklearn.mixture import GaussianMixture
 
     if len(positions) < FEWEST_ROWS:
-        return np.array([[lattice.first + lattice.last], [(lattice.gap - lattice.first) / REACH], [2]]) / 2
+        return np.array([[(lattice.first + lattice.last) / 2], [(lattice.gap - lattice.first) / 2 / REACH], [1.0]])
     sample = rng.permutation(positions)[:MOST_FITTED]
     centre, scale = sample.mean(), max(sample.std(), 1)
     count = min(MODES, len(np.unique(sample)), len(sample) // FEWEST_ROWS)
@@ -73,4 +73,4 @@ def _gaussians(lattice: Lattice, positions: Floats, rng: np.random.Generator) ->
     weights = mixture.weights_
     kept = weights >= min(max(LEAST_WEIGHT, FEWEST_ROWS / len(sample)), weights.max())
     found = centre + scale * mixture.means_.ravel(), scale * np.sqrt(mixture.covariances_.ravel())
-    return np.stack([*found, weights / weights[kept].sum()])[:, kept]
+    return np.asarray(np.stack([*found, weights / weights[kept].sum()])[:, kept])

@@ -115,7 +115,7 @@ def _reconciled(columns: Sequence[Bins], answers: Mapping[Query, Answer]) -> lis
     found = []
     for bins, matrix, vector in zip(columns, normal, target, strict=True):
         mass, used = np.zeros(len(bins)), np.flatnonzero(bins.mass)
-        mass[used] = project(np.linalg.solve(matrix[used][:, used], vector[used]), 1.0)
+        mass[used] = project(np.linalg.solve(matrix[used][:, used], vector[used]).astype(float), 1.0)
         found.append(replace(bins, mass=mass))
     return found
 

@@ -15,8 +15,9 @@ FIRST_CELLS = 16
 BANDWIDTH = 1.5
 # Noise hardly ever reaches this many deviations.
 CERTAIN = 3.5
-# A cell is worth measuring alone if it holds this many deviations of the noise, and this share of the rows.
-SIGNAL, LEAST_MASS = 4.0, 1 / 256
+# A cell is worth measuring alone if it holds this many deviations of the noise, this share of the rows, and this
+# many of them. The last two matter where there is little noise or none.
+SIGNAL, LEAST_MASS, FEWEST_ROWS = 4.0, 1 / 256, 10
 # A cell this much denser than those beside it may hold a single common value, and is split this finely to find it.
 PEAK, PEAK_PARTS = 2.0, 256
 
@@ -44,7 +45,7 @@ class Histogram:
 
     @property
     def widths(self) -> Floats:
-        return np.r_[np.diff(self.starts), 1]
+        return np.diff(self.starts, append=self.starts[-1] + 1)
 
     def cuts(self, starts: Floats) -> Floats:
         """Between the cells, in the column's own units. A value beyond the last position still is not a gap."""
@@ -54,18 +55,18 @@ class Histogram:
 
     def first_seen(self, answer: Answer, lattice: Lattice) -> "Histogram":
         """`lattice` may be coarser than this one, which leaves some cells with no position of their own."""
-        moved = np.ceil((self.starts * (self.lattice.step / lattice.step)).round(9)).clip(lattice.first, lattice.last)
+        moved = (-(-self.starts // round(lattice.step / self.lattice.step))).clip(lattice.first, lattice.last)
         starts, cell = np.unique(np.r_[lattice.first, moved[1:-1], lattice.gap], return_inverse=True)
-        noisy, variance = np.bincount(cell, answer.table), np.bincount(cell) * answer.variance
+        noisy, variance = totals(cell, answer.table), totals(cell, np.full(len(cell), answer.variance))
         if lattice.is_ordered:
             noisy[:-1] = _smoothed(noisy[:-1], np.diff(starts), variance[:-1])
         return Histogram(lattice, starts, project(noisy, 1.0), variance)
 
-    def zoom(self, deviation: float) -> Floats:
+    def zoom(self, deviation: float, rows: int) -> Floats:
         """The starts of the cells to measure next, under noise of that deviation."""
         if not self.lattice.is_ordered:
             return self.starts
-        mass, widths, least = self.mass[:-1], self.widths[:-1], max(SIGNAL * deviation, LEAST_MASS)
+        mass, widths, least = self.mass[:-1], self.widths[:-1], max(SIGNAL * deviation, LEAST_MASS, FEWEST_ROWS / rows)
         density = np.pad(mass / widths, 1)
         beside = np.maximum(density[:-2], density[2:])
         is_peak = (density[1:-1] > PEAK * beside) & (mass - beside * widths > 2 * least)
@@ -118,11 +119,15 @@ class Histogram:
         least = 0.0 if len(order) < most else 1 / 1024
         while (bins := runs(mass[order], least)).max() + 1 >= most:
             least *= 1.1
-        coarser = [runs(np.bincount(bins, mass[order]), 0.7 / 2 ** (level + 1))[bins] for level in range(LEVELS - 1)]
+        coarser = [runs(totals(bins, mass[order]), 0.7 / 2 ** (level + 1))[bins] for level in range(LEVELS - 1)]
         groups = np.zeros((LEVELS, len(mass)), np.int64)
         groups[:, order] = [*coarser, bins]
         groups[:, -1] = groups.max(1) + self.has_gaps
         return groups
+
+
+def totals(groups: Ints, values: Floats) -> Floats:
+    return np.bincount(groups, values).astype(np.float64)
 
 
 def runs(mass: Floats, least: float) -> Ints:

@@ -130,7 +130,7 @@ class Questions:
 
         @cache
         def cells(column: int) -> NDArray[np.int16]:
-            return self._cuts[column].searchsorted(columns[column], "right").astype(np.int16)  # NaN sorts last
+            return np.asarray(self._cuts[column].searchsorted(columns[column], "right"), np.int16)  # NaN sorts last
 
         @cache
         def groups(column: int, level: int) -> NDArray[np.int16]:

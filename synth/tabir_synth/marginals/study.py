@@ -13,7 +13,7 @@ from tabir_core.data.cells import Floats
 from tabir_core.tensors import Tensors, pack, unpack
 from tabir_synth.lattice import Lattice
 from tabir_synth.marginals.chain import Bins, Chain
-from tabir_synth.marginals.histograms import CERTAIN, Histogram
+from tabir_synth.marginals.histograms import CERTAIN, Histogram, totals
 from tabir_synth.marginals.queries import LEVELS, PRECISION, Answer, Ints, Plan, Query, Room
 from tabir_synth.marginals.selection import choose, misfit
 
@@ -101,7 +101,7 @@ class Study:
         deviation = self.deviation * math.sqrt(
             sum(1 if each.lattice.is_ordered else SETTLED for each in self.histograms)
         )
-        return [each.zoom(deviation) if self.rounds else each.starts for each in self.histograms]
+        return [each.zoom(deviation, self.rows) if self.rounds else each.starts for each in self.histograms]
 
     def _seen(self, column: int, starts: Floats, answers: Answers) -> Histogram:
         histogram, answer = self.histograms[column], answers[Query(0, column, column)]
@@ -128,8 +128,8 @@ class Study:
     def _bins(self, levels: Sequence[Ints]) -> list[Bins]:
         return [
             Bins(
-                np.bincount(groups[-1], each.distribution()),
-                np.bincount(groups[-1], each.variance),
+                totals(groups[-1], each.distribution()),
+                totals(groups[-1], each.variance),
                 groups[:, np.unique(groups[-1], return_index=True)[1]],
                 each.lattice.is_ordered,
                 each.has_gaps,
