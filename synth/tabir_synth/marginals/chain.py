@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from tabir_core.data.cells import Floats
-from tabir_synth.marginals.histograms import project
+from tabir_synth.marginals.histograms import project, totals
 from tabir_synth.marginals.queries import Answer, Ints, Query
 
 # The ridge on a usual table's weights, in deviations of its noise; and, in ridges, that between neighbouring bins.
-RIDGE, SMOOTHING = 1.2, 2.0
+RIDGE, SMOOTHING = 0.8, 2.0
 LEAST_RIDGE = 1e-5
 ITERATIONS = 30
 # The logit of an empty bin.
@@ -128,16 +128,14 @@ def _regression(columns: Sequence[Bins], answers: Mapping[Query, Answer], inputs
     whose gradient is the model's tables less the measured ones, plus the penalty's.
     """
     bins, rows = columns[-1], len(inputs)
-    spread, measured, penalty = _design(columns, answers)
-    masses = np.concatenate([*(earlier.mass for earlier in columns[:-1]), [1.0]])
+    # The rows that have each input, by which the tables are summed as quickly as the logits are.
+    members = (inputs.flatten().argsort(stable=True) // inputs.shape[1]).int()
+    counts = inputs.flatten().bincount()
+    offsets, masses = (counts.cumsum(0) - counts).int(), counts.numpy() / rows
+    spread, measured, penalty = _design(columns, answers, masses)
     # Each parameter is scaled by its curvature, since rare cells have thousands of times less than common ones.
     expected = spread.T @ np.outer(masses, bins.mass).ravel()
     scale = (np.maximum(expected, measured) + penalty.diagonal() + 1 / rows) ** -0.5
-    # The rows that have each input, by which the tables are summed as quickly as the logits are.
-    flat = inputs.flatten()
-    members = (flat.argsort(stable=True) // inputs.shape[1]).int()
-    counts = flat.bincount(minlength=len(masses))
-    offsets = (counts.cumsum(0) - counts).int()
 
     def weights(theta: Floats) -> Tensor:
         found = torch.from_numpy(spread @ theta).float().view(len(masses), len(bins))
@@ -160,9 +158,12 @@ def _regression(columns: Sequence[Bins], answers: Mapping[Query, Answer], inputs
 
 
 def _design(
-    columns: Sequence[Bins], answers: Mapping[Query, Answer]
+    columns: Sequence[Bins], answers: Mapping[Query, Answer], drawn: Floats
 ) -> tuple[sparse.csr_array, Floats, sparse.csr_array]:
-    """The matrix that spreads each table's parameters over the weights of its bins, the tables, and the penalty."""
+    """The matrix that spreads each table's parameters over the weights of its bins, the tables, and the penalty.
+
+    `drawn` is the share of the drawn rows in each of the earlier bins.
+    """
     bins, starts = columns[-1], np.cumsum([0, *map(len, columns[:-1])])
     # The biases answer to the column's histogram, which is known far better than any pair.
     weights, cells, end = [starts[-1] * len(bins) + np.arange(len(bins))], [np.arange(len(bins))], len(bins)
@@ -173,7 +174,9 @@ def _design(
         table = np.arange(end, end := end + len(answer.table)).reshape(down.max() + 1, -1)
         weights.append(starts[one] * len(bins) + np.arange(len(down) * len(across)))
         cells.append(table[down][:, across].ravel())
-        measured.append(answer.table)
+        margins = totals(down, columns[one].mass), totals(across, bins.mass)
+        own = totals(down, drawn[starts[one] : starts[one + 1]])
+        measured.append(_attainable(answer.table.reshape(table.shape), *margins, own).ravel())
         ridges.append(np.full(table.size, RIDGE * answer.variance / usual + LEAST_RIDGE))
         for along, side in ((table, columns[one]), (table.T, bins)):
             ordered = along[: (len(along) - side.has_gaps) * side.is_ordered]
@@ -185,3 +188,16 @@ def _design(
     steps = each[one_side] - each[other_side]
     penalty = sparse.diags_array(ridge) + steps.T @ sparse.diags_array(SMOOTHING * ridge[one_side]) @ steps
     return spread, np.concatenate(measured), sparse.csr_array(penalty)
+
+
+def _attainable(table: Floats, down: Floats, across: Floats, drawn: Floats) -> Floats:
+    """The nearest table with those margins, then with its rows weighted as they were drawn.
+
+    No weights can change the margins, and the search would spend its steps in trying.
+    """
+    is_used = np.outer(down > 0, across > 0)
+    table = table * is_used
+    table += is_used * ((down - table.sum(1)) / (across > 0).sum())[:, None]
+    table += is_used * (across - table.sum(0)) / (down > 0).sum()
+    table *= (drawn / down.clip(1e-300))[:, None]
+    return np.asarray(table + np.outer(drawn, across - table.sum(0)))
