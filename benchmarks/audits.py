@@ -1,7 +1,11 @@
-"""How well the attacks do on Fashion-MNIST, with default settings, and how long they take."""
+"""How well the attacks do on Fashion-MNIST, with default settings, and how long they take.
+
+Given an .npz file of colour images and a hospital's file of the heart disease data, it inverts those instead.
+"""
 
 import json
 import statistics
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -52,7 +56,25 @@ def membership() -> None:
             print(f"{name}, AUC (TPR at 1%): {', '.join(each)}; {found['verdict']}, {seconds:.0f} s")
 
 
+def others(images: Path, hospital: Path) -> None:
+    """Four colour images through the built-in CNN, and eight patients through the built-in MLP."""
+    with workspace() as folder, np.load(images) as arrays:
+        np.savez(folder / "images.npz", x=arrays["x"][:4], y=arrays["y"][:4])
+        (folder / "rows.csv").write_text("\n".join(hospital.read_text().splitlines()[:8]))
+        table = {"schema": str(fashion.EXAMPLE.with_name("hospitals") / "schema.toml"), "label": "disease"}
+        for name, model, data in (("images.npz", "cnn", {"classes": 10}), ("rows.csv", "mlp", table)):
+            job = write_job(folder, **OPEN, model={"factory": model}, data=data, training={"rounds": 1})
+            tabir("simulate", job, "--data", folder / name, "--capture", "--out", folder / model)
+            found, seconds = audit("inversion", folder / model, "--truth", folder / name)
+            print(
+                f"{name}: {found['attacks'][found['details']['chosen']]}, baseline {found['baseline']}, {seconds:.0f} s"
+            )
+
+
 def main() -> None:
+    if len(sys.argv) > 1:
+        others(*map(Path, sys.argv[1:]))
+        return
     for count, mode in ((1, "off"), (8, "off"), (1, "local"), (8, "local")):
         psnr, ssim, baseline, seconds = zip(*(inversion(count, 8 * at, mode) for at in range(TRIALS)), strict=True)
         print(

@@ -12,6 +12,7 @@ from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.settings import MIN_MASKED_QUORUM
 from tabir_core.job.toml import toml_text
+from tabir_core.models.builtin import image_shape
 from tabir_core.storage import write_file
 
 HEADING = """\
@@ -73,7 +74,7 @@ def _facts_of_arrays(job_file: Path, data: Path) -> tuple[dict[str, Any], int]:
 def _learning(rows: int, sites: int, facts: dict[str, Any], classifies: bool) -> dict[str, dict[str, Any]]:
     """Large batches and few steps, under which noise does least harm."""
     shape, is_large = facts.get("shape", []), rows >= ROWS_FOR_A_NETWORK
-    is_image = len(shape) in (2, 3) and min(shape[-2:]) >= 4 and (1, *shape)[-3] <= 4
+    is_image = (image := image_shape(tuple(shape))) is not None and image[0] <= 4
     model: dict[str, Any] = {"factory": "cnn" if is_image else "mlp"} if is_large else {"factory": "linear"}
     if model["factory"] == "mlp":
         model["args"] = {"width": 64, "depth": 1}

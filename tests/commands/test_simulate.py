@@ -109,9 +109,10 @@ def test_a_users_model_and_loss_with_dp(tmp_path):
     assert summary_of(tmp_path / "run")["metrics"]["accuracy"] > 0.9
 
 
-def test_the_built_in_cnn_learns_from_bytes(tmp_path):
+@pytest.mark.parametrize("shape", [(9, 7), (9, 7, 3)], ids=["grey", "channels last"])
+def test_the_built_in_cnn_learns_from_bytes(tmp_path, shape):
     labels = torch.arange(300) % 2
-    images = torch.randint(100, (300, 9, 7), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    images = torch.randint(100, (300, *shape), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     images[labels == 1, :4] += 150
     write_job(tmp_path, model={"factory": "cnn"}, data=UNDECLARED, training={"rounds": 5, "learning_rate": 0.02})
     simulate("--test", "images.npz", data=save("images.npz", TensorRecords(images, labels)))

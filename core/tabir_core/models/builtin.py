@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from pydantic import PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
 from tabir_core.errors import InputError
 
@@ -19,16 +19,25 @@ def mlp(inputs: int, outputs: int, width: PositiveInt = 128, depth: PositiveInt 
     return nn.Sequential(*layers, nn.Linear(width, outputs))
 
 
+class ChannelsFirst(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images.movedim(-1, 1).flatten(1)
+
+
+def image_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """As (channels, height, width), if records of this shape can be images."""
+    found = (shape[2], *shape[:2]) if len(shape) == 3 and shape[2] < 4 else (1, *shape)[-3:]
+    return found if len(shape) in (2, 3) and min(found[1:]) >= 4 else None
+
+
 def cnn(shape: tuple[int, ...], outputs: int, width: PositiveInt = 16) -> nn.Module:
-    """For images shaped (height, width) or (channels, height, width)."""
-    if len(shape) not in (2, 3) or min(shape[-2:]) < 4:
-        raise InputError(
-            f"The built-in cnn needs images of at least 4 by 4, channels first, but records have shape {list(shape)}."
-        )
-    channels, rows, columns = (1, *shape)[-3:]
+    """For images shaped (height, width), (channels, height, width), or with up to three channels last."""
+    if (found := image_shape(shape)) is None:
+        raise InputError(f"The built-in cnn needs images of at least 4 by 4, but records have shape {list(shape)}.")
+    channels, rows, columns = found
     return nn.Sequential(
-        nn.Flatten(),
-        nn.Unflatten(1, (channels, rows, columns)),
+        nn.Flatten() if found[-2:] == shape[-2:] else ChannelsFirst(),
+        nn.Unflatten(1, found),
         nn.Conv2d(channels, width, 5, stride=2, padding=2),
         nn.GroupNorm(1, width),
         nn.ReLU(),
