@@ -152,3 +152,14 @@ def test_zero_and_the_bounds_are_kept_exactly_and_a_single_column_is_enough(clin
     made = clinic.made(clinic.run / "synthetic.csv").x
     for value in ("-0.100", "0.000", "0.900"):
         assert (made == value).mean() == pytest.approx((real == float(value)).mean(), abs=0.03)
+
+
+def test_a_private_run_is_not_resumed_without_its_ledger(clinic, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tabir_synth.marginals.study.choose", interrupted)
+        assert clinic.synthesize("--save", clinic.run).status == 130
+    result = clinic.synthesize("--save", clinic.run)
+    assert result.status == 1 and "--state" in result.err

@@ -91,16 +91,14 @@ class Study:
         """One round on, given the answers to `plan`."""
         done = replace(self, rounds=self.rounds + 1)
         if self.rounds < schedule.zooms:
-            return replace(
-                done, histograms=[self._seen(at, starts, answers) for at, starts in enumerate(self._zoomed())]
-            )
+            seen = [self._seen(at, starts, answers) for at, starts in enumerate(self._zoomed())]
+            return replace(done, histograms=seen)
         done = replace(done, fresh=_merged(self.fresh, answers))
         return done._refitted(room, done.rounds == schedule.ends[-1]) if done.rounds in schedule.ends else done
 
     def _zoomed(self) -> list[Floats]:
-        deviation = self.deviation * math.sqrt(
-            sum(1 if each.lattice.is_ordered else SETTLED for each in self.histograms)
-        )
+        shares = sum(1 if each.lattice.is_ordered else SETTLED for each in self.histograms)
+        deviation = self.deviation * math.sqrt(shares)
         return [each.zoom(deviation, self.rows) if self.rounds else each.starts for each in self.histograms]
 
     def _seen(self, column: int, starts: Floats, answers: Answers) -> Histogram:
@@ -154,20 +152,13 @@ class Study:
         return made
 
     def tensors(self) -> Tensors:
-        own = {name: getattr(self, name) for name in ("needs", "rounds", "rows", "deviation")}
-        groups = {"study": own, "answers": _flattened(self.answers), "fresh": _flattened(self.fresh)} | {
-            f"column {at}": {
-                "step": each.lattice.step,
-                "starts": each.starts,
-                "mass": each.mass,
-                "doubt": each.variance,
-            }
-            for at, each in enumerate(self.histograms)
-        }
-        packed = pack(
-            {group: {name: torch.tensor(np.asarray(v)) for name, v in part.items()} for group, part in groups.items()}
-        )
-        return Tensors(packed | {"study/weights": self.weights})
+        own = {"needs": self.needs, "rounds": self.rounds, "rows": self.rows, "deviation": self.deviation}
+        groups: dict[str, Mapping[str, object]] = {"study": own | {"weights": self.weights.numpy()}}
+        groups |= {"answers": _flattened(self.answers), "fresh": _flattened(self.fresh)}
+        for at, each in enumerate(self.histograms):
+            cells = {"starts": each.starts, "mass": each.mass, "variance": each.variance}
+            groups[f"column {at}"] = cells | {"step": each.lattice.step}
+        return pack({group: _as_tensors(part) for group, part in groups.items()})
 
     @classmethod
     def of(cls, state: Mapping[str, Tensor], lattices: Sequence[Lattice]) -> Self:
@@ -177,12 +168,16 @@ class Study:
         }
         own, columns = groups["study"], [groups[f"column {at}"] for at in range(len(lattices))]
         histograms = [
-            Histogram(replace(lattice, step=float(each["step"])), each["starts"], each["mass"], each["doubt"])
+            Histogram(replace(lattice, step=float(each["step"])), each["starts"], each["mass"], each["variance"])
             for lattice, each in zip(lattices, columns, strict=True)
         ]
         scalars = int(own["rounds"]), int(own["rows"]), float(own["deviation"])
         answers, fresh = _restored(groups["answers"]), _restored(groups["fresh"])
         return cls(histograms, own["needs"], *scalars, answers, fresh, state["study/weights"])
+
+
+def _as_tensors(values: Mapping[str, object]) -> Tensors:
+    return Tensors({name: torch.from_numpy(np.array(value)) for name, value in values.items()})
 
 
 def _merged(old: Answers, new: Answers) -> Answers:
