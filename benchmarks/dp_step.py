@@ -15,7 +15,7 @@ from benchmarks import fashion, models
 from tabir_client.training.preflight import preflight
 from tabir_core.data.records import TensorRecords
 from tabir_core.devices import reuse_free_memory
-from tabir_core.job.settings import TrainingSettings
+from tabir_core.job.keys import TrainingSettings
 from tabir_core.models import optimizer
 from tabir_core.models.learner import Learner
 from tabir_core.privacy.accounting import Event

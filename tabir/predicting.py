@@ -17,7 +17,7 @@ from tabir_core.data.sheets import read_sheet
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming
 from tabir_core.job.job import Job
-from tabir_core.job.settings import DataSettings
+from tabir_core.job.keys import DataSettings
 
 MOST_PROBABILITIES = 1000
 # A row of nothing but gaps is no record, so a table's rows are numbered as in its file.

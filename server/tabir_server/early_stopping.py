@@ -1,6 +1,6 @@
 """Keeps track of the round that scored best on the coordinator's test set."""
 
-from tabir_core.job.settings import TrainingSettings
+from tabir_core.job.keys import TrainingSettings
 from tabir_server.checkpoints import Progress, RoundRecord
 
 HIGHER_IS_BETTER = {"accuracy"}

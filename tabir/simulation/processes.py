@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from tabir.simulation.scenario import Scenario, site_name
 from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
-from tabir_core.job.settings import DataSettings
+from tabir_core.job.keys import DataSettings
 from tabir_core.network.authority import Authority
 from tabir_server.switchboard import Switchboard
 

@@ -12,7 +12,7 @@ from support.jobs import MASKED, blob_sites, blobs, make_job
 from tabir_client.training.clipping import Clipper
 from tabir_client.training.preflight import preflight
 from tabir_core.data.records import TensorRecords
-from tabir_core.job.settings import TrainingSettings
+from tabir_core.job.keys import TrainingSettings
 from tabir_core.models import optimizer
 from tabir_core.models.learner import Learner
 from tabir_core.privacy import randomness

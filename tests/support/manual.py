@@ -9,6 +9,7 @@ import textwrap
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import yaml
 
 from support.audits import EXAMPLES, digits
@@ -18,7 +19,7 @@ from support.patients import started, visits, write
 from tabir.training import Training
 from tabir_core.data.schema import Schema
 from tabir_core.job.job import Job
-from tabir_core.job.toml import validate
+from tabir_core.job.toml import read_toml, validate
 
 ROOT = EXAMPLES.parent
 JOB = '[model]\nfactory = "linear"\n[data]\nshape = [8, 8]\nclasses = 10\n'
@@ -33,6 +34,8 @@ SHORTER = {
     "audit extraction": "--set training.rounds=1 --set training.local_steps=1 --set model.args.width=8 --repeats 1",
     "simulate examples/fashion": "--set training.rounds=1",
     "simulate examples/lora": "--set training.rounds=1 --set training.local_steps=1 --set model.args.pretrained=tiny",
+    "simulate examples/adult": "--set synthesis.rounds=2",
+    "synthesize adult": "--rows 50",
     "simulate study": "--set training.rounds=2",
     "simulate job.toml --data train.npz --split dirichlet:0.5 --set federation.sites=1000": "--set federation.cohort=3",
 }
@@ -59,6 +62,18 @@ def furnish(folder, text):
         write(folder / f"{name}.csv", visits(300, seed=at))
     (folder / "input.txt").write_text("To be, or not to be, that is the question. " * 30)
     shutil.copy(EXAMPLES / "flower/client.py", folder)
+    if "adult.data" in text:
+        schema, rng = (
+            validate(Schema, read_toml(EXAMPLES / "adult/schema.toml"), "the example"),
+            np.random.default_rng(0),
+        )
+        columns = [
+            rng.choice(c.categories, 300) if c.values else rng.integers(*map(int, c.bounds), 300)
+            for c in schema.columns.values()
+        ]
+        (folder / "adult.data").write_text(
+            "".join(",".join(map(str, row)) + "\n" for row in zip(*columns, strict=True))
+        )
     if "study/" in text and "tabir init study" not in text:
         started(folder / "study", folder / "patients.csv")
 

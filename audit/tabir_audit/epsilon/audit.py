@@ -15,7 +15,7 @@ from tabir_audit.subject import Runner, among, without_masking
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
-from tabir_core.job.settings import DataSettings, ModelSettings, StrategySettings
+from tabir_core.job.keys import DataSettings, ModelSettings, StrategySettings
 
 log = logging.getLogger(__name__)
 

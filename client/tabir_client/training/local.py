@@ -13,7 +13,7 @@ from tabir_client.training.clipping import Clipper
 from tabir_core.data.records import Records
 from tabir_core.data.units import Units
 from tabir_core.devices import send
-from tabir_core.job.settings import TrainingSettings
+from tabir_core.job.keys import TrainingSettings
 from tabir_core.models import optimizer
 from tabir_core.models.learner import Learner
 from tabir_core.models.manifest import widen

@@ -9,7 +9,7 @@ from torch import Tensor
 from tabir_core.data.records import Batch, Records, in_order
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
-from tabir_core.job.settings import DataSettings
+from tabir_core.job.keys import DataSettings
 
 MOST_INFERRED_CLASSES = 10_000
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from tabir_core.data.records import Batch, Records, TensorRecords
 from tabir_core.data.schema import fold
 from tabir_core.errors import InputError
-from tabir_core.job.settings import DataSettings
+from tabir_core.job.keys import DataSettings
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 # Not PostScript, for one, which Pillow would hand to an interpreter.

@@ -19,7 +19,7 @@ from tabir_core.data.schema import category_key
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming, load_object
 from tabir_core.job.job import Job
-from tabir_core.job.settings import DataSettings
+from tabir_core.job.keys import DataSettings
 
 
 def load_records(job: Job, path: Path, *, for_training: bool = True) -> Records:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tabir_core.job.settings import AnyCase
+from tabir_core.job.keys import AnyCase
 from tabir_core.job.toml import Table
 
 Spelling = str | bool | int | float

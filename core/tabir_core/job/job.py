@@ -10,7 +10,8 @@ import tomli_w
 
 from tabir_core.data.schema import Schema
 from tabir_core.errors import InputError
-from tabir_core.job.settings import DataSettings, Settings
+from tabir_core.job.keys import DataSettings
+from tabir_core.job.settings import Settings
 from tabir_core.job.toml import read_toml, validate
 
 

@@ -1,193 +1,29 @@
-"""The keys of a job file, their defaults, and the rules among them."""
+"""A job file's tables together, and the rules among them."""
 
-import math
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
+from tabir_core.job.keys import (
+    AggregationSettings,
+    AnyCase,
+    DataSettings,
+    FederationSettings,
+    ModelSettings,
+    PrivacySettings,
+    StatisticsSettings,
+    StrategySettings,
+    TrainingSettings,
+    folded_name,
+)
 from tabir_core.job.synthesis import SynthesisSettings
 from tabir_core.job.toml import Table
 
 MIN_MASKED_QUORUM = 3
 MOST_PRIVATE_ROWS = 1 << 31
 TASK_TABLES = {"train": ("model", "training", "strategy"), "statistics": ("statistics",), "synthesize": ("synthesis",)}
-
-
-def _lower(value: Any) -> Any:
-    """Built-in names are read in any letter case; references to files are left alone."""
-    return value.lower() if isinstance(value, str) and ":" not in value else value
-
-
-def _fingerprint(text: str) -> str:
-    """Tools print one in either letter case, and some with colons."""
-    digits = re.sub(r"^sha-?256|[\s:]", "", text.strip().lower())
-    if not re.fullmatch("[0-9a-f]{64}", digits):
-        raise ValueError("a fingerprint is the 64 hexadecimal digits that `tabir certs show` prints")
-    return digits
-
-
-AnyCase = BeforeValidator(_lower)
-
-
-class ModelSettings(Table):
-    factory: Annotated[str, AnyCase]
-    args: dict[str, JsonValue] = Field(default_factory=dict)
-    weights: str | None = None
-    loss: str | None = None
-
-
-class DataSettings(Table):
-    schema_file: str | None = Field(None, alias="schema")
-    label: str | Annotated[list[str], Field(min_length=2)] | None = None
-    loader: str | None = None
-    augment: str | None = None
-    tokenizer: str | None = None
-    shape: list[PositiveInt] | None = None
-    # How many, or their names in order.
-    classes: Annotated[int, Field(ge=2)] | Annotated[list[str], Field(min_length=2)] | None = None
-    multilabel: bool | None = None
-    outputs: PositiveInt | None = None
-    range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
-
-    @model_validator(mode="after")
-    def _one_description(self) -> Self:
-        if self.schema_file and (self.loader or self.shape or self.classes or self.outputs or self.range):
-            raise ValueError("a schema describes the whole table, so remove loader, shape, classes, outputs and range")
-        if len(self.labels) > 1 and not self.schema_file:
-            raise ValueError("only a table's label may be several columns. For arrays, set multilabel = true")
-        if self.classes and self.outputs:
-            raise ValueError("give classes (classification) or outputs (regression), not both")
-        if self.range and self.range[0] > self.range[1]:
-            raise ValueError("range is [lowest, highest]")
-        for names in (self.labels, self.class_names or []):
-            if len({name.casefold() for name in names}) < len(names):
-                raise ValueError("a label or a class is named twice")
-        return self
-
-    @property
-    def labels(self) -> list[str]:
-        return [self.label] if isinstance(self.label, str) else self.label or []
-
-    @property
-    def class_names(self) -> list[str] | None:
-        return [str(code) for code in range(self.classes)] if isinstance(self.classes, int) else self.classes
-
-    @property
-    def class_count(self) -> int | None:
-        return len(self.classes) if isinstance(self.classes, list) else self.classes
-
-
-class TrainingSettings(Table):
-    rounds: PositiveInt
-    local_steps: PositiveInt | None = None
-    local_epochs: PositiveInt | None = None
-    batch_size: PositiveInt = 64
-    learning_rate: PositiveFloat = 0.1
-    schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] | None = None
-    warmup_rounds: PositiveInt | None = None
-    optimizer: Annotated[Literal["sgd", "adam", "adamw"], AnyCase] = "sgd"
-    momentum: float = Field(0.0, ge=0, lt=1)
-    precision: Annotated[Literal["full", "bf16"], AnyCase] = "full"
-    weight_decay: NonNegativeFloat = 0.0
-    class_weights: list[PositiveFloat] | dict[str, PositiveFloat] | None = None
-    flower_client: str | None = None
-    eval_every: PositiveInt = 1
-    early_stopping: PositiveInt | None = None
-    early_stopping_metric: Annotated[Literal["loss", "accuracy", "rmse", "mae"], AnyCase] = "loss"
-    seed: int = 0
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.local_steps and self.local_epochs:
-            raise ValueError("give local_steps or local_epochs, not both")
-        if self.momentum and self.optimizer != "sgd":
-            raise ValueError(f"momentum belongs to sgd, so remove it for {self.optimizer}")
-        return self
-
-    @property
-    def epochs(self) -> int:
-        """A round's passes over the records, where `local_steps` is not given."""
-        return self.local_epochs or 1
-
-    def in_round(self, number: int) -> Self:
-        """With the schedule's learning rate, which follows the round alone so that no party need keep count."""
-        if not (self.schedule or self.warmup_rounds):
-            return self
-        warmup = self.warmup_rounds or 0
-        done = (number - 1 - warmup) / max(1, self.rounds - warmup)
-        decay = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}.get(self.schedule or "", 1)
-        share = number / (warmup + 1) if number <= warmup else decay
-        return self.model_copy(update={"learning_rate": self.learning_rate * share})
-
-
-class StatisticsSettings(Table):
-    columns: list[str] | None = None
-    cross_tables: list[Annotated[list[str], Field(min_length=2, max_length=3)]] = Field(default_factory=list)
-    quantiles: list[Annotated[float, Field(gt=0, lt=1)]] = Field(default_factory=lambda: [0.25, 0.5, 0.75])
-    bins: int = Field(20, ge=2, le=1000)
-    mechanism: Annotated[Literal["gaussian", "laplace"], AnyCase] = "gaussian"
-
-
-class PluginSettings(Table):
-    """A name, beside keys that are passed to whatever it names."""
-
-    model_config = ConfigDict(extra="allow")
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-
-class StrategySettings(PluginSettings):
-    name: Annotated[str, AnyCase] = "fedavg"
-
-
-class AggregationSettings(PluginSettings):
-    method: Annotated[str, AnyCase] = "masked"
-
-
-class FederationSettings(Table):
-    sites: PositiveInt
-    cohort: PositiveInt | None = None
-    quorum: PositiveInt | None = None
-    round_timeout: PositiveFloat = 600.0
-    patience: PositiveFloat = 3600.0
-    pins: dict[str, Annotated[str, AfterValidator(_fingerprint)]] | None = None
-
-    @model_validator(mode="after")
-    def _a_pin_for_each(self) -> Self:
-        if self.pins is not None and len(set(self.pins.values())) < max(1, len(self.pins)):
-            raise ValueError("pins must name at least one site, and give each a fingerprint of its own")
-        return self
-
-
-class PrivacySettings(Table):
-    mode: Annotated[Literal["local", "shared", "off"], AnyCase] = "local"
-    epsilon: PositiveFloat = 3.0
-    delta: float = Field(1e-6, ge=1e-12, lt=1)
-    clip: PositiveFloat = 1.0
-    sample_rate: float = Field(0.03, gt=0, le=1)
-    colluders: NonNegativeInt = 1
-    spare_attempts: NonNegativeInt | None = None
-    # "row", or the column that names the person.
-    unit: Annotated[str, AfterValidator(lambda unit: "row" if unit.lower() == "row" else unit)] | None = None
-    error_bound: PositiveFloat | None = None
-
-    @property
-    def person_column(self) -> str | None:
-        return None if self.unit == "row" else self.unit
 
 
 class Settings(Table):
@@ -206,7 +42,7 @@ class Settings(Table):
     @classmethod
     def _name_missing_keys(cls, content: dict[str, Any]) -> dict[str, Any]:
         """A missing table is reported as the key that it lacks."""
-        trains = _lower(content.get("task", "train")) == "train"
+        trains = folded_name(content.get("task", "train")) == "train"
         return {table: dict[str, Any]() for table in ["model", "training"] * trains + ["federation"]} | content
 
     @model_validator(mode="after")

@@ -8,7 +8,7 @@ from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from tabir_core.job.settings import TrainingSettings
+from tabir_core.job.keys import TrainingSettings
 from tabir_core.tensors import Tensors, as_type
 
 State = dict[str, Tensors]
