@@ -197,7 +197,7 @@ CASES = {
     "titanic-ctgan": (titanic, CTGAN),
     "hospitals": (hospitals, federated("shared", 1)),
     "hospitals-3": (hospitals, federated("shared", 3)),
-    "long": (partial(adult, times=10), private(1)),
+    "long": (partial(adult, times=10), alone("--epsilon", 1, "--delta", 1e-6)),
     "wide": (wide, private(1)),
 }
 
