@@ -10,7 +10,7 @@ from tabir.halves import halves_of
 from tabir.simulation.direct import DirectTransport
 from tabir_client.site import Site
 from tabir_core.data.loading import load_records
-from tabir_core.errors import RunError
+from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
 from tabir_core.storage import locked
@@ -52,13 +52,15 @@ def run_alone(
         site = Site(halves.agreement, halves.site_half(NAME, records), authority.site(NAME), state, max_epsilon)
         hello, task = site.hello(), halves.coordinator_half(None)
         coordinator = Coordinator(halves.agreement, task, RunFolder(out), authority.server(["127.0.0.1"]))
+        # A run that was interrupted may have paid for its next round already.
+        done = coordinator.progress.round
+        if not site.contributor.affords(job.settings.rounds - done - bool(done)):
+            raise InputError(
+                f"The ledger in {state} does not allow all of this job, so nothing is spent. A job runs once, and all "
+                "jobs together stay within a cap: for another job, raise --max-epsilon."
+            )
         coordinator.roster.admit(NAME, hello)
         summary = coordinator.run(DirectTransport({NAME: site}), on_round)
     if not summary.is_final:
-        why = (
-            f"The ledger in {state} does not allow it."
-            if summary.stop_reason == "budget"
-            else MEANINGS[summary.stop_reason]
-        )
-        raise RunError(f"The job was not completed. {why}")
+        raise RunError(MEANINGS[summary.stop_reason])
     return summary

@@ -67,6 +67,10 @@ class Budget:
         """This job's epsilon so far."""
         return accounting.spent_so_far(self._account.plan, self._steps, self._account.delta)
 
+    @property
+    def rounds_left(self) -> int:
+        return (self._allowed - self._steps) // self._steps_a_round
+
     def gate(self) -> Gate:
         """For one round's releases."""
         self._require(self._steps_a_round)

@@ -68,6 +68,9 @@ class Contributor:
         """Zero with DP off, where there is no epsilon to report."""
         return self._budget.spent if self._private else 0.0
 
+    def affords(self, rounds: int) -> bool:
+        return not self._private or self._budget.rounds_left >= rounds
+
     def contribution(self, opening: wire.Open, broadcast: Broadcast) -> tuple[str, Tensors]:
         """A receipt and what it stands for, already charged."""
         if self._agreement.settings.shares_noise:

@@ -46,7 +46,7 @@ class Site:
     ) -> None:
         self.agreement, self.identity, self.folder = agreement, identity, folder
         self._tasks = [task, scoring] if scoring else [task]
-        self._contributor = Contributor(agreement, task, folder, max_epsilon, public_rows)
+        self.contributor = Contributor(agreement, task, folder, max_epsilon, public_rows)
         self._scorer = Contributor(agreement, scoring, folder, max_epsilon, held_out=True) if scoring else None
         self._attempt: _OpenAttempt | None = None
         # The latest round that the site was asked to take part in, and the epsilon that it last reported.
@@ -55,13 +55,13 @@ class Site:
         self.summary: Summary | None = None
 
     def hello(self) -> wire.Hello:
-        state_id, self.spent = self._contributor.join(), self._contributor.spent
+        state_id, self.spent = self.contributor.join(), self.contributor.spent
         if self._scorer:
             self._scorer.join()
         return wire.Hello(
             protocol=wire.PROTOCOL_VERSION,
             terms=self.agreement.terms,
-            rows=self._contributor.weight,
+            rows=self.contributor.weight,
             state_id=state_id,
             scores=bool(self._scorer),
         )
@@ -111,7 +111,7 @@ class Site:
             or not settings.quorum <= len(cohort) == len(opening.cohort) <= settings.cohort
         ):
             raise ProtocolError("the cohort lacks this site, repeats a name, or is not of the size that the job allows")
-        contributor, weight = self._scorer if opening.scoring else self._contributor, self._contributor.weight
+        contributor, weight = self._scorer if opening.scoring else self.contributor, self.contributor.weight
         if not 1 <= opening.round <= (1 if opening.scoring else settings.rounds) or opening.cohort_weight < weight:
             raise ProtocolError("the round's number or the cohort's weight is impossible")
         if contributor is None:
@@ -157,6 +157,6 @@ class Site:
         declined: wire.Decline = wire.DECLINE_NONE,
     ) -> Message:
         payload = payload or Payload()
-        self.spent = self._contributor.spent
+        self.spent = self.contributor.spent
         reply = wire.Reply(declined=declined, receipt=receipt, epsilon=self.spent)
         return Message(wire.Envelope(id=request.envelope.id, reply=reply, body=payload.body), payload.tensors)

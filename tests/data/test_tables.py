@@ -8,6 +8,9 @@ from torch.testing import assert_close
 
 from support.jobs import PRIVATE, make_job
 from tabir_core.data.loading import load_records
+from tabir_core.data.schema import Schema
+from tabir_core.data.spreadsheets import csv_bytes
+from tabir_core.data.tables import read_rows
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 
@@ -207,3 +210,12 @@ def test_the_copy_that_a_run_keeps_is_the_same_job(tmp_path):
     kept = Job.load(tmp_path / "kept" / "job.toml")
 
     assert (kept.settings, kept.schema.terms()) == (job.settings, job.schema.terms())
+
+
+def test_what_tabir_wrote_as_text_reads_back(tmp_path):
+    (tmp_path / "out.csv").write_bytes(csv_bytes([["=kind", "n"], ["=a", "-1"], ["@b", "2"]]))
+    columns = {"=kind": {"type": "category", "values": ["=a", "@b"]}, "n": {"type": "integer", "min": -5, "max": 5}}
+    values = read_rows(tmp_path / "out.csv", Schema.model_validate({"columns": columns})).values
+
+    assert (tmp_path / "out.csv").read_text().split() == ["'=kind,n", "'=a,-1", "'@b,2"]
+    assert {name: column.tolist() for name, column in values.items()} == {"=kind": [0, 1], "n": [-1, 2]}

@@ -153,7 +153,7 @@ def test_one_table_has_a_ledger_on_request_which_refuses_a_second_release(job):
     kept = (job.parent / "out.json").read_text()
     second = tabir("statistics", *options)
 
-    assert (first.status, second.status, "raise --max-epsilon" in second.err) == (0, 1, True)
+    assert (first.status, second.status, "raise --max-epsilon" in second.err) == (0, 2, True)
     assert (job.parent / "out.json").read_text() == kept
     assert json.loads(kept)["privacy"] == {"mode": "local", "epsilon": 1, "delta": 0, "mechanism": "laplace"}
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from tabir_core.data.spreadsheets import as_written
 from tabir_core.job.keys import AnyCase
 from tabir_core.job.toml import Table
 
@@ -21,7 +22,7 @@ _DECIMAL = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d+|,00?)?")
 
 def fold(text: str) -> str:
     """Text without the differences that people do not mean: letter case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", as_written(text)).casefold().split())
 
 
 def column_key(name: str) -> str:
