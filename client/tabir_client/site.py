@@ -68,13 +68,15 @@ class Site:
 
     def check(self, envelope: wire.Envelope, layout: Layout) -> None:
         """What can be refused from the envelope alone, before any tensor is received."""
-        shapes = self.agreement.shapes
+        shapes, aggregation = self.agreement.shapes, self.agreement.aggregation
         match envelope.WhichOneof("kind"):
             case "open":
                 check_layout(layout, shapes.result if envelope.open.scoring else shapes.broadcast)
             case "finish":
                 check_layout(layout, shapes.result)
-            case "step" if layout_bytes(layout) <= self.agreement.aggregation.largest_request(shapes.contribution):
+            case "step" if layout_bytes(layout) <= max(
+                map(aggregation.largest_request, (shapes.contribution, shapes.scores))
+            ):
                 pass
             case _:
                 raise ProtocolError("the request is of an unknown kind, or larger than this job allows")

@@ -37,7 +37,8 @@ def over_grpc(job, folder, shares=SHARES):
 @pytest.mark.parametrize("strategy", [*STRATEGIES, "own.py:Signs"])
 def test_memory_and_grpc_give_the_same_model(tmp_path, strategy):
     tables = {"model": {"factory": "mlp"}, "training": {"rounds": 3}, "strategy": {"name": strategy}}
-    job = make_job(tmp_path, OWN, aggregation=MASKED, **tables)
+    is_robust = strategy in STRATEGIES and STRATEGIES[strategy].is_robust
+    job = make_job(tmp_path, OWN, aggregation={} if is_robust else MASKED, **tables)
 
     assert_close(over_grpc(job, tmp_path / "grpc"), train(job, SHARES, tmp_path).model(), atol=0, rtol=0)
 

@@ -148,10 +148,11 @@ def test_adaptive_strategies_on_three_numbers(kind, v1, v2):
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_every_strategy_learns_with_dp_and_masking(tmp_path, name, device):
+def test_every_strategy_learns_with_dp_and_any_masking_it_allows(tmp_path, name, device):
     strategy = {"name": name} | ({"server_learning_rate": 0.2} if name in ("fedadam", "fedyogi") else {})
     training = {"rounds": 8, "local_steps": 3, "learning_rate": 0.5}
-    job = make_job(tmp_path, training=training, strategy=strategy, privacy=PRIVATE, aggregation=MASKED)
+    aggregation = {} if STRATEGIES[name].needs_single_updates else MASKED
+    job = make_job(tmp_path, training=training, strategy=strategy, privacy=PRIVATE, aggregation=aggregation)
     summary = Federation(job, blob_sites(500, 500, 500), tmp_path, test=blobs(500, 9), device=device).run()
 
     assert summary.metrics["accuracy"] > 0.9
