@@ -9,7 +9,7 @@ from torch.utils.data import StackDataset
 from transformers import AutoTokenizer
 
 # The tokenizer of the job's model: its name on the Hugging Face Hub, or a folder.
-TOKENIZER = os.environ.get("TOKENIZER", "distilbert/distilbert-base-uncased")
+TOKENIZER = os.environ.get("TOKENIZER", "sentence-transformers/all-MiniLM-L6-v2")
 # Every record is cut or padded to this. Padding to the site's longest would let one record change the others.
 LENGTH = 32
 

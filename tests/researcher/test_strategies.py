@@ -172,7 +172,7 @@ def test_lora_trains_privately_and_sends_only_the_adapters(tmp_path, monkeypatch
     assert result.history[0].bytes_received == 3 * 4 * (2 * 2 * 4 * 16 + 2 * 16 + 2)
     assert all(tensor.any() for name, tensor in state.items() if "lora_B" in name)
     assert all(
-        torch.equal(tensor, state[f"network.base_model.model.distilbert.{name}"])
+        torch.equal(tensor, state[f"encoder.base_model.model.{name}"])
         for name, tensor in base.items()
         if "embeddings" in name
     )

@@ -193,12 +193,10 @@ def tiny_pretrained(tmp_path, monkeypatch):
     import transformers
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
-    config = transformers.DistilBertConfig(
-        vocab_size=len(words), dim=16, n_layers=1, n_heads=2, hidden_dim=32, max_position_embeddings=32
+    config = transformers.BertConfig(
+        vocab_size=len(words), hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32
     )
-    transformers.DistilBertModel(config).save_pretrained(tmp_path / "tiny")
-    transformers.DistilBertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(
-        tmp_path / "tiny"
-    )
+    transformers.BertModel(config).save_pretrained(tmp_path / "tiny")
+    transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(tmp_path / "tiny")
     monkeypatch.setenv("TOKENIZER", str(tmp_path / "tiny"))
     (tmp_path / "reviews.csv").write_text("text,label\n" + "good film,1\nbad,0\n" * 45)
