@@ -14,14 +14,12 @@ from torch.utils._pytree import tree_leaves
 
 from tabir_client.training.clipping import forgetting
 from tabir_core.data.records import Joined, Records, TensorRecords, in_order
-from tabir_core.data.units import Units
 from tabir_core.errors import InputError
 from tabir_core.models.chains import is_stock_chain
 from tabir_core.models.learner import Learner
 from tabir_core.models.scorecard import Scorecard
-from tabir_core.privacy.gate import Gate
 from tabir_core.storage import write_file
-from tabir_core.task import SiteTask
+from tabir_core.summing import Summing
 from tabir_core.tensors import Tensors, raw_bytes, unpack
 
 log = logging.getLogger(__name__)
@@ -30,22 +28,13 @@ OWN_SCORES = "own-scores.json"
 CHUNK = 64
 
 
-class Scoring(SiteTask):
-    keeps_state = False
-
+class Scoring(Summing):
     def __init__(self, records: Records, learner: Learner, scorecard: Scorecard) -> None:
-        self._records, self._learner, self._scorecard = records, learner, scorecard
-        self._units = Units(records, by_person=scorecard.private)
-        self.rows, self._is_stock = len(self._units), is_stock_chain(learner.module)
+        super().__init__(records, scorecard.sensitivity, private=scorecard.private)
+        self._learner, self._scorecard, self._is_stock = learner, scorecard, is_stock_chain(learner.module)
 
-    def releases(self, public_rows: int) -> tuple[float, int]:
-        return 1.0, 1
-
-    def contribute(
-        self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None
-    ) -> tuple[Tensors, Tensors]:
-        sums = self._sums(broadcast, self._scorecard, self._units.shares)
-        return gate.release(sums, self._scorecard.sensitivity) if gate else sums, Tensors()
+    def sums(self, broadcast: Mapping[str, Tensor], shares: Tensor) -> Tensors:
+        return self._sums(broadcast, self._scorecard, shares)
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
         exact = Scorecard(self._scorecard.facts, private=False, bound=1.0)

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from tabir_core.aggregation.hook import Sum
 from tabir_core.data.records import Records
-from tabir_core.data.units import Units
 from tabir_core.job.job import Job
-from tabir_core.privacy.gate import Gate
 from tabir_core.privacy.intervals import deviation
 from tabir_core.statistics.answers import answers
 from tabir_core.statistics.questions import Questions
 from tabir_core.storage import write_file
+from tabir_core.summing import Summing
 from tabir_core.task import CoordinatorTask, Shapes, SiteTask, summed
 from tabir_core.tensors import Spec, Tensors
 
@@ -31,7 +30,7 @@ class Statistics(CoordinatorTask):
         self.shapes = Shapes({}, sums, sums | {"sites": Spec((), torch.float64)}, weighted=False)
 
     def site_half(self, records: Records) -> SiteTask:
-        return _AtSite(self, records, Units(records, by_person=self._settings.private))
+        return _AtSite(self, records, private=self._settings.private)
 
     def deviation(self, sites: int) -> float:
         """Of the noise on any one count."""
@@ -68,21 +67,13 @@ class Statistics(CoordinatorTask):
         write_file(folder / FILE, json.dumps(heading | found, indent=2, ensure_ascii=False) + "\n")
 
 
-class _AtSite(SiteTask):
-    keeps_state = False
+class _AtSite(Summing):
+    def __init__(self, task: Statistics, records: Records, *, private: bool) -> None:
+        super().__init__(records, task.questions.sensitivity, private=private)
+        self._task = task
 
-    def __init__(self, task: Statistics, records: Records, units: Units) -> None:
-        self._task, self._records, self._units, self.rows = task, records, units, len(units)
-
-    def releases(self, public_rows: int) -> tuple[float, int]:
-        return 1.0, 1
-
-    def contribute(
-        self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None
-    ) -> tuple[Tensors, Tensors]:
-        questions = self._task.questions
-        sums = questions.sums(self._records.take(torch.arange(len(self._records))).inputs, self._units.shares)
-        return gate.release(sums, questions.sensitivity) if gate else sums, Tensors()
+    def sums(self, broadcast: Mapping[str, Tensor], shares: Tensor) -> Tensors:
+        return self._task.questions.sums(self._records.take(torch.arange(len(self._records))).inputs, shares)
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
         self._task.save(result, folder)

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from tabir_core.aggregation.hook import Sum
 from tabir_core.data.records import Records
-from tabir_core.data.units import Units
 from tabir_core.errors import ProtocolError
 from tabir_core.job.job import Job
-from tabir_core.privacy.gate import Gate
 from tabir_core.privacy.intervals import deviation
+from tabir_core.summing import Summing
 from tabir_core.task import CoordinatorTask, Shapes, SiteTask, summed
 from tabir_core.tensors import Tensors
 from tabir_synth.generator import TABLE
@@ -40,7 +39,7 @@ class Synthesis(CoordinatorTask):
         )
 
     def site_half(self, records: Records) -> SiteTask:
-        return _AtSite(self, records, Units(records, by_person=self._settings.private))
+        return _AtSite(self, records, private=self._settings.private)
 
     def questions(self, broadcast: Mapping[str, Tensor]) -> Questions:
         return Questions(broadcast, self._lattices, self._room)
@@ -69,21 +68,14 @@ class Synthesis(CoordinatorTask):
         generator.write(folder / TABLE, self._settings.synthesis.rows or generator.rows, seed=0)  # alike at all parties
 
 
-class _AtSite(SiteTask):
-    keeps_state = False
+class _AtSite(Summing):
+    def __init__(self, task: Synthesis, records: Records, *, private: bool) -> None:
+        super().__init__(records, Questions.SENSITIVITY, private=private)
+        self._task = task
 
-    def __init__(self, task: Synthesis, records: Records, units: Units) -> None:
-        self._task, self._records, self._units, self.rows = task, records, units, len(units)
-
-    def releases(self, public_rows: int) -> tuple[float, int]:
-        return 1.0, 1
-
-    def contribute(
-        self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None
-    ) -> tuple[Tensors, Tensors]:
+    def sums(self, broadcast: Mapping[str, Tensor], shares: Tensor) -> Tensors:
         columns = self._records.take(torch.arange(len(self._records))).inputs.numpy().T
-        counts = Tensors(counts=self._task.questions(broadcast).count(columns, self._units.shares.numpy()))
-        return gate.release(counts, Questions.SENSITIVITY) if gate else counts, Tensors()
+        return Tensors(counts=self._task.questions(broadcast).count(columns, shares.numpy()))
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
         try:
