@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tabir.training import Training
+from tabir.tasks.training import Training
 from tabir_client.connection import Connection
 from tabir_client.site import Site
 from tabir_core.data.loading import load_records

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from tabir.certificates import issue
+from tabir.deployment.certificates import issue
 from tabir.simulation.cluster import private_cluster_environment
 
 TABIR = [sys.executable, "-m", "tabir"]

@@ -10,7 +10,7 @@ import torch
 
 from tabir.api import job_with, simulate
 from tabir.simulation.direct import DirectTransport
-from tabir.training import Training
+from tabir.tasks.training import Training
 from tabir_client.site import Site
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import TabirError

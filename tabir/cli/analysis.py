@@ -27,7 +27,7 @@ def init(
     sites: Annotated[int, Option(metavar="N", min=1, help="How many sites will take part.")] = 3,
 ) -> None:
     """Draft a job, and a table's schema."""
-    from tabir.starting import start
+    from tabir.standalone.starting import start
 
     console.print("\n".join(start(folder, data, label, sites)))
 
@@ -40,7 +40,7 @@ def check(
     public_rows: Annotated[int | None, Option(metavar="N", min=1, help="The row count to make public.")] = None,
 ) -> None:
     """Find a job's problems offline, and print its privacy plan."""
-    from tabir import checking
+    from tabir.standalone import checking
 
     found = checking.check(job, data, test, overrides or [], public_rows)
     for line in found.plan:
@@ -60,8 +60,8 @@ def predict(
     device: DeviceChoice = Device.auto,
 ) -> None:
     """Apply a run's model to new records."""
-    from tabir import predicting
-    from tabir.runs import open_run
+    from tabir.standalone import predicting
+    from tabir.standalone.runs import open_run
     from tabir_core.data.spreadsheets import csv_bytes
 
     refuse_overwriting(out, file, ".csv")
@@ -85,7 +85,7 @@ def statistics(
     max_epsilon: Annotated[float | None, Option(metavar="E", min=0, help="The ledger's cap, from now on.")] = None,
 ) -> None:
     """Private counts, means, variances, histograms and quantiles of one table."""
-    from tabir.one_table import job_for_one, run_alone
+    from tabir.standalone.one_table import job_for_one, run_alone
     from tabir_core.statistics.task import FILE
 
     refuse_overwriting(out, file, ".json")

@@ -14,7 +14,7 @@ from tabir_core.errors import InputError, RunError
 from tabir_core.storage import locked
 
 if TYPE_CHECKING:
-    from tabir.training import Training
+    from tabir.tasks.training import Training
     from tabir_audit.findings import Audit
     from tabir_audit.subject import Subject
     from tabir_core.data.records import Records
@@ -41,7 +41,7 @@ def inversion(
     fail_on_leak: Gate = False,
 ) -> None:
     """Rebuild records from what the coordinator saw in a run made with --capture."""
-    from tabir.runs import open_run
+    from tabir.standalone.runs import open_run
     from tabir_audit.inversion.attacks import Effort
     from tabir_audit.inversion.audit import audit_inversion
 
@@ -69,8 +69,8 @@ def defences(
 ) -> None:
     """Attack the job's first round with no defence, with masking, with DP, and with both."""
     from tabir.simulation.scenario import Scenario
-    from tabir.training import Training
-    from tabir.trials import run_trial
+    from tabir.simulation.trials import run_trial
+    from tabir.tasks.training import Training
     from tabir_audit.defences import audit_defences
     from tabir_audit.inversion.attacks import Effort
 
@@ -95,8 +95,8 @@ def membership(
     fail_on_leak: Gate = False,
 ) -> None:
     """Tell, from the final model, which records it was trained on."""
-    from tabir.runs import open_run
-    from tabir.trials import run_trial
+    from tabir.simulation.trials import run_trial
+    from tabir.standalone.runs import open_run
     from tabir_audit.membership.audit import audit_membership
     from tabir_server.run_folder import RunFolder
 
@@ -119,7 +119,7 @@ def model_inversion(
     fail_on_leak: Gate = False,
 ) -> None:
     """From the final model, rebuild what each class looks like, or guess a table's hidden column."""
-    from tabir.runs import open_run
+    from tabir.standalone.runs import open_run
     from tabir_audit.model_inversion import audit_model_inversion
 
     subject = _subject(open_run(run, job, device.value))
@@ -143,7 +143,7 @@ def extraction(
 ) -> None:
     """Plant made-up secrets in a site's text, train the job's language model, and ask it for them."""
     from tabir.simulation.scenario import Scenario
-    from tabir.trials import run_trial
+    from tabir.simulation.trials import run_trial
     from tabir_audit.extraction.audit import audit_extraction
 
     scenario = Scenario(job=job, data=data, overrides=overrides or [])
@@ -163,7 +163,7 @@ def epsilon(
     fail_on_leak: Gate = False,
 ) -> None:
     """Test the job's epsilon with canaries, through the code that sites run. It needs no records."""
-    from tabir.trials import run_trial
+    from tabir.simulation.trials import run_trial
     from tabir_audit.epsilon.audit import audit_epsilon
     from tabir_core.job.job import Job
 

@@ -21,7 +21,7 @@ Site = Annotated[str | None, Option(metavar="NAME", help="The site's name.")]
 @app.command()
 def issue(folder: Registry, host: Hosts = None, site: Sites = None, days: Days = 365) -> None:
     """Write DIR/authority, DIR/server and DIR/sites/NAME. Run it again to add sites or change the hosts."""
-    from tabir import certificates
+    from tabir.deployment import certificates
 
     written = certificates.issue(folder, host or [], site or [], days)
     for path in written:
@@ -41,7 +41,7 @@ def request(
     site: Site = None,
 ) -> None:
     """Make a key on the machine that will use it, and a request for the authority to sign."""
-    from tabir import certificates
+    from tabir.deployment import certificates
     from tabir_core.network.peer import fingerprint_of
 
     made = certificates.request(folder, host or [], site)
@@ -57,7 +57,7 @@ def sign(
     days: Days = 365,
 ) -> None:
     """Sign a request as that of the site, or the coordinator, that you name."""
-    from tabir import certificates
+    from tabir.deployment import certificates
 
     place = certificates.sign(folder, request, host or [], site, days)
     show([place])
@@ -72,7 +72,7 @@ def renew(
     days: Days = 365,
 ) -> None:
     """Write new certificates for the same keys: for the parties named, or for all."""
-    from tabir import certificates
+    from tabir.deployment import certificates
 
     for place in certificates.renew(folder, site or [], server, days):
         out.print(f"Wrote {place / 'certificate.pem'}")
@@ -82,7 +82,7 @@ def renew(
 @app.command()
 def revoke(folder: Registry, site: Annotated[list[str], Option(metavar="NAME", help="A site to remove.")]) -> None:
     """Remove a site from the federation."""
-    from tabir import certificates
+    from tabir.deployment import certificates
 
     out.print(f"Copy {certificates.revoke(folder, site)} into every party's identity folder.")
     out.print("A running coordinator heeds it within seconds, and a site when it next starts.")

@@ -29,7 +29,7 @@ def server(
     log_format: Logs = LogFormat.text,
 ) -> None:
     """Coordinate a run."""
-    from tabir.deployment import run_server
+    from tabir.deployment.coordinator import run_server
     from tabir_core.job.job import Job
 
     loaded = Job.load(job)
@@ -56,7 +56,7 @@ def client(
     """Take part in a run as a site."""
     if max_epsilon is not None and not max_epsilon >= 0:
         raise InputError(f"--max-epsilon is a number from 0, or inf; not {max_epsilon}.")
-    from tabir.deployment import SiteOptions, run_site
+    from tabir.deployment.site import SiteOptions, run_site
     from tabir.monitoring.inspection import scores_line
     from tabir_client.training.scoring import OWN_SCORES
     from tabir_core.data.loading import load_records

@@ -6,7 +6,7 @@ import sys
 import threading
 
 from tabir.cli.terminal import reporting
-from tabir.deployment import SiteOptions, run_site
+from tabir.deployment.site import SiteOptions, run_site
 from tabir.simulation.processes import Assignment
 from tabir_core.job.job import Job
 from tabir_core.network.identity import Identity

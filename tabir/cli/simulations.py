@@ -37,7 +37,7 @@ def demo(
 ) -> None:
     """Train on handwritten digits with five client processes, privately, over mutual TLS. Then attack it."""
     log.info("Starting a coordinator and five sites on this machine.")
-    from tabir.demo import new_folder, write_demo
+    from tabir.standalone.demo import new_folder, write_demo
 
     out = out or new_folder(Path("runs"))
     files = write_demo(out / "inputs")
@@ -94,9 +94,9 @@ def simulate(
 
 
 def _compare(simulation: "Simulation", kinds: list[str], out: Path) -> None:
-    from tabir.baselines import add_baselines
     from tabir.monitoring.inspection import scores_line
     from tabir.report import write_report
+    from tabir.simulation.baselines import add_baselines
 
     found = add_baselines(simulation, kinds, out)
     write_report(out)

@@ -46,7 +46,7 @@ def synthesize(
     device: DeviceChoice = Device.auto,
 ) -> None:
     """Make a synthetic copy of one table."""
-    from tabir import synthesizing
+    from tabir.standalone import synthesizing
     from tabir_synth.writing import check_destination
 
     if no_privacy and (epsilon is not None or delta is not None):

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from tabir.compose.services import COORDINATOR, DEFAULT_USER, Inputs, Project
-from tabir.halves import halves_of
 from tabir.simulation.scenario import Scenario, site_name
+from tabir.tasks.halves import halves_of
 from tabir_core.data.loading import load_records
 from tabir_core.data.records import Records, TensorRecords
 from tabir_core.data.splits import Shares

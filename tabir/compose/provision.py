@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tabir.compose.services import COORDINATOR
-from tabir.demo import write_demo
+from tabir.standalone.demo import write_demo
 from tabir_core.errors import InputError
 from tabir_core.network.authority import Authority
 from tabir_core.network.identity import NOTICE, Identity

@@ -147,7 +147,7 @@ def _literal(text: str) -> str:
 
 
 def demo_file() -> str:
-    from tabir.demo import SITES
+    from tabir.standalone.demo import SITES
 
     sites = [f"site-{index}" for index in range(SITES)]
     return Project(sites, "./run", None, ".", name="tabir").text("make docker-compose.yml")

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tabir.coordinating import OnRound, WatchedRun, coordinating, listening
-from tabir.halves import halves_of
+from tabir.deployment.coordinator import OnRound, WatchedRun, coordinating, listening
 from tabir.simulation.cluster import ray_workers
 from tabir.simulation.cores import local_workers, useful_workers
 from tabir.simulation.memory import MemoryTransport
@@ -14,6 +13,7 @@ from tabir.simulation.population import Population
 from tabir.simulation.processes import site_processes
 from tabir.simulation.scenario import Scenario, Sources
 from tabir.simulation.workers import WorkerTransport
+from tabir.tasks.halves import halves_of
 from tabir_core.data.loading import load_records
 from tabir_core.data.records import Records
 from tabir_core.errors import InputError, ProtocolError

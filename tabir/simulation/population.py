@@ -9,10 +9,10 @@ import cloudpickle
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 
-from tabir.halves import Halves
 from tabir.simulation.scenario import site_index, site_name
 from tabir.simulation.together import Company, group_size
-from tabir.training import Training
+from tabir.tasks.halves import Halves
+from tabir.tasks.training import Training
 from tabir_client.budget import rounded_count
 from tabir_client.site import Site
 from tabir_core.data.records import Records

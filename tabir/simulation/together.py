@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from tabir.simulation.scenario import site_index
-from tabir.training import Training
+from tabir.tasks.training import Training
 from tabir_client.training.local import LocalTraining, batches, local_seed
 from tabir_core.data.records import Records, TensorRecords
 from tabir_core.data.splits import Shares

@@ -14,7 +14,7 @@ from support.commands import tabir as command
 from support.federation import identity, train
 from support.jobs import MASKED, PRIVATE, REGRESSION, blob_sites, blobs, make_job, save, write_job
 from support.patients import started, visits, write
-from tabir.training import Training
+from tabir.tasks.training import Training
 from tabir_client.site import Site
 from tabir_client.statement import statement
 from tabir_core.data.records import Subset

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from support.audits import DIGITS, digits
 from support.jobs import MASKED, make_job
-from tabir.trials import run_trial
+from tabir.simulation.trials import run_trial
 from tabir_audit.inversion import analytic
 from tabir_audit.inversion.evidence import Evidence, read_evidence
 from tabir_audit.smoothing import Softened

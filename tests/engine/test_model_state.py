@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from support.federation import Federation, identity, phase_of, train
 from support.jobs import MASKED, PRIVATE, blob_sites, blobs, make_job
-from tabir.training import Training
+from tabir.tasks.training import Training
 from tabir_client.site import Site
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import InputError, ProtocolError

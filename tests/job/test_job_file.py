@@ -2,7 +2,7 @@ import pytest
 
 from support.audits import EXAMPLES
 from support.jobs import MASKED, PRIVATE, make_job, write_job
-from tabir.training import Training
+from tabir.tasks.training import Training
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.terms import differences

@@ -10,7 +10,7 @@ import pytest
 from support.commands import tabir
 from support.jobs import MASKED, blob_sites, make_job
 from support.loopback import Loopback
-from tabir.training import Training
+from tabir.tasks.training import Training
 from tabir_core.errors import InputError, ProtocolError
 from tabir_core.network.identity import Identity
 

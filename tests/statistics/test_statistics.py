@@ -8,7 +8,7 @@ from scipy import stats
 
 from support.commands import tabir
 from support.patients import started, visits, write
-from tabir.one_table import job_for_one
+from tabir.standalone.one_table import job_for_one
 from tabir_core.data.loading import load_records
 from tabir_core.privacy import accounting
 from tabir_core.privacy.accounting import Event

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from unittest import mock
 
 from support.jobs import save
-from tabir.certificates import issue
 from tabir.cli import main
+from tabir.deployment.certificates import issue
 
 TABIR = [sys.executable, "-m", "tabir"]
 

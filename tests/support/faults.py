@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 
 from support.federation import SERVER, identity
 from support.jobs import REGRESSION, make_job
-from tabir.training import Training
+from tabir.tasks.training import Training
 from tabir_client import ledger
 from tabir_client.site import Site
 from tabir_core import storage

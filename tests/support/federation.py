@@ -6,7 +6,7 @@ from functools import cache
 
 from safetensors.torch import load_file
 
-from tabir.training import Training
+from tabir.tasks.training import Training
 from tabir_client.site import Site
 from tabir_core.errors import ProtocolError
 from tabir_core.network.authority import Authority

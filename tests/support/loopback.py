@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 from support.commands import free_port
 from support.federation import SERVER, identity
-from tabir.coordinating import listening
-from tabir.training import Training
+from tabir.deployment.coordinator import listening
+from tabir.tasks.training import Training
 from tabir_client.connection import Connection
 from tabir_client.site import Site
 from tabir_server.coordinator import Coordinator

@@ -16,7 +16,7 @@ from support.audits import EXAMPLES, digits
 from support.commands import free_port, processes, tabir
 from support.jobs import save
 from support.patients import started, visits, write
-from tabir.training import Training
+from tabir.tasks.training import Training
 from tabir_core.data.schema import Schema
 from tabir_core.job.job import Job
 from tabir_core.job.toml import read_toml, validate

@@ -8,7 +8,7 @@ import pytest
 import tomli_w
 
 from support.commands import repeated, tabir
-from tabir.synthesizing import job_for
+from tabir.standalone.synthesizing import job_for
 from tabir_core.aggregation.hook import Sum
 from tabir_core.data.loading import load_records
 from tabir_core.tensor_files import load_tensors

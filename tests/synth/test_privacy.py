@@ -8,7 +8,7 @@ import torch
 
 from support.accountant import independent_epsilon
 from support.commands import tabir
-from tabir.synthesizing import job_for
+from tabir.standalone.synthesizing import job_for
 from tabir_core.data.loading import load_records
 from tabir_core.errors import ProtocolError
 from tabir_core.privacy.gate import Gate

@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tabir.coordinating import OnRound
-from tabir.halves import halves_of
+from tabir.deployment.coordinator import OnRound
 from tabir.simulation.direct import DirectTransport
+from tabir.tasks.halves import halves_of
 from tabir_client.site import Site
 from tabir_core.data.loading import load_records
 from tabir_core.errors import InputError, RunError

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tabir.halves import halves_of
-from tabir.one_table import NAME, job_for_one, run_alone
+from tabir.standalone.one_table import NAME, job_for_one, run_alone
+from tabir.tasks.halves import halves_of
 from tabir_client.contributor import Contributor
 from tabir_core.data.loading import load_records
 from tabir_core.devices import choose_device

@@ -1,18 +1,25 @@
-"""Runs a coordinator in its folder: the part that `tabir server` and `tabir simulate` have in common."""
+"""`tabir server`: a coordinator in its run folder, listening for sites. A simulation uses the same parts."""
 
+import gc
 import logging
+import resource
 import statistics
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from tabir.halves import Halves
+from tabir.monitoring.metrics import exporting
 from tabir.monitoring.status import CoordinatorStatus, publishing
 from tabir.report import write_report
+from tabir.tasks.halves import Halves, halves_of
+from tabir_core.data.loading import load_records
 from tabir_core.errors import InputError
+from tabir_core.job.job import Job
 from tabir_core.job.settings import Settings
+from tabir_core.network.channel import split_address
 from tabir_core.network.identity import Identity
+from tabir_core.network.pem import REVOKED
 from tabir_core.storage import locked, write_file
 from tabir_core.summary import Summary
 from tabir_core.task import CoordinatorTask
@@ -32,6 +39,45 @@ log = logging.getLogger(__name__)
 OnRound = Callable[[RoundRecord], None]
 
 PACE_ROUNDS = 20
+
+
+def run_server(
+    job: Job,
+    listen: str,
+    identity_folder: Path,
+    test: Path | None,
+    out: Path,
+    metrics: str | None,
+    on_round: OnRound,
+    capture: Collection[int] = (),
+) -> Summary:
+    host, _ = split_address(listen, "--listen")
+    identity = Identity.load(identity_folder, "server", job.settings.federation.pins)
+    records = load_records(job, test, for_training=False) if test else None
+    halves = halves_of(job)
+    _allow_a_descriptor_for_every_site()
+    with (
+        coordinating(halves, halves.coordinator_half(records, alone=True), identity, out, capture) as coordinator,
+        listening(coordinator, listen, identity, identity_folder / REVOKED) as (switchboard, port),
+        exporting(metrics, (watched := WatchedRun(coordinator, switchboard)).status),
+    ):
+        _collect_garbage_often()
+        log.info("Listening on %s:%d.", host, port)
+        return watched.run(on_round)
+
+
+def _collect_garbage_often() -> None:
+    """gRPC's calls end as cycles that hold frames. They pile up in proportion to what lives, unless that is frozen."""
+    gc.collect()
+    gc.freeze()
+    gc.collect()  # which now finds few survivors, and so sets the next one soon
+
+
+def _allow_a_descriptor_for_every_site() -> None:
+    """The usual soft limit is 1,024, and on macOS 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard if 0 < hard < 1 << 16 else 1 << 16), hard))
 
 
 @contextmanager

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
-from tabir.plugins import load_strategy
 from tabir.report.stored import Baselines
 from tabir.simulation import Simulation
 from tabir.simulation.scenario import site_name
-from tabir.training import Training
-from tabir.trials import run_trial
+from tabir.simulation.trials import run_trial
+from tabir.tasks.plugins import load_strategy
+from tabir.tasks.training import Training
 from tabir_audit.subject import among, without_masking
 from tabir_core.data.records import Joined, Records
 from tabir_core.data.units import Units

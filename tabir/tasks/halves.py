@@ -5,8 +5,8 @@ from typing import Protocol
 
 import torch
 
-from tabir.plugins import load_aggregation
-from tabir.training import Training
+from tabir.tasks.plugins import load_aggregation
+from tabir.tasks.training import Training
 from tabir_core.agreement import Agreement
 from tabir_core.data.records import Records
 from tabir_core.errors import InputError

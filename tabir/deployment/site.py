@@ -1,27 +1,20 @@
-"""A coordinator or a site as a process of its own."""
+"""`tabir client`: a site in its state folder, connected to the coordinator until the run ends."""
 
-import gc
 import logging
-import resource
-from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from tabir.coordinating import OnRound, WatchedRun, coordinating, listening
-from tabir.halves import halves_of
 from tabir.monitoring.metrics import exporting
 from tabir.monitoring.status import SiteStatus, publishing
+from tabir.tasks.halves import halves_of
 from tabir_client.connection import Connection, UnreachableError
 from tabir_client.site import Site
-from tabir_core.data.loading import load_records
 from tabir_core.data.records import Records
 from tabir_core.job.job import Job
 from tabir_core.network.channel import split_address
 from tabir_core.network.identity import Identity
-from tabir_core.network.pem import REVOKED
 from tabir_core.storage import locked
 from tabir_core.summary import Summary
 
@@ -29,45 +22,6 @@ log = logging.getLogger(__name__)
 
 # How long a site whose run is complete looks for a new one.
 AFTERWARDS_SECONDS = 30.0
-
-
-def run_server(
-    job: Job,
-    listen: str,
-    identity_folder: Path,
-    test: Path | None,
-    out: Path,
-    metrics: str | None,
-    on_round: OnRound,
-    capture: Collection[int] = (),
-) -> Summary:
-    host, _ = split_address(listen, "--listen")
-    identity = Identity.load(identity_folder, "server", job.settings.federation.pins)
-    records = load_records(job, test, for_training=False) if test else None
-    halves = halves_of(job)
-    _allow_a_descriptor_for_every_site()
-    with (
-        coordinating(halves, halves.coordinator_half(records, alone=True), identity, out, capture) as coordinator,
-        listening(coordinator, listen, identity, identity_folder / REVOKED) as (switchboard, port),
-        exporting(metrics, (watched := WatchedRun(coordinator, switchboard)).status),
-    ):
-        _collect_garbage_often()
-        log.info("Listening on %s:%d.", host, port)
-        return watched.run(on_round)
-
-
-def _collect_garbage_often() -> None:
-    """gRPC's calls end as cycles that hold frames. They pile up in proportion to what lives, unless that is frozen."""
-    gc.collect()
-    gc.freeze()
-    gc.collect()  # which now finds few survivors, and so sets the next one soon
-
-
-def _allow_a_descriptor_for_every_site() -> None:
-    """The usual soft limit is 1,024, and on macOS 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard if 0 < hard < 1 << 16 else 1 << 16), hard))
 
 
 @dataclass(frozen=True)

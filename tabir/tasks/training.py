@@ -6,8 +6,8 @@ from itertools import islice
 
 import torch
 
-from tabir.plugins import load_aggregation, load_strategy
-from tabir.rehearsal import rehearse, shared_shapes
+from tabir.tasks.plugins import load_aggregation, load_strategy
+from tabir.tasks.rehearsal import rehearse, shared_shapes
 from tabir_client.training.clipping import Clipper, forgetting
 from tabir_client.training.local import LocalTraining
 from tabir_client.training.preflight import preflight

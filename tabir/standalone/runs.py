@@ -6,9 +6,9 @@ from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
-from tabir.plugins import AGGREGATIONS
 from tabir.report.stored import StoredRun
-from tabir.training import Training
+from tabir.tasks.plugins import AGGREGATIONS
+from tabir.tasks.training import Training
 from tabir_core.errors import InputError
 from tabir_core.job.code import FILE_KEYS
 from tabir_core.job.job import Job

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tabir.training import Training
+from tabir.tasks.training import Training
 from tabir_core.data import tables
 from tabir_core.data.facts import Facts
 from tabir_core.data.images import image_paths, read_images

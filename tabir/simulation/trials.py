@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tabir.simulation.memory import MemoryTransport
 from tabir.simulation.population import Population
-from tabir.training import Training
+from tabir.tasks.training import Training
 from tabir_audit.subject import Subject
 from tabir_core.data.records import Records
 from tabir_core.errors import RunError

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from tabir.coordinating import describe
-from tabir.halves import halves_of
+from tabir.deployment.coordinator import describe
 from tabir.simulation.scenario import Sources, with_images_described
+from tabir.tasks.halves import halves_of
 from tabir_client.budget import check_delta, rounded_count
 from tabir_core.data.loading import load_records
 from tabir_core.errors import InputError

@@ -1,0 +1,1 @@
+"""What one party does with its own files, with no federation."""
