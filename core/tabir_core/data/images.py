@@ -82,7 +82,7 @@ def _is_hidden(name: str) -> bool:
     return name.startswith((".", "__MACOSX"))
 
 
-def _open(path: Path) -> Image.Image:
+def open_image(path: Path) -> Image.Image:
     try:
         with Image.open(path, formats=FORMATS) as file:
             image = ImageOps.exif_transpose(file)
@@ -97,13 +97,13 @@ def _open(path: Path) -> Image.Image:
 
 def _decode(path: Path, shape: tuple[int, ...]) -> Tensor:
     channels, height, width = (1, *shape)[-3:]
-    image = _open(path).convert("RGB" if channels == 3 else "L").resize((width, height), Image.Resampling.BILINEAR)
+    image = open_image(path).convert("RGB" if channels == 3 else "L").resize((width, height), Image.Resampling.BILINEAR)
     return torch.tensor(np.asarray(image)).reshape(height, width, channels).permute(2, 0, 1).reshape(shape)
 
 
 def _own_shape(paths: Sequence[Path], longest: int = 64) -> list[int]:
     """The middle size of a sample, scaled down to what trains quickly."""
-    images = [_open(path) for path in paths[:: max(1, len(paths) // 50)]]
+    images = [open_image(path) for path in paths[:: max(1, len(paths) // 50)]]
     size = np.median([(image.height, image.width) for image in images], 0)
     is_colour = any(np.ptp(np.asarray(image.convert("RGB")), axis=2).any() for image in images)
     return [3 if is_colour else 1, *(max(1, round(side * min(1, longest / size.max()))) for side in size)]
