@@ -6,9 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tabir_audit.rates import Separation
-from tabir_core.pages.charts import ALARM, INK, MUTED, embedded, new_axes
-
-COLOURS = (INK, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
+from tabir_core.pages.charts import ALARM, COLOURS, INK, MUTED, embedded, new_axes
 
 
 def roc(attacks: Mapping[str, Separation], epsilon: float | None, delta: float | None) -> str:

@@ -4,12 +4,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from tabir_audit.charts import COLOURS
 from tabir_audit.findings import Figures
 from tabir_audit.synthetic.geometry import Floats, Positions
 from tabir_audit.synthetic.tables import Tables
 from tabir_core.data.schema import Column
-from tabir_core.pages.charts import embedded, new_axes
+from tabir_core.pages.charts import COLOURS, embedded, new_axes
 
 MOST_BARS, MOST_MAPPED = 8, 20
 
