@@ -192,6 +192,6 @@ def test_a_numpy_client_gains_tls_and_masking_and_no_claim_of_dp(tmp_path):
 
 
 def test_flower_is_imported_only_when_used():
-    code = "import sys, tabir; tabir.simulate; assert 'tabir.tasks.plugins' in sys.modules and 'flwr' not in sys.modules"
+    code = "import sys, tabir; tabir.simulate; assert 'torch' in sys.modules and 'flwr' not in sys.modules"
 
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
