@@ -75,3 +75,9 @@ def test_affordable_steps_stop_at_the_cap():
     assert (
         gaussian_epsilon(Event(10.0, 1.0, 20 + steps), 1e-6) <= 3 < gaussian_epsilon(Event(10.0, 1.0, 22 + steps), 1e-6)
     )
+
+
+@pytest.mark.parametrize("steps", [100, 1000, 10_000])
+def test_rounding_does_not_understate_epsilon_at_the_least_delta(steps):
+    event = Event(10 * math.sqrt(steps), 1.0, steps)
+    assert 1 <= compose([event], 1e-12).epsilon / gaussian_epsilon(event, 1e-12) < 1.06

@@ -21,6 +21,8 @@ ORDERS = (1.05, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 
 LARGEST_GRID = 1 << 21
 LARGEST_PRV_EPSILON = 100.0
 LEAST_NOISE, MOST_NOISE = 0.05, 1e6
+# The probability that float64 may misplace in each step of PRV. Opacus allows only for a long double's rounding, once.
+ROUNDING = 2.0**-51
 
 
 @dataclass(frozen=True, order=True)
@@ -135,10 +137,10 @@ def _bound(plans: tuple[Event, ...], steps: tuple[int, ...], delta: float) -> Bo
 def _prv_epsilon(plans: tuple[Event, ...], steps: tuple[int, ...], delta: float) -> float:
     from opacus.accountants.analysis import prv  # slow to import, and a coordinator never needs it
 
-    losses, error = _discretised(plans, delta)
-    if not losses:
+    (losses, error), slack = _discretised(plans, delta), delta / 1000 + sum(steps) * ROUNDING
+    if not losses or slack >= delta:
         return math.inf
-    _, _, upper = prv.compose_heterogeneous(losses, list(steps)).compute_epsilon(delta, delta / 1000, error)
+    _, _, upper = prv.compose_heterogeneous(losses, list(steps)).compute_epsilon(delta, slack, error)
     return float(upper)
 
 
