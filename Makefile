@@ -11,7 +11,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "pip>=25.1"
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable ".[flower,ray,tensorboard]" --group dev
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable ".[ckks,flower,ray,tensorboard]" --group dev
 	touch $@
 
 demo: install

@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from tabir.api import Result, simulate
     from tabir_audit.synthetic.gen_lra import gen_lra
     from tabir_core.aggregation.hook import Aggregation, Attempt, AttemptError, Conversation, Payload, Sum
-    from tabir_core.errors import InputError, ProtocolError, RunError
+    from tabir_core.errors import InputError, ProtocolError, RunError, UnfitError
+    from tabir_core.network.shared_key import SharedKey
+    from tabir_core.privacy.randomness import SecureRandom
     from tabir_core.summary import Summary
-    from tabir_core.tensors import Spec, Tensors
+    from tabir_core.tensors import Layout, Spec, Tensors
     from tabir_server.checkpoints import RoundRecord
     from tabir_strategies.strategy import Aggregate, LocalResult, LocalRound, Strategy, Vectors
 
@@ -21,6 +23,7 @@ __all__ = [
     "AttemptError",
     "Conversation",
     "InputError",
+    "Layout",
     "LocalResult",
     "LocalRound",
     "Payload",
@@ -28,11 +31,14 @@ __all__ = [
     "Result",
     "RoundRecord",
     "RunError",
+    "SecureRandom",
+    "SharedKey",
     "Spec",
     "Strategy",
     "Sum",
     "Summary",
     "Tensors",
+    "UnfitError",
     "Vectors",
     "gen_lra",
     "simulate",
@@ -43,7 +49,9 @@ __all__ = [
 _HOMES = (
     "tabir_core.errors",
     "tabir_core.summary",
+    "tabir_core.network.shared_key",
     "tabir_core.tensors",
+    "tabir_core.privacy.randomness",
     "tabir_core.aggregation.hook",
     "tabir_strategies.strategy",
     "tabir.api",

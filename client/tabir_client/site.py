@@ -11,9 +11,10 @@ from tabir_client.contributor import Contributor
 from tabir_client.updates import LostStateError
 from tabir_core.aggregation.hook import Payload
 from tabir_core.agreement import Agreement, Broadcast
-from tabir_core.errors import BudgetError, ProtocolError, UnfitError
+from tabir_core.errors import BudgetError, InputError, ProtocolError, UnfitError
 from tabir_core.network.identity import Identity
 from tabir_core.network.message import Message
+from tabir_core.network.shared_key import SHARED_KEY
 from tabir_core.storage import write_file
 from tabir_core.summary import Summary
 from tabir_core.task import SiteTask
@@ -44,6 +45,12 @@ class Site:
         public_rows: int | None = None,
         scoring: SiteTask | None = None,
     ) -> None:
+        agreement.aggregation.check_site()
+        if agreement.aggregation.needs_shared_key and not identity.shared_key:
+            raise InputError(
+                f"{agreement.settings.aggregation.method} aggregation needs {SHARED_KEY} in the identity folder of "
+                f"{identity.name}. Make it with `tabir certs share`, or have another site `seal` it for this one."
+            )
         self.agreement, self.identity, self.folder = agreement, identity, folder
         self._tasks = [task, scoring] if scoring else [task]
         self.contributor = Contributor(agreement, task, folder, max_epsilon, public_rows)

@@ -78,7 +78,7 @@ def unpack(packed: Mapping[str, Tensor], *expected: str) -> dict[str, Tensors]:
 class Spec:
     shape: tuple[int, ...]
     dtype: torch.dtype
-    # The largest magnitude that a masked sum must carry. The ring's remaining bits go to precision.
+    # The largest magnitude that a masked or encrypted sum must carry. The remaining bits go to precision.
     bound: float = field(default=2.0**18, compare=False)
 
     @property

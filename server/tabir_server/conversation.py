@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Mapping
 
 from tabir_core.aggregation.hook import AttemptError, Payload, Receiver
@@ -42,7 +43,8 @@ class CohortConversation:
         self._roster = roster
         self._opening = opening
         self._broadcast = broadcast
-        self._phase = 0
+        # How often each site has been asked since the broadcast.
+        self._phases = Counter[str]()
         self.weights = {site: roster[site].weight for site in opening.cohort}
         self.keep_singles = keep_singles
         self.receipts: dict[str, str] = {}
@@ -56,15 +58,21 @@ class CohortConversation:
             envelope = wire.Envelope(open=self._opening)
             envelope.open.last_counted = "" if self._opening.scoring else self._roster[site].receipt
             requests[site] = Message(envelope, self._broadcast)
-        return self._carry(requests, receive, expect)
+        return self._carry(requests, receive, expect, self._settings.quorum)
 
-    def ask(self, requests: Mapping[str, Payload], receive: Receiver, expect: Layout | None = None) -> list[str]:
-        self._phase += 1
-        step = wire.Step(attempt=self._opening.attempt, phase=self._phase)
-        messages = {site: Message(wire.Envelope(step=step, body=p.body), p.tensors) for site, p in requests.items()}
-        return self._carry(messages, receive, expect)
+    def ask(
+        self, requests: Mapping[str, Payload], receive: Receiver, expect: Layout | None = None, least: int | None = None
+    ) -> list[str]:
+        self._phases.update(requests.keys())
+        messages = {}
+        for site, payload in requests.items():
+            step = wire.Step(attempt=self._opening.attempt, phase=self._phases[site])
+            messages[site] = Message(wire.Envelope(step=step, body=payload.body), payload.tensors)
+        return self._carry(messages, receive, expect, self._settings.quorum if least is None else least)
 
-    def _carry(self, requests: Mapping[str, Message], receive: Receiver, expect: Layout | None) -> list[str]:
+    def _carry(
+        self, requests: Mapping[str, Message], receive: Receiver, expect: Layout | None, least: int
+    ) -> list[str]:
         answered = []
 
         def take(site: str, answer: Message) -> None:
@@ -89,6 +97,6 @@ class CohortConversation:
         self._transport.carry(exchange, self._settings.federation.round_timeout)
         if exchange.awaited:
             log.warning("Round %d: no answer from %s.", self._opening.round, some_of(sorted(exchange.awaited)))
-        if len(answered) < self._settings.quorum:
-            raise AttemptError(f"{len(answered)} sites answered, and the quorum is {self._settings.quorum}")
+        if len(answered) < least:
+            raise AttemptError(f"{len(answered)} sites answered, and the quorum is {least}")
         return sorted(answered)

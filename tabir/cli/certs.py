@@ -1,13 +1,16 @@
 """The commands that make identities."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from tabir.cli.logs import out
 from tabir_core.errors import InputError
+
+if TYPE_CHECKING:
+    from tabir_core.network.identity import Identity
 
 app = typer.Typer(help="Make the certificates that name the coordinator and the sites.", no_args_is_help=True)
 
@@ -16,6 +19,8 @@ Days = Annotated[int, Option(metavar="N", min=1, max=3650, help="How long a cert
 Hosts = Annotated[list[str] | None, Option(metavar="NAME", help="A name or address that sites will dial.")]
 Sites = Annotated[list[str] | None, Option(metavar="NAME", help="A site's name.")]
 Site = Annotated[str | None, Option(metavar="NAME", help="The site's name.")]
+Own = Annotated[Path, Argument(metavar="IDENTITY", help="This site's identity folder.")]
+Pins = Annotated[Path | None, Option("--job", metavar="JOB", help="A job whose federation.pins both sites must match.")]
 
 
 @app.command()
@@ -89,9 +94,62 @@ def revoke(folder: Registry, site: Annotated[list[str], Option(metavar="NAME", h
 
 
 @app.command()
+def share(
+    folders: Annotated[list[Path], Argument(metavar="DIR|IDENTITY...", help="What `issue` wrote, or sites' folders.")],
+) -> None:
+    """Give these sites the key that ckks aggregation needs: the one that some of them hold, or else a new one.
+
+    For a site whose folder is elsewhere, use `seal` and `unseal`.
+    """
+    from tabir.deployment import sharing
+    from tabir_core.network.shared_key import SHARED_KEY
+
+    key, written = sharing.share(folders)
+    for folder in written:
+        out.print(f"Wrote {folder / SHARED_KEY}")
+    out.print(f"The shared key is {key.fingerprint}. Every site must hold it, and the coordinator never.")
+
+
+@app.command()
+def seal(
+    folder: Own,
+    certificate: Annotated[Path, Argument(metavar="CERTIFICATE", help="The other site's certificate.pem.")],
+    file: Annotated[Path, Option("--out", metavar="FILE", help="What to send to that site.")],
+    job: Pins = None,
+) -> None:
+    """Encrypt this site's shared key so that only one other site can read it."""
+    from tabir.deployment import sharing
+
+    recipient = sharing.seal(_site(folder, job), certificate, file)
+    out.print(f"Wrote {file} for {recipient.name}, whose fingerprint is {recipient.fingerprint}")
+    out.print("Check that with its owner before you send the file. They then run `tabir certs unseal`.")
+
+
+@app.command()
+def unseal(
+    folder: Own, file: Annotated[Path, Argument(metavar="FILE", help="What `seal` wrote.")], job: Pins = None
+) -> None:
+    """Take the shared key that another site has sealed for this one."""
+    from tabir.deployment import sharing
+
+    key, sender = sharing.unseal(_site(folder, job), file)
+    key.save(folder)
+    out.print(f"{folder} holds the shared key {key.fingerprint}.")
+    out.print(f"It came from {sender.name}, whose fingerprint is {sender.fingerprint}")
+
+
+def _site(folder: Path, job: Path | None) -> "Identity":
+    from tabir_core.job.job import Job
+    from tabir_core.network.identity import Identity
+
+    return Identity.load(folder, "site", Job.load(job).settings.federation.pins if job else None)
+
+
+@app.command()
 def show(folders: Annotated[list[Path], Argument(metavar="IDENTITY...", help="Identity folders.")]) -> None:
     """Print whom certificates name, when they expire, and their keys' fingerprints for federation.pins."""
     from tabir_core.network import peer, pem
+    from tabir_core.network.shared_key import SharedKey
 
     for folder in folders:
         if folder.is_dir() and not (folder / pem.CERTIFICATE).exists():
@@ -102,4 +160,5 @@ def show(folders: Annotated[list[Path], Argument(metavar="IDENTITY...", help="Id
         out.print(
             f"{peer.name_of(certificate)}  {role}  until {certificate.not_valid_after_utc:%Y-%m-%d}  "
             f"{peer.fingerprint_of(certificate)}"
+            + (f"  shared key {key.fingerprint}" if (key := SharedKey.find(folder)) else "")
         )

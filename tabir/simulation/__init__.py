@@ -53,6 +53,7 @@ class Simulation:
             raise InputError("--transport grpc starts a process for each site, so leave out --workers.")
         job, sources, authority = self.job, self.sources, Authority.create()
         halves, identity = halves_of(job, self.device), authority.server([LOOPBACK])
+        halves.agreement.aggregation.check_site()
         task = halves.coordinator_half(self.test)
         if self.held_out:
             halves.try_held_out(self.held_out.sets, sources.sets)

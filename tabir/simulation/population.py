@@ -23,6 +23,7 @@ from tabir_core.network.authority import Authority
 from tabir_core.network.identity import Identity
 from tabir_core.network.message import Message
 from tabir_core.network.pem import certificates_pem, key_pem
+from tabir_core.network.shared_key import SharedKey
 from tabir_core.task import SiteTask
 from tabir_server.roster import Roster
 
@@ -42,6 +43,7 @@ class Population:
         self.halves, self.folder, self._shares, self._held_out = halves, folder, shares, held_out
         # As bytes, which can be handed to a worker.
         self._authority = key_pem(authority.key), certificates_pem([authority.certificate])
+        self._shared_key = SharedKey()
         self._attempt, self._in_attempt = "", dict[str, Site]()
         self.is_small = len(shares) <= MOST_FULL_SITES
         self._rows = [len(share) for share in shares]
@@ -91,14 +93,15 @@ class Population:
         halves, index = self.halves, site_index(name)
         task: SiteTask = self._company.member(name) if self._company else halves.site_half(name, self._shares[index])
         scoring = halves.scoring_half(self._held_out[index]) if scores and self._held_out else None
-        return Site(halves.agreement, task, _Unissued(name, self._authority), self.folder / name, scoring=scoring)
+        identity = _Unissued(name, self._authority, self._shared_key)
+        return Site(halves.agreement, task, identity, self.folder / name, scoring=scoring)
 
 
 class _Unissued(Identity):
     """An identity whose key and certificate are made if masking asks for them."""
 
-    def __init__(self, name: str, authority: tuple[bytes, bytes]) -> None:
-        vars(self).update(name=name, _authority=authority)
+    def __init__(self, name: str, authority: tuple[bytes, bytes], shared_key: SharedKey) -> None:
+        vars(self).update(name=name, shared_key=shared_key, _authority=authority)
 
     @cached_property
     def _issued(self) -> Identity:

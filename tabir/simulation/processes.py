@@ -7,6 +7,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -16,6 +17,7 @@ from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
 from tabir_core.job.keys import DataSettings
 from tabir_core.network.authority import Authority
+from tabir_core.network.shared_key import SharedKey
 from tabir_server.switchboard import Switchboard
 
 MOST_PROCESSES = 64
@@ -45,6 +47,7 @@ def site_processes(
     environment = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // sites))} | dict(os.environ)
     environment["no_proxy"] = "*"
     processes: list[subprocess.Popen[bytes]] = []
+    shared_key = SharedKey()
 
     def watch(name: str, process: subprocess.Popen[bytes]) -> None:
         """No operator will restart a simulated site, so its failure ends the run."""
@@ -59,7 +62,7 @@ def site_processes(
         try:
             for index in range(sites):
                 name = site_name(index)
-                authority.site(name).save(Path(identities, name))
+                replace(authority.site(name), shared_key=shared_key).save(Path(identities, name))
                 assignment = Assignment(
                     scenario=scenario,
                     facts=job.settings.data,

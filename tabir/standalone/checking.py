@@ -17,6 +17,7 @@ from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.settings import Settings
 from tabir_core.job.toml import read_toml
+from tabir_core.network.shared_key import SHARED_KEY
 from tabir_core.privacy import accounting
 from tabir_core.task import SiteTask
 from tabir_core.tensors import layout_bytes
@@ -59,16 +60,21 @@ def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], p
         given = written.settings.data.model_dump()
         lacking = [f"{k} = {json.dumps(v)}" for k, v in job.settings.data.model_dump().items() if v != given[k]]
         found.plan.append(f"A simulation infers these. For a deployment, add them under [data]: {'; '.join(lacking)}.")
+    aggregation, layout = halves.agreement.aggregation, halves.agreement.shapes.contribution
+    with found.step():
+        aggregation.check_site()
     if held_out:
         with found.step():
             halves.try_held_out([held_out], [records])
     with found.step():
         halves.try_out(records, data)
-        size = layout_bytes(halves.agreement.shapes.contribution)
         found.plan += [
-            f"{data}: {len(records):,} records. A round's contribution is {decimal(size)}.",
+            f"{data}: {len(records):,} records. A round's contribution is {decimal(layout_bytes(layout))}.",
             describe(job.settings),
+            *filter(None, [aggregation.describe(layout)]),
         ]
+        if aggregation.needs_shared_key:
+            found.plan.append(f"This site's identity folder will need {SHARED_KEY}; see `tabir certs share --help`.")
         found.plan += _privacy_plan(job.settings, halves.site_half("check", records), public_rows)
     return found
 

@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from tabir_core.aggregation.ckks import Ckks
 from tabir_core.aggregation.hook import Aggregation
 from tabir_core.aggregation.masked import Masked
 from tabir_core.aggregation.plain import Plain
@@ -16,7 +17,7 @@ from tabir_core.job.job import Job
 from tabir_strategies import STRATEGIES
 from tabir_strategies.strategy import Strategy
 
-AGGREGATIONS: dict[str, type[Aggregation]] = {"masked": Masked, "plain": Plain}
+AGGREGATIONS: dict[str, type[Aggregation]] = {"masked": Masked, "plain": Plain, "ckks": Ckks}
 FLOWER = "flower:"
 
 # By key: the plug-in's options with defaults filled in, and what else identifies it.
@@ -39,7 +40,13 @@ def load_strategy(job: Job) -> tuple[Strategy, Terms]:
 def load_aggregation(job: Job) -> tuple[Aggregation, Terms]:
     table = job.settings.aggregation
     kind, terms = _find(job, "aggregation.method", table.method, AGGREGATIONS, "tabir.aggregations")
-    return _build(job, "aggregation.method", kind, table.options, Aggregation, terms)
+    aggregation, terms = _build(job, "aggregation.method", kind, table.options, Aggregation, terms)
+    if job.settings.quorum < aggregation.least_quorum:
+        raise InputError(
+            f"{job.path}: {table.method} aggregation needs at least {aggregation.least_quorum} sites in a sum, and "
+            f'this job\'s quorum is {job.settings.quorum}. Raise it, add sites, or set aggregation.method = "plain".'
+        )
+    return aggregation, terms
 
 
 def _find(job: Job, key: str, name: str, built_in: Mapping[str, type], group: str) -> tuple[Any, Terms]:

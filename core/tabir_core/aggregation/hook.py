@@ -67,11 +67,18 @@ class Conversation(Protocol):
     def open(self, receive: Receiver, expect: Layout | None = None) -> list[str]:
         """Sends the broadcast. `expect` is the tensors that an answer must hold; by default none."""
 
-    def ask(self, requests: Mapping[str, Payload], receive: Receiver, expect: Layout | None = None) -> list[str]: ...
+    def ask(
+        self, requests: Mapping[str, Payload], receive: Receiver, expect: Layout | None = None, least: int | None = None
+    ) -> list[str]:
+        """`least` takes the quorum's place, for a phase that needs only some of the sites."""
 
 
 class Aggregation(ABC):
     reveals_single_updates: ClassVar[bool] = False
+    # A job with a lower quorum is refused.
+    least_quorum: ClassVar[int] = 1
+    # Whether a site may take part only with `attempt.identity.shared_key`.
+    needs_shared_key: ClassVar[bool] = False
 
     @abstractmethod
     def protect(self, attempt: Attempt, contribution: Tensors, weight: int) -> Generator[Payload, Payload, None]:
@@ -83,3 +90,10 @@ class Aggregation(ABC):
     def largest_request(self, layout: Layout) -> int:
         """The most bytes of tensors that `recover` sends to a site at once."""
         return layout_bytes(layout)
+
+    def check_site(self) -> None:  # noqa: B027 (it is optional)
+        """Raises InputError at start-up if this machine lacks something that `protect` needs."""
+
+    def describe(self, layout: Layout) -> str:
+        """What `tabir check` should tell a site's operator about this method, if anything."""
+        return ""

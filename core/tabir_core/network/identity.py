@@ -17,6 +17,7 @@ from tabir_core.errors import InputError, ProtocolError
 from tabir_core.network import pem
 from tabir_core.network.peer import ECDSA, Peer, Role, name_of, roles_of
 from tabir_core.network.pem import AUTHORITY, CERTIFICATE, KEY, REVOKED
+from tabir_core.network.shared_key import SHARED_KEY, SharedKey
 from tabir_core.storage import write_file
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ class Identity:
     revoked: frozenset[tuple[x509.Name, int]] = frozenset()
     # Fingerprints by name. Where there are any, there are no other sites.
     pins: Mapping[str, str] | None = None
+    # A site's, where the aggregation method needs one.
+    shared_key: SharedKey | None = None
 
     @classmethod
     def load(cls, folder: Path, role: Role, pins: Mapping[str, str] | None = None) -> "Identity":
@@ -47,9 +50,14 @@ class Identity:
         identity = cls(pem.load_key(folder / KEY), chain, authority, pins=pins).heeding(folder / REVOKED)
         if problem := identity._problem(role):
             raise InputError(f"{folder}: {problem}.")
+        if role == "server" and (folder / SHARED_KEY).exists():
+            raise InputError(
+                f"{folder} holds {SHARED_KEY}, with which a coordinator could decrypt each site's update. "
+                "Delete it, and have the sites make a new one with `tabir certs share`."
+            )
         if (until := chain[0].not_valid_after_utc) < datetime.now(UTC) + NOTICE:
             log.warning("The certificate in %s expires on %s. Ask for `tabir certs renew`.", folder, until.date())
-        return identity
+        return replace(identity, shared_key=SharedKey.find(folder))
 
     def heeding(self, revocations: Path) -> "Identity":
         """With the certificates on that list revoked as well, if there is such a file."""
@@ -62,6 +70,8 @@ class Identity:
         pem.save_key(folder / KEY, self.key)
         write_file(folder / CERTIFICATE, pem.certificates_pem(self.chain))
         write_file(folder / AUTHORITY, pem.certificates_pem(self.authority))
+        if self.shared_key:
+            self.shared_key.save(folder)
 
     @cached_property
     def name(self) -> str:
