@@ -2,6 +2,7 @@
 #   docker build -f deploy/Dockerfile --target server -t tabir-server .
 #   docker build -f deploy/Dockerfile --target client -t tabir-client .
 #   docker build -f deploy/Dockerfile --target client -t tabir-client-cuda --build-arg TORCH=cuda .
+#   docker build -f deploy/Dockerfile --target client -t tabir-client-ckks --build-arg EXTRAS=ckks .
 # Nothing is compiled, so the same file serves linux/amd64 and linux/arm64.
 
 # Any glibc image with Python 3.11 or later, and its venv module, as python3.
@@ -20,7 +21,9 @@ RUN python3 -m venv /opt/tabir && case "$TORCH" in \
       *) echo "TORCH is cpu or cuda, not $TORCH." >&2; exit 1 ;; \
     esac
 COPY . .
-RUN pip install --constraint requirements.lock .
+# Tabir's optional parts, with commas between them.
+ARG EXTRAS=
+RUN pip install --constraint requirements.lock ".${EXTRAS:+[$EXTRAS]}"
 
 FROM ${BASE} AS runtime
 COPY --from=build /opt/tabir /opt/tabir

@@ -24,7 +24,7 @@ from tabir_core.data.records import Joined, Records, Subset, TensorRecords
 from tabir_core.data.units import Units
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
-from tabir_core.job.settings import MIN_MASKED_QUORUM
+from tabir_core.job.settings import MIN_MASKED_QUORUM, Settings
 from tabir_core.privacy import accounting
 from tabir_core.privacy.accounting import Event
 from tabir_server.captures import Capture
@@ -38,29 +38,33 @@ MOST_SITES = 8
 class Defence:
     caption: str
     private: bool
-    masked: bool
+    method: str
 
 
-DEFENCES = {
-    "undefended": Defence("No defence", private=False, masked=False),
-    "masked": Defence("Masking alone", private=False, masked=True),
-    "dp": Defence("DP alone", private=True, masked=False),
-    "both": Defence("DP and masking", private=True, masked=True),
-}
+def _defences(settings: Settings) -> dict[str, Defence]:
+    """A job that hides no update is compared with masking."""
+    method, noun = ("ckks", "encryption") if settings.encrypted else ("masked", "masking")
+    return {
+        "undefended": Defence("No defence", private=False, method="plain"),
+        method: Defence(f"{noun.capitalize()} alone", private=False, method=method),
+        "dp": Defence("DP alone", private=True, method="plain"),
+        "both": Defence(f"DP and {noun}", private=True, method=method),
+    }
 
 
 def audit_defences(subject: Subject, shares: Sequence[Records], run: Runner, records: int, effort: Effort) -> Audit:
     job, settings = subject.job, subject.job.settings
-    if settings.aggregation.method not in ("plain", "masked"):
-        raise InputError("This audit compares plain and masked aggregation. Add --set aggregation.method=plain.")
+    defences, method = _defences(settings), settings.aggregation.method
+    own = next((name for name, d in defences.items() if (d.private, d.method) == (settings.private, method)), None)
+    if own is None:
+        raise InputError("This audit knows plain, masked and ckks aggregation. Add --set aggregation.method=plain.")
     space_of(job, subject.learner, shares[0])  # which refuses records that cannot be rebuilt
     few = _few(shares, max(MIN_MASKED_QUORUM, min(settings.cohort, MOST_SITES)), records)
     bench = Bench(subject, Joined(few), effort)
     # The largest site has the least noise.
     rows = max(len(Units(share)) for share in shares)
-    own = next(name for name, d in DEFENCES.items() if (d.private, d.masked) == (settings.private, settings.masked))
     scores: dict[str, Score] = {}
-    for name, defence in DEFENCES.items():
+    for name, defence in defences.items():
         log.info("Attacking round 1. %s.", defence.caption)
         captures = list[Capture]()
         try:
@@ -86,7 +90,7 @@ def audit_defences(subject: Subject, shares: Sequence[Records], run: Runner, rec
         :MOST_SHOWN
     ]
     versions = {"True records": bench.truth[shown]} | {
-        DEFENCES[name].caption + "\n(this job)" * (name == own): each.guesses[
+        defences[name].caption + "\n(this job)" * (name == own): each.guesses[
             torch.isin(each.positions, torch.tensor(shown))
         ]
         for name, each in scores.items()
@@ -97,7 +101,7 @@ def audit_defences(subject: Subject, shares: Sequence[Records], run: Runner, rec
         audit="defences",
         leak_found=scores[own].leaks,
         headline=headline + f" With this job's defences, {rebuilt(own)} could." * (own != "undefended"),
-        attacker_knows=["what the coordinator saw: each site's update, or under masking their sum", *KNOWLEDGE],
+        attacker_knows=["what the coordinator saw: each site's update, or where that is hidden their sum", *KNOWLEDGE],
         attacks={name: each.figures for name, each in scores.items()},
         baseline=first.baseline_figures,
         must_leak=Control(case="the round with no defence", leaked=first.leaks, figures=first.figures),
@@ -107,7 +111,8 @@ def audit_defences(subject: Subject, shares: Sequence[Records], run: Runner, rec
     page = {
         "exhibit": exhibit,
         "defences": defences_of(settings),
-        "captions": {n: d.caption for n, d in DEFENCES.items()},
+        "encrypted": settings.encrypted,
+        "captions": {n: d.caption for n, d in defences.items()},
     }
     return Audit(findings, page, {"defences.png": exhibit.picture} if exhibit.picture else {})
 
@@ -132,9 +137,7 @@ def _thinned(job: Job, defence: Defence, sites: int, records: int, rows: int) ->
     size = records if settings.shares_noise else min(records, settings.training.batch_size)
     few_steps = max(1, round(steps * rate * records / size))
     training = {"rounds": 1, "local_steps": few_steps, "local_epochs": None, "batch_size": size, "early_stopping": None}
-    thinned = among(undefended(job), sites).changed(
-        training=training, aggregation={"method": "masked" if defence.masked else "plain"}
-    )
+    thinned = among(undefended(job), sites).changed(training=training, aggregation={"method": defence.method})
     if not defence.private:
         return thinned
     noise = accounting.plan_for(settings, rate, steps).noise_multiplier
@@ -142,5 +145,5 @@ def _thinned(job: Job, defence: Defence, sites: int, records: int, rows: int) ->
     epsilon = accounting.compose(
         [Event(noise, min(1, size / rounded_count(records)), few_steps)], privacy.delta
     ).epsilon
-    mode = "shared" if settings.shares_noise and defence.masked else "local"
+    mode = "shared" if settings.shares_noise and defence.method == "masked" else "local"
     return thinned.changed(privacy={"mode": mode, "epsilon": epsilon, "sample_rate": 1.0, "spare_attempts": 0})

@@ -67,7 +67,7 @@ def defences(
     device: DeviceChoice = Device.auto,
     fail_on_leak: Gate = False,
 ) -> None:
-    """Attack the job's first round with no defence, with masking, with DP, and with both."""
+    """Attack the job's first round with no defence, with masking or encryption, with DP, and with both."""
     from tabir.simulation.scenario import Scenario
     from tabir.simulation.trials import run_trial
     from tabir.tasks.training import Training

@@ -63,6 +63,7 @@ def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
         # Volumes belong to the name. Two folders that are called alike must not share ledgers.
         name=f"tabir-{hashlib.sha256(bytes(out.resolve())).hexdigest()[:8]}",
         user=f"{os.getuid()}:{os.getgid()}" if os.getuid() else DEFAULT_USER,
+        extra="ckks" if job.settings.encrypted else "",
     )
     write_file(out / FILE, project.text("tabir compose"))
     for name, content in job_files.items():

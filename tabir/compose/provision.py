@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tabir.compose.services import COORDINATOR
+from tabir.deployment.sharing import share
 from tabir.standalone.demo import write_demo
 from tabir_core.errors import InputError
 from tabir_core.network.authority import Authority
@@ -22,6 +23,7 @@ def provision(parties: Path, host: str, demo: bool) -> None:
         authority = Authority.create()
         for folder in folders:
             (authority.server([host]) if folder.name == COORDINATOR else authority.site(folder.name)).save(folder)
+    share([folder for folder in folders if folder.name != COORDINATOR])
     if demo:
         with tempfile.TemporaryDirectory() as scratch:
             files = write_demo(Path(scratch))

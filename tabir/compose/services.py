@@ -39,6 +39,8 @@ class Project:
     # None for that of the folder.
     name: str | None = None
     user: str = DEFAULT_USER
+    # Tabir's optional part that the sites' image must have, if any.
+    extra: str = ""
 
     def text(self, command: str) -> str:
         services = {"provision": self._provision(), COORDINATOR: self._coordinator()}
@@ -110,10 +112,13 @@ class Project:
     def _image(self, target: str, gpu: bool = False, *, builds: bool) -> Service:
         """One service builds each image, since two builds of one tag can collide."""
         # Never pulled: an image of this name in a registry would be a stranger's.
-        service: Service = {"image": f"tabir-{target}" + "-cuda" * gpu, "pull_policy": "never"}
+        extra = self.extra if target == "client" else ""
+        image = f"tabir-{target}" + "-cuda" * gpu + f"-{extra}" * bool(extra)
+        service: Service = {"image": image, "pull_policy": "never"}
         if self.source and builds:
             build = {"context": _literal(self.source), "dockerfile": "deploy/Dockerfile", "target": target}
-            service["build"] = build | ({"args": {"TORCH": "cuda"}} if gpu else {})
+            arguments = {name: value for name, value in {"TORCH": "cuda" * gpu, "EXTRAS": extra}.items() if value}
+            service["build"] = build | ({"args": arguments} if arguments else {})
         return service
 
     @property

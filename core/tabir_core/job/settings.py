@@ -121,6 +121,10 @@ class Settings(Table):
         return self.aggregation.method == "masked"
 
     @property
+    def encrypted(self) -> bool:
+        return self.aggregation.method == "ckks"
+
+    @property
     def cohort(self) -> int:
         return self.federation.cohort or self.federation.sites
 
