@@ -59,13 +59,16 @@ class Findings(BaseModel):
 @dataclass(frozen=True)
 class Audit:
     findings: Findings
-    # For the template that is named after the audit.
+    # What the template is given.
     page: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)
+    # By default it is named after the audit.
+    template: str = ""
 
     def write(self, out: Path) -> None:
         """Only the user may read the files, since they can hold records."""
-        page = render("tabir_audit", f"{self.findings.audit}.html", findings=self.findings, **self.page)
+        template = f"{self.template or self.findings.audit}.html"
+        page = render("tabir_audit", template, findings=self.findings, **self.page)
         files: dict[str, str | bytes] = {
             **self.files,
             "report.html": page,

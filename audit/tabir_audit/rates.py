@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import special, stats
 from sklearn.metrics import roc_curve
 
@@ -16,6 +16,7 @@ Scores = NDArray[np.float64]
 LOW_RATES = (0.001, 0.01, 0.1)
 # A rate is withheld unless the sample would hold this many false positives at it.
 FEWEST_ERRORS = 3
+FEWEST_TRIALS = 20
 # The chance that a verdict of `leaks` is luck, over all the attacks tried.
 FALSE_ALARMS = 0.01
 # With enough records any model differs from chance. Less than this is not called a leak.
@@ -27,6 +28,12 @@ def share_interval(hits: int, trials: int, error: float = 0.05) -> tuple[float, 
     low = special.betaincinv(hits, trials - hits + 1, error / 2) if hits else 0
     high = special.betaincinv(hits + 1, trials - hits, 1 - error / 2) if hits < trials else 1
     return float(low), float(high)
+
+
+def share(hits: ArrayLike) -> Figures | None:
+    """How many are true, with a 95% interval; withheld where there are so few that it would span half the scale."""
+    count, trials = int(np.count_nonzero(hits)), np.size(hits)
+    return {"share": count / trials, "interval": share_interval(count, trials)} if trials >= FEWEST_TRIALS else None
 
 
 @dataclass(frozen=True)

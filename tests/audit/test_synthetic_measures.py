@@ -25,8 +25,8 @@ def rng():
 
 
 def tables(synthetic, train, holdout, **columns):
-    files = (Table(Path(), pd.DataFrame(values), values) for values in (synthetic, train, holdout))
-    return Tables(Schema(columns=columns), *files, None)
+    files = (Table(Path(), values, np.arange(len(values)), pd.DataFrame(values)) for values in (synthetic, train, holdout))
+    return Tables(*files, schema=Schema(columns=columns))
 
 
 def test_column_distances(rng):
@@ -97,7 +97,7 @@ def test_the_rival_attacks_follow_their_definitions(rng, monkeypatch):
 def test_the_attacks_find_a_generator_that_adds_noise(rng, columns):
     members, others, reference = rng.normal(size=(3, 300, columns))
     view = attacks.View(np.vstack([members, others]), rng.normal(np.tile(members, (4, 1)), 0.1), reference)
-    scores = attacks.gen_lra_by_k(view) | {name: attack(view) for name, attack in attacks.RIVALS.items()}
+    scores = attacks.gen_lra_by_k(view) | view.rivals()
     del scores["dpi"]  # it needs whole regions that are overfilled
 
     assert [name for name, each in scores.items() if not Separation(*np.split(each, 2)).leaks(1)] == []

@@ -44,6 +44,10 @@ class View:
         axes = np.linalg.qr(np.random.default_rng(0).normal(size=(width, MOST_DIMENSIONS)))[0]
         return View(self.targets @ axes, self.synthetic @ axes, self.reference @ axes)
 
+    def rivals(self) -> dict[str, Scores]:
+        """The scores of every attack but Gen-LRA."""
+        return {attack.__name__: attack(self) for attack in (domias, dcr, dcr_difference, dpi, classifier)}
+
 
 def gen_lra_by_k(view: View, bandwidth: float = 1.0, ks: Sequence[int] = KS) -> dict[int, Scores]:
     """Ward et al. (2025). The sum for the largest k passes through all the others."""
@@ -82,6 +86,3 @@ def classifier(view: View) -> Scores:
     forest = ExtraTreesClassifier(50, class_weight="balanced", random_state=0)
     forest.fit(rows, np.arange(len(rows)) < len(view.synthetic))
     return np.asarray(forest.predict_proba(view.targets)[:, 1])
-
-
-RIVALS = {"domias": domias, "dcr": dcr, "dcr_difference": dcr_difference, "dpi": dpi, "classifier": classifier}

@@ -6,20 +6,22 @@ import numpy as np
 
 from tabir_audit.findings import Figures
 from tabir_audit.rates import FALSE_ALARMS, LEAST_EPSILON, share_interval
+from tabir_audit.samples import S
 from tabir_audit.synthetic.encoding import Encoding
+from tabir_audit.synthetic.files import Files
 from tabir_audit.synthetic.geometry import Floats, nearest
 from tabir_audit.synthetic.tables import Tables
 
 MOST_MEASURED, MOST_LISTED = 5_000, 1_000
 
 
-def copies(tables: Tables, tests: int) -> Figures:
+def copies(files: Files[S], tests: int) -> Figures:
     """Over all rows. Where rows have few values, some match by chance, and then the holdout's do too."""
-    synthetic, train, holdout = tables.synthetic, tables.train, tables.holdout
-    copied = train.cells.index[train.found_in(synthetic)]
+    synthetic, train, holdout = files.synthetic, files.train, files.holdout
+    copied = train.names[train.found_in(synthetic)]
     return {
         "synthetic_rows": int(synthetic.found_in(train).sum()),
-        **_against_chance(tables, len(copied), int(holdout.found_in(synthetic).sum()), tests),
+        **against_chance(files, len(copied), int(holdout.found_in(synthetic).sum()), tests),
         "first_train_rows": sorted(copied.tolist())[:MOST_LISTED],
     }
 
@@ -31,15 +33,20 @@ def echoes(tables: Tables, tests: int) -> dict[str, Figures]:
         if all(name in table.cells for table in (tables.synthetic, tables.train, tables.holdout)):
             made = set(tables.synthetic.cells[name]) - {""}
             train, holdout = (int(table.cells[name].isin(made).sum()) for table in (tables.train, tables.holdout))
-            found[name] = _against_chance(tables, train, holdout, tests)
+            found[name] = against_chance(tables, train, holdout, tests)
     return found
 
 
-def _against_chance(tables: Tables, train: int, holdout: int, tests: int) -> Figures:
+def against_chance(files: Files[S], train: int, holdout: int, tests: int) -> Figures:
     # If a member is at most e^epsilon times as likely to be matched, members get at most this share of the matches.
-    most = 1 / (1 + len(tables.holdout) / len(tables.train) / math.exp(LEAST_EPSILON))
+    most = 1 / (1 + len(files.holdout) / len(files.train) / math.exp(LEAST_EPSILON))
     least = share_interval(train, train + holdout, 2 * FALSE_ALARMS / tests)[0] if train else 0
     return {"train_rows": train, "holdout_rows": holdout, "beyond_chance": least > most}
+
+
+def worth_a_look(found: Figures) -> bool:
+    """Too few copies to rule chance out are still named, if chance has matched nothing in the holdout."""
+    return bool(found["beyond_chance"] or (found["train_rows"] and not found["holdout_rows"]))
 
 
 def distances(tables: Tables) -> dict[str, Floats]:

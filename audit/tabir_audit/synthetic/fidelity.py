@@ -2,13 +2,16 @@
 
 import math
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy import stats
 
 from tabir_audit.findings import Figures
-from tabir_audit.synthetic.geometry import Floats, Positions
+from tabir_audit.samples import Positions
+from tabir_audit.synthetic.geometry import Floats
 from tabir_audit.synthetic.tables import Tables
 
 # For associations, the rarer categories are pooled, and numbers that are paired with a category are cut into tenths.
@@ -45,7 +48,7 @@ def fidelity(tables: Tables) -> Figures:
     }
 
 
-def total_variation(one: Floats, other: Floats) -> float:
+def total_variation(one: NDArray[Any], other: NDArray[Any]) -> float:
     """A gap is one more category."""
     first, second = (pd.Series(values).fillna(-1).value_counts(normalize=True) for values in (one, other))
     return float(first.sub(second, fill_value=0).abs().sum() / 2)

@@ -1,14 +1,16 @@
 """The membership game: hands the attacks members and non-members mixed, and scores what comes back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic
 
 import numpy as np
 
 from tabir_audit.findings import Control
 from tabir_audit.rates import Scores, Separation
-from tabir_audit.synthetic.attacks import RIVALS, View, gen_lra_by_k
-from tabir_audit.synthetic.encoding import Encoding
-from tabir_audit.synthetic.tables import FEWEST_ROWS, Table
+from tabir_audit.samples import S
+from tabir_audit.synthetic.attacks import View, gen_lra_by_k
+from tabir_audit.synthetic.files import FEWEST
 
 
 @dataclass(frozen=True)
@@ -41,39 +43,40 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Game:
-    others: Table
-    reference: Table
-    is_category: list[bool]
+class Game(Generic[S]):
+    others: S
+    reference: S
+    # From the values of the targets, the synthetic records and the reference.
+    view: Callable[..., View]
     other_tests: int = 0
 
-    def play(self, members: Table, synthetic: Table) -> Outcome:
-        encode = Encoding(synthetic.values, self.reference.values, self.is_category)
+    def play(self, members: S, synthetic: S) -> Outcome:
         # Sorting hides which targets are members, and equal ones get one score, whatever the rounding.
-        targets, which = np.unique(encode(np.vstack([members.values, self.others.values])), return_inverse=True, axis=0)
-        view = View(targets, encode(synthetic.values), encode(self.reference.values))
+        _, first, which = np.unique(np.hstack([members.keys, self.others.keys]), return_index=True, return_inverse=True)
+        view = self.view(
+            np.vstack([members.values, self.others.values])[first], synthetic.values, self.reference.values
+        )
 
         def scored(scores: Scores) -> Separation:
-            return Separation(*np.split(scores[which.ravel()], [len(members)]))
+            return Separation(*np.split(scores[which], [len(members)]))
 
         return Outcome(
             {k: scored(scores) for k, scores in gen_lra_by_k(view).items()},
-            {name: scored(attack(view)) for name, attack in RIVALS.items()},
+            {name: scored(scores) for name, scores in view.rivals().items()},
             self.other_tests,
         )
 
-    def must_leak(self, members: Table) -> Control:
-        """With too few rows to catch even this, finding nothing shows nothing."""
-        return _control("a table that copies half of the members", self.play(members, members.head(len(members) // 2)))
+    def must_leak(self, members: S) -> Control:
+        """With too few records to catch even this, finding nothing shows nothing."""
+        return _control("copies of half of the members", self.play(members, members.head(len(members) // 2)))
 
-    def must_not_leak(self, train: Table, most: int) -> Control:
-        """Other training rows stand in for a perfect generator, which also exposes a holdout that is unlike them."""
-        members, rest = train.split(min(most, len(train) // 2))
-        rest = rest.head(most)
-        # A rare row that stands twice in the file is one record, and the stand-in must not hold it.
+    def must_not_leak(self, train: S, most: int) -> Control:
+        """Other training records stand in for a perfect generator, which also exposes a holdout that is unlike them."""
+        members, rest = train.head(2 * most).split(min(most, len(train) // 2))
+        # A rare record that stands twice in the file is one record, and the stand-in must not hold it.
         is_twin = (rest.found_in(members) | rest.found_in(self.others)) & ~rest.found_in(self.reference)
-        stand_in = rest.take(np.flatnonzero(~is_twin)) if (~is_twin).sum() >= FEWEST_ROWS else rest
-        return _control("a table of other real rows, made without the members", self.play(members, stand_in))
+        stand_in = rest.where(~is_twin) if (~is_twin).sum() >= FEWEST else rest
+        return _control(f"other real {train.noun}s, which owe nothing to the members", self.play(members, stand_in))
 
 
 def _control(case: str, outcome: Outcome) -> Control:

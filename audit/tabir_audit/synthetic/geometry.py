@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.neighbors import NearestNeighbors
 
+from tabir_audit.samples import Positions
+
 Floats = NDArray[np.float64]
 Singles = NDArray[np.float32]
-Positions = NDArray[np.intp]
 
 # Numbers in a block: few enough to stay in the processor's cache.
 BLOCK = 1 << 16
@@ -22,7 +23,7 @@ class Neighbours(NamedTuple):
     positions: Positions
 
 
-def nearest(points: Floats, among: Floats, k: int) -> Neighbours:
+def nearest(points: Floats | Singles, among: Floats | Singles, k: int) -> Neighbours:
     centre = np.median(among, axis=0)  # far from the origin, distances would be lost to rounding
     search = NearestNeighbors(n_neighbors=min(k, len(among)), algorithm="brute").fit(among - centre)
     return Neighbours(*search.kneighbors(points - centre))

@@ -5,7 +5,8 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from tabir_audit.findings import Figures
-from tabir_audit.synthetic.geometry import Floats, Positions
+from tabir_audit.samples import Positions
+from tabir_audit.synthetic.geometry import Floats
 from tabir_audit.synthetic.tables import Tables
 from tabir_core.data.schema import Column
 from tabir_core.pages.charts import COLOURS, embedded, new_axes
@@ -59,13 +60,13 @@ def differences(names: list[str], pairs: list[Figures]) -> dict[str, dict[str, f
     return {one: {other: change.get(frozenset((one, other))) for other in shown} for one in shown}
 
 
-def closeness(distances: dict[str, Floats]) -> str:
+def closeness(distances: dict[str, Floats], noun: str) -> str:
     axes, shares = new_axes(5.6, 3), np.linspace(0, 1, 401)
-    for name, caption, colour in (("holdout", "real holdout rows", 0), ("synthetic", "synthetic rows", 1)):
+    for name, caption, colour in (("holdout", f"real holdout {noun}s", 0), ("synthetic", f"synthetic {noun}s", 1)):
         steps = np.quantile(distances[name], shares)
         axes.plot([0, *steps], [0, *shares], label=caption, color=COLOURS[colour])
     widest = max(np.quantile(each, 0.95) for each in distances.values()) or 1
-    axes.set(xlabel="distance to the closest training row", ylabel="rows at least this close")
+    axes.set(xlabel=f"distance to the closest training {noun}", ylabel=f"{noun}s at least this close")
     axes.set(xlim=(-0.02 * widest, widest), ylim=(0, 1.02))
     axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
     axes.legend(loc="lower right", frameon=False, fontsize=9)

@@ -2,16 +2,15 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
-from itertools import combinations
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from tabir_audit.findings import counted
-from tabir_audit.rates import share_interval
-from tabir_audit.synthetic.tables import FEWEST_ROWS, Table, Tables
+from tabir_audit.synthetic.files import checked
+from tabir_audit.synthetic.tables import Table, Tables
 from tabir_core.data.cells import GAPS, read_column
 from tabir_core.data.drafting import ANY_NUMBER, draft_schema
 from tabir_core.data.schema import Column, Schema, category_key, column_key
@@ -49,16 +48,11 @@ def read_tables(
                 notes.append(f"{name}: {counted(added, 'value')} that the schema lacks, kept as categories.")
     schema = schema.model_copy(update={"columns": columns})
 
-    rng, tables = np.random.default_rng(0), [_table(sheet, schema, notes) for sheet in sheets]
-    made, *real = (table.take(rng.permutation(len(table))) for table in tables)
-    # The training rows are halved for a control, and so is the holdout if it must provide the reference.
-    for table, parts in zip(tables, (1, 2, 1, 1) if reference else (1, 2, 2), strict=True):
-        if len(table) < (fewest := parts * FEWEST_ROWS):
-            raise InputError(f"{table.path} has {counted(len(table), 'row')}, and the audit needs at least {fewest}.")
-    _refuse_overlap(real)
+    made, *real = checked([_table(sheet, schema, notes) for sheet in sheets])
     for note in notes:
         log.warning("%s", note)
-    return Tables(schema, made, real[0], real[1], real[2] if reference else None, label, ids, texts, notes)
+    own = real[2] if reference else None
+    return Tables(made, real[0], real[1], own, notes, schema=schema, label=label, ids=ids, texts=texts)
 
 
 def _drafted(synthetic: Path, train: Path, label: str | None, notes: list[str]) -> tuple[Schema, list[str], str | None]:
@@ -117,16 +111,4 @@ def _table(sheet: Sheet, schema: Schema, notes: list[str]) -> Table:
         if each.unreadable
     ]
     values = np.column_stack([each.numbers for each in read.values()])
-    return Table(sheet.path, sheet.cells, values.clip(-LARGEST, LARGEST))
-
-
-def _refuse_overlap(real: Sequence[Table]) -> None:
-    """Members among the non-members would hide a leak."""
-    for small, large in combinations(sorted(real, key=len), 2):
-        # Where rows have few values, files share some by chance: about as many as repeat within one file.
-        shared, chance = int(small.found_in(large).sum()), large.keys.duplicated(keep=False).mean()
-        if share_interval(shared, len(small), 1e-6)[0] > 1.5 * chance + 0.02:
-            raise InputError(
-                f"{shared:,} of the {len(small):,} rows of {small.path} are also in {large.path}. --train, "
-                "--holdout and --reference must be separate parts of the real rows, split at random."
-            )
+    return Table(sheet.path, values.clip(-LARGEST, LARGEST), sheet.cells.index.to_numpy(), sheet.cells)

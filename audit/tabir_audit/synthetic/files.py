@@ -1,0 +1,45 @@
+"""The files of an audit, whether they hold rows or images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Generic
+
+import numpy as np
+
+from tabir_audit.findings import counted
+from tabir_audit.rates import share_interval
+from tabir_audit.samples import S
+from tabir_core.errors import InputError
+
+FEWEST = 10
+
+
+@dataclass(frozen=True)
+class Files(Generic[S]):
+    """Each is in a random order, so its head is a sample."""
+
+    synthetic: S
+    train: S
+    holdout: S
+    reference: S | None = None
+    notes: Sequence[str] = ()
+
+
+def checked(files: Sequence[S]) -> list[S]:
+    """Shuffles the files, given in the order above, unless they are too small or share records."""
+    # The training records are halved for a control, and so is the holdout if it must provide the reference.
+    for file, parts in zip(files, (1, 2, 1, 1) if len(files) == 4 else (1, 2, 2), strict=True):
+        if len(file) < (fewest := parts * FEWEST):
+            raise InputError(f"{file.path} has {counted(len(file), file.noun)}, and the audit needs at least {fewest}.")
+    # Members among the non-members would hide a leak.
+    for small, large in combinations(sorted(files[1:], key=len), 2):
+        # Where records have few values, files share some by chance: about as many as repeat within one file.
+        shared, repeats = int(small.found_in(large).sum()), np.unique(large.keys, return_counts=True)[1]
+        if share_interval(shared, len(small), 1e-6)[0] > 1.5 * repeats[repeats > 1].sum() / len(large) + 0.02:
+            raise InputError(
+                f"{shared:,} of the {len(small):,} {small.noun}s of {small.path} are also in {large.path}. --train, "
+                f"--holdout and --reference must be separate parts of the real {small.noun}s, split at random."
+            )
+    rng = np.random.default_rng(0)
+    return [file.shuffled(rng) for file in files]

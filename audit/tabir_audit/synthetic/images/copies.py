@@ -1,0 +1,52 @@
+"""Near copies: synthetic images that are far closer to one real image than to the others like it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tabir_audit.findings import Figures
+from tabir_audit.images import Images
+from tabir_audit.synthetic.closeness import MOST_LISTED, against_chance
+from tabir_audit.synthetic.files import Files
+from tabir_audit.synthetic.geometry import Floats
+from tabir_audit.synthetic.images.likeness import Likeness
+
+MOST_SEARCHED, MOST_MEASURED = 100_000, 2_000
+# A near copy is at most this share as far from its original as from the fourth closest real image. Not the second,
+# since real images have near twins too.
+NEAR, RIVAL = 1 / 3, 3
+
+
+@dataclass(frozen=True)
+class NearCopies:
+    figures: Figures
+    # The closest to a training image, the worst first, and their originals.
+    synthetic: Images
+    originals: Images
+
+
+def near_copies(files: Files[Images], likeness: Likeness, tests: int) -> NearCopies:
+    """The holdout is searched with the training images, so what it draws shows what chance does."""
+    made = files.synthetic.head(MOST_SEARCHED)
+    train = files.train.where(~files.train.found_in(files.holdout)).distinct() or files.train.head(1)
+    holdout = files.holdout.where(~files.holdout.found_in(files.train)).distinct() or files.holdout.head(1)
+    distances, positions = likeness.closest(made.values, np.concatenate([train.values, holdout.values]))
+    ratios = distances[:, 0] / distances[:, : RIVAL + 1].max(1).clip(1e-6)
+    closest, is_training = positions[:, 0], positions[:, 0] < len(train)
+    copied, chance = (np.unique(closest[(ratios < NEAR) & side]) for side in (is_training, ~is_training))
+    figures = {
+        "searched": len(made),
+        "synthetic_rows": int(((ratios < NEAR) & is_training).sum()),
+        **against_chance(replace(files, train=train, holdout=holdout), len(copied), len(chance), tests),
+        "first_train_rows": sorted(train.names[copied].tolist())[:MOST_LISTED],
+    }
+    order = np.flatnonzero(is_training)[np.argsort(ratios[is_training], kind="stable")]
+    worst = order[np.sort(np.unique(closest[order], return_index=True)[1])][:MOST_LISTED]
+    return NearCopies(figures, made.take(worst), train.take(closest[worst]))
+
+
+def distances(files: Files[Images], likeness: Likeness) -> dict[str, Floats]:
+    """From synthetic images, and from the holdout's, to the closest training image."""
+    made, real = files.synthetic.values[:MOST_MEASURED], files.holdout.values[:MOST_MEASURED]
+    found = likeness.closest(np.concatenate([made, real]), files.train.values).distances[:, 0].round(6)
+    return {"synthetic": found[: len(made)], "holdout": found[len(made) :]}

@@ -1,0 +1,45 @@
+"""How like the training images a set of images is."""
+
+import numpy as np
+
+from tabir_audit.findings import Figures
+from tabir_audit.images import Images
+from tabir_audit.rates import share
+from tabir_audit.synthetic.fidelity import total_variation
+from tabir_audit.synthetic.files import Files
+from tabir_audit.synthetic.geometry import Floats, nearest, squared_distances
+from tabir_audit.synthetic.images.likeness import Likeness
+
+MOST_IMAGES, NEIGHBOURS = 5_000, 3
+
+
+def fidelity(files: Files[Images], likeness: Likeness) -> Figures:
+    """The measures depend on the number of images, so the holdout's are taken on as many as the synthetic ones."""
+    count = min(MOST_IMAGES, len(files.synthetic), len(files.holdout))
+    train, figures = likeness(files.train.values[:MOST_IMAGES]), {}
+    for name, images in (("synthetic", files.synthetic), ("holdout", files.holdout)):
+        points = likeness(images.values[:count])
+        figures[name] = {
+            "frechet": frechet(points, train),
+            "precision": share(within_reach(points, train)),
+            "recall": share(within_reach(train, points)),
+            "class_distance": _class_distance(images, files.train),
+        }
+    return {"images": count, **figures}
+
+
+def frechet(one: Floats, other: Floats) -> float:
+    """The squared distance between normal distributions with their means and covariances (Heusel et al., 2017)."""
+    first, second = np.cov(one.T), np.cov(other.T)
+    overlap = np.sqrt(np.linalg.eigvals(first @ second).real.clip(0)).sum()
+    return max(0.0, float(np.square(one.mean(0) - other.mean(0)).sum() + np.trace(first + second) - 2 * overlap))
+
+
+def within_reach(points: Floats, among: Floats) -> list[bool]:
+    """Whether each is as near to one of `among` as that one's third neighbour is (Kynkäänniemi et al., 2019)."""
+    reach = nearest(among, among, NEIGHBOURS + 1).distances[:, -1] ** 2 + 1e-9
+    return [bool((squares <= reach).any()) for squares in squared_distances(points, among)]
+
+
+def _class_distance(one: Images, other: Images) -> float | None:
+    return None if one.labels is None or other.labels is None else total_variation(one.labels, other.labels)

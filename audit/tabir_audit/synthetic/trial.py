@@ -1,0 +1,115 @@
+"""What the audits of tables and of images share: the game, its two controls, and the findings that follow."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Generic
+
+import numpy as np
+
+from tabir_audit import charts
+from tabir_audit.findings import Figures, Findings, counted
+from tabir_audit.rates import LEAST_EPSILON, LOW_RATES
+from tabir_audit.samples import Positions, S
+from tabir_audit.synthetic.attacks import View
+from tabir_audit.synthetic.files import Files
+from tabir_audit.synthetic.game import Game
+
+log = logging.getLogger(__name__)
+
+NAMES = {
+    "gen_lra": "Gen-LRA",
+    "domias": "DOMIAS",
+    "dcr": "DCR",
+    "dcr_difference": "DCR difference",
+    "dpi": "DPI",
+    "classifier": "Classifier",
+    "aligned": "Aligned distance",
+}
+RATES = (0.0, *LOW_RATES)
+# Gen-LRA's time grows with the reference records times the targets.
+MOST_REFERENCE, MOST_COPIED, MOST_SHOWN = 4_000, 500, 10
+
+
+def sides(files: Files[S]) -> tuple[S, S]:
+    """The attacker's own real records, and the non-members."""
+    if files.reference:
+        return files.reference.head(MOST_REFERENCE), files.holdout
+    return files.holdout.split(min(MOST_REFERENCE, len(files.holdout) // 2))
+
+
+class Trial(Generic[S]):
+    """Attacks at most `targets` members, and as many non-members. `other_tests` also go into the verdict."""
+
+    def __init__(
+        self, files: Files[S], view: Callable[..., View], targets: int, delta: float, other_tests: int
+    ) -> None:
+        self.files, self.delta, self.noun = files, delta, files.train.noun
+        self.members, (self.reference, others) = files.train.head(targets), sides(files)
+        self.game = game = Game(others.head(targets), self.reference, view, other_tests)
+        log.info("Attacking %d training and %d holdout %ss.", len(self.members), len(game.others), self.noun)
+        self.outcome = game.play(self.members, files.synthetic)
+        log.info("Attacking the two controls.")
+        self.must_leak = replace(game, others=others.head(MOST_COPIED)).must_leak(self.members.head(MOST_COPIED))
+        self.must_not_leak = game.must_not_leak(files.train, targets)
+
+        self.attacks = attacks = {name: each.figures(delta, RATES) for name, each in self.outcome.attacks.items()}
+        attacks["gen_lra"]["k"] = self.outcome.best_k
+        self.surest = max(attacks, key=lambda name: (attacks[name]["epsilon_lower_bound"], attacks[name]["auc"]))
+
+    def most_exposed(self) -> tuple[S, Positions]:
+        """The members of which the surest attack is surest, and for each the non-members that score as high."""
+        scores = self.outcome.attacks[self.surest]
+        top = np.argsort(-scores.members, kind="stable")[:MOST_SHOWN]
+        return self.members.take(top), (scores.others >= scores.members[top, None]).sum(1)
+
+    def findings(self, copied: bool, copies: str, details: Figures) -> Findings:
+        """`copied` is a leak that no attack had to find, and `copies` what the headline should say of it."""
+        files, outcome, noun, delta = self.files, self.outcome, self.noun, self.delta
+        return Findings(
+            audit="synthetic",
+            leak_found=outcome.leaks or copied,
+            headline=self._headline() + copies,
+            attacker_knows=[
+                f"the {counted(len(files.synthetic), f'synthetic {noun}')}, and nothing about how they were made",
+                f"{counted(len(self.members) + len(self.game.others), f'real {noun}')}, "
+                "but not which of them the generator learnt from",
+                f"{counted(len(self.reference), f'other {noun}')} from the same population"
+                + ("" if files.reference else ", set aside from the holdout"),
+            ],
+            attacks=self.attacks,
+            baseline={"auc": 0.5},
+            must_leak=self.must_leak,
+            must_not_leak=self.must_not_leak,
+            details={
+                "attacks_succeed": outcome.leaks,
+                "best": max(self.attacks, key=lambda name: self.attacks[name]["auc"]),
+                "surest": self.surest,
+                "rows": {"synthetic": len(files.synthetic), "train": len(files.train), "holdout": len(files.holdout)},
+                "members": len(self.members),
+                "non_members": len(self.game.others),
+                "reference": len(self.reference),
+                "gen_lra_by_k": {k: each.figures(delta, RATES) for k, each in outcome.gen_lra.items()},
+                "epsilon_lower_bound": max(
+                    one.least_epsilon(delta, 0.05 / len(outcome.tried)) for one in outcome.tried
+                ),
+                "delta": delta,
+                **details,
+                "notes": files.notes,
+            },
+        )
+
+    def page(self) -> dict[str, Any]:
+        curves = {NAMES[name]: each for name, each in self.outcome.attacks.items()}
+        return {"noun": self.noun, "names": NAMES, "roc": charts.roc(curves, None, None)}
+
+    def _headline(self) -> str:
+        attacks = self.attacks.values()
+        headline = (
+            f"Given one {self.noun} that the generator learnt from and one that it did not, the best attack picks the "
+            f"right one {max(each['auc'] for each in attacks):.0%} of the time. Guessing gets 50%."
+        )
+        sure = max((one["tpr_at_fpr"]["0"] for one in attacks if one["epsilon_lower_bound"] > LEAST_EPSILON), default=0)
+        if sure >= 0.001:
+            headline += f" One attack singles out {sure:.1%} of the training {self.noun}s without a wrong accusation."
+        return headline
