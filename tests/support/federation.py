@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 
 from safetensors.torch import load_file
@@ -10,6 +11,7 @@ from tabir.tasks.training import Training
 from tabir_client.site import Site
 from tabir_core.errors import ProtocolError
 from tabir_core.network.authority import Authority
+from tabir_core.network.shared_key import SharedKey
 from tabir_core.tensor_files import load_tensors
 from tabir_core.tensors import unpack
 from tabir_server.coordinator import Coordinator
@@ -18,7 +20,12 @@ from tabir_server.transport import Transport
 
 AUTHORITY = Authority.create()
 SERVER = AUTHORITY.server(["127.0.0.1"])
-identity = cache(AUTHORITY.site)
+SHARED_KEY = SharedKey()
+
+
+@cache
+def identity(name):
+    return replace(AUTHORITY.site(name), shared_key=SHARED_KEY)
 
 
 def phase_of(request):

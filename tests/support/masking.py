@@ -49,7 +49,7 @@ class Cohort:
     def open(self, receive, expect=None):
         return self.ask(dict.fromkeys(self.halves), receive)
 
-    def ask(self, requests, receive, expect=None):
+    def ask(self, requests, receive, expect=None, least=None):
         answered = []
         for site, request in requests.items():
             if self.phase < self.drops.get(site, len(PHASES)):
@@ -60,7 +60,7 @@ class Cohort:
                 except ProtocolError:
                     continue
         self.phase += 1
-        if len(answered) < self.attempt.quorum:
+        if len(answered) < (self.attempt.quorum if least is None else least):
             raise AttemptError("below quorum")
         return answered
 

@@ -19,8 +19,8 @@ from tabir_core.tensors import Tensors
 # The flood's deviation on a polynomial's coefficient, where each site's error has 3.2. A float64 can hold little more
 # and still fill the lowest bits. On a decoded number it comes to an eighth of a step.
 FLOOD = 2.0**46
-# A tag is 32 bits in this unit: small enough to cost the values no precision. Decoding errs by under 2^-48.
-TAG_UNIT, TAG_TOLERANCE = 2.0**-52, 2.0**-44
+# A tag is 32 bits in this unit: small enough to cost the values no precision. Decoding errs by about 2^-49 at worst.
+TAG_UNIT, TOLERANCE = 2.0**-48, 2.0**-44
 
 
 def protect(attempt: Attempt, contribution: Tensors, weight: int) -> Generator[Payload, Payload, None]:
@@ -68,10 +68,10 @@ def _decrypted(seed: bytes, total: list[Tensor], tags: Tensor) -> Tensor:
     for row, ciphertext, tag in zip(steps, total, tags, strict=True):
         (normals,) = random.normals(DEGREE, torch.device("cpu"))
         flood = cipher.encrypt(normals * (FLOOD * math.sqrt(DEGREE / 2) / SCALE))
-        values = cipher.decrypt(ciphertexts.add(flood, ciphertext))
-        if not ((values[-1] - tag).abs() <= TAG_TOLERANCE and values.abs().max() <= 1 + TAG_TOLERANCE):
+        values, found = cipher.decrypt(ciphertexts.add(flood, ciphertext)).split(slots.WIDTH)
+        if not ((found - tag).abs() <= TOLERANCE and values.abs().max() <= 1 + TOLERANCE):
             raise ProtocolError("what it was given to decrypt is not the sum of the listed sites' contributions")
-        row.copy_(values[:-1].div_(slots.STEP).round_())
+        row.copy_(values.div_(slots.STEP).round_())
     return steps
 
 
