@@ -83,6 +83,16 @@ def test_it_passes_only_between_the_federations_own_sites(certs, tmp_path):
     assert holders(certs).keys() == {"a"}
 
 
+def test_pins_stop_a_key_from_being_sealed_for_a_site_that_the_authority_invented(certs, tmp_path):
+    pins = {site: tabir("certs", "show", certs / "sites" / site).out.split()[-1] for site in "ab"}
+    job = write_job(tmp_path, federation={"sites": 2, "pins": pins})
+    tabir("certs", "share", certs / "sites/a")
+    seal = ["certs", "seal", certs / "sites/a", "--job", job, "--out", tmp_path / "sealed"]
+
+    assert "not among the job's federation.pins" in refusal(*seal, certs / "sites/c")
+    assert tabir(*seal, certs / "sites/b").status == 0
+
+
 def test_the_authority_of_sites_that_made_their_own_keys_cannot_share(tmp_path):
     tabir("certs", "request", tmp_path / "own", "--site", "a")
     tabir("certs", "sign", tmp_path / "certs", tmp_path / "own", "--site", "a")

@@ -50,7 +50,7 @@ class Cipher:
 
     def encrypt(self, values: Tensor) -> Tensor:
         """DEGREE float64s."""
-        import pyarrow
+        import pyarrow  # type: ignore[import-untyped]
 
         plain, ciphertext = self._seal.Plaintext(), self._seal.Ciphertext()
         self._encoder.encode(values.numpy().view(np.complex128).tolist(), SCALE, plain)
