@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from tabir.api import job_with, simulate
+from tabir.api import simulate
 from tabir.simulation.direct import DirectTransport
+from tabir.tasks.objects import job_with
 from tabir.tasks.training import Training
 from tabir_client.site import Site
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import TabirError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
-from tabir_core.tensor_files import load_tensors
 from tabir_server.coordinator import Coordinator
 from tabir_server.run_folder import RunFolder
 from tabir_strategies.strategy import Strategy
@@ -84,7 +84,7 @@ def _apart(job: Job, shares: list[TensorRecords]) -> Mapping[str, Any]:
                 coordinator.roster.admit(name, sites[name].hello())
             with suppress(_Restart):
                 coordinator.run(DirectTransport(sites), _restart)
-        return load_tensors(folder.path / "model.safetensors")[0]
+        return folder.model()
 
 
 class _Restart(KeyboardInterrupt):

@@ -1,8 +1,11 @@
 """How a run ended: `summary.json`, in the run folder and at every site."""
 
+from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
+
+from tabir_core.storage import write_file
 
 StopReason = Literal["completed", "early_stopping", "budget", "quorum", "diverged", "interrupted"]
 
@@ -56,6 +59,17 @@ class Summary(BaseModel):
     # Each site's weight: its public row count under DP, its exact one otherwise.
     sites: dict[str, int]
     site_scores: SiteScores | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Summary | None":
+        """None unless the folder holds a whole one."""
+        try:
+            return cls.model_validate_json((folder / "summary.json").read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def write(self, folder: Path) -> None:
+        write_file(folder / "summary.json", self.model_dump_json(indent=2) + "\n")
 
     def with_site_scores(self, scores: SiteScores) -> "Summary":
         """They fill in the metrics that the coordinator has none of its own for, but not a share that noise drowns."""

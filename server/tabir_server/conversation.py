@@ -2,13 +2,14 @@
 
 import logging
 import math
+import secrets
 from collections import Counter
 from collections.abc import Mapping
 
-from tabir_core.aggregation.hook import AttemptError, Payload, Receiver
-from tabir_core.agreement import Broadcast
+from tabir_core.aggregation.hook import AttemptError, Payload, Receiver, Sum
+from tabir_core.agreement import Agreement, Broadcast
 from tabir_core.errors import ProtocolError
-from tabir_core.job.settings import Settings
+from tabir_core.network.identity import Identity
 from tabir_core.network.message import Message
 from tabir_core.tensors import Layout
 from tabir_protos import federation_pb2 as wire
@@ -32,25 +33,39 @@ class CohortConversation:
     def __init__(
         self,
         transport: Transport,
-        settings: Settings,
+        agreement: Agreement,
         roster: Roster,
-        opening: wire.Open,
+        run: str,
+        round_number: int,
+        cohort: list[str],
         broadcast: Broadcast,
-        keep_singles: bool,
+        *,
+        keep_singles: bool = False,
+        scoring: bool = False,
     ) -> None:
-        self._transport = transport
-        self._settings = settings
-        self._roster = roster
-        self._opening = opening
-        self._broadcast = broadcast
+        self._transport, self._agreement, self._settings = transport, agreement, agreement.settings
+        self._roster, self._broadcast = roster, broadcast
+        self.weights = {site: roster[site].weight for site in cohort}
+        self._opening = wire.Open(
+            run=run,
+            round=round_number,
+            attempt=secrets.token_hex(8),
+            cohort=cohort,
+            cohort_weight=sum(self.weights.values()),
+            scoring=scoring,
+        )
         # How often each site has been asked since the broadcast.
         self._phases = Counter[str]()
-        self.weights = {site: roster[site].weight for site in opening.cohort}
         self.keep_singles = keep_singles
         self.receipts: dict[str, str] = {}
         self.unfit: set[str] = set()
         # Bytes of tensors and of the aggregation method's messages.
         self.sent = self.received = 0
+
+    def sum(self, identity: Identity) -> Sum:
+        """Makes the attempt, or raises AttemptError."""
+        attempt = self._agreement.attempt(self._opening, self._broadcast, identity)
+        return self._agreement.aggregation.recover(attempt, self)
 
     def open(self, receive: Receiver, expect: Layout | None = None) -> list[str]:
         requests = {}

@@ -14,7 +14,6 @@ from tabir_core.seeds import derive_seed
 from tabir_core.summary import PrivacySummary, StopReason, Summary
 from tabir_core.task import CoordinatorTask
 from tabir_core.tensors import Tensors, first_non_finite
-from tabir_protos import federation_pb2 as wire
 from tabir_server import early_stopping
 from tabir_server.captures import Capture
 from tabir_server.checkpoints import Progress, RoundRecord
@@ -52,7 +51,7 @@ class Coordinator:
             self._state, standings, sites = task.initial_state(), {}, self.settings.federation.sites
             start = Progress(run=secrets.token_hex(16), terms=dict(agreement.terms), attending=sites)
             self.progress = folder.commit(start, self._state)
-        self.roster = Roster(agreement, standings)
+        self.roster, self._resumed_after = Roster(agreement, standings), self.progress.round
         # For onlookers: until when the engine waits for absent sites, if that is what it is doing.
         self.waiting_until: float | None = None
         self.failed_attempts = 0
@@ -76,7 +75,7 @@ class Coordinator:
         if summary.is_final and (
             scores := scorer.scores(transport, summary.run, summary.model_round, Broadcast(result))
         ):
-            self.folder.publish(summary := summary.with_site_scores(scores))
+            (summary := summary.with_site_scores(scores)).write(self.folder.path)
         if transport.delivers_result:
             deliver(summary, result, transport, self.folder.checkpoints, self.settings.federation.round_timeout)
         return summary
@@ -138,24 +137,18 @@ class Coordinator:
     def _sum(self, transport: Transport, number: int) -> tuple[Sum, CohortConversation, int]:
         """Tries the round until an attempt yields a sum. Returns it, its conversation, and the attempts made."""
         settings, roster, unfit, broadcast, deadline = self.settings, self.roster, set[str](), None, None
-        keep_singles = self._task.needs_single_updates or number in self._capture
+        run, keep_singles = self.progress.run, self._task.needs_single_updates or number in self._capture
         for tried in count():
             cohort = self._cohort(
                 transport, derive_seed(settings.training.seed, "cohort", number, tried), unfit, deadline
             )
             # Made once, so that a site can answer a retry with the update that it has already paid for.
             broadcast = broadcast or Broadcast(self._task.broadcast(self._state, roster.total_weight))
-            opening = wire.Open(
-                run=self.progress.run,
-                round=number,
-                attempt=secrets.token_hex(8),
-                cohort=cohort,
-                cohort_weight=sum(roster[site].weight for site in cohort),
+            sites = CohortConversation(
+                transport, self._agreement, roster, run, number, cohort, broadcast, keep_singles=keep_singles
             )
-            sites = CohortConversation(transport, settings, roster, opening, broadcast, keep_singles)
             try:
-                attempt = self._agreement.attempt(opening, broadcast, self._identity)
-                total = self._agreement.aggregation.recover(attempt, sites)
+                total = sites.sum(self._identity)
                 if number in self._capture:
                     total = self._captured(number, broadcast, total)
                 return total, sites, tried + 1
@@ -203,7 +196,10 @@ class Coordinator:
         settings, standings = self.settings, self.roster.standings()
         best = self.progress.best if settings.training.early_stopping else None
         chosen, state = (best, self.folder.checkpoints.best(best)) if best else (self.progress.last, self._state)
-        metrics = (chosen and chosen.metrics) or self._task.evaluate(state)
+        metrics = chosen.metrics if chosen else {}
+        # Scores from before a restart may be of another test set.
+        if not (chosen and metrics and chosen.round > self._resumed_after):
+            metrics = self._task.evaluate(state) or metrics
         source = self._task.metrics_source + ", which also chose the round" * bool(best)
         summary = Summary(
             run=self.progress.run,
@@ -224,5 +220,5 @@ class Coordinator:
         )
         result = self._task.result(state)
         self._task.save(result, self.folder.path)
-        self.folder.publish(summary)
+        summary.write(self.folder.path)
         return summary, result

@@ -11,6 +11,7 @@ from tabir_core.errors import InputError
 from tabir_core.job.terms import Terms, differences
 from tabir_core.storage import append_file, read_file, write_file
 from tabir_core.summary import Summary
+from tabir_core.tensor_files import load_tensors
 from tabir_core.tensors import Tensors
 from tabir_server.captures import Captures
 from tabir_server.checkpoints import Checkpoints, Progress, RoundRecord
@@ -53,15 +54,17 @@ class RunFolder:
                 log.warning("%s has a damaged line, which is left out.", self._log)
         return records
 
-    def publish(self, summary: Summary) -> None:
-        write_file(self.path / "summary.json", summary.model_dump_json(indent=2) + "\n")
-
     def summary(self) -> Summary:
-        path = self.path / "summary.json"
-        try:
-            return Summary.model_validate_json(read_file(path))
-        except ValidationError:
-            raise InputError(f"{path} is damaged, or from a newer Tabir. Resuming the run writes it again.") from None
+        if (summary := Summary.read(self.path)) is None:
+            raise InputError(
+                f"{self.path / 'summary.json'} is missing, damaged, or from a newer Tabir. "
+                "Resuming the run writes it again."
+            )
+        return summary
+
+    def model(self) -> Tensors:
+        """The state dict that the run ended with."""
+        return load_tensors(self.path / "model.safetensors")[0]
 
 
 def _line(record: RoundRecord | None) -> str:

@@ -1,7 +1,6 @@
 """After the last round: the model's scores on the sites' held-out records, summed as any contribution is."""
 
 import logging
-import secrets
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -13,7 +12,6 @@ from tabir_core.seeds import derive_seed
 from tabir_core.storage import write_file
 from tabir_core.summary import SiteScores
 from tabir_core.task import CoordinatorTask
-from tabir_protos import federation_pb2 as wire
 from tabir_server.conversation import CohortConversation
 from tabir_server.roster import Roster
 from tabir_server.transport import Transport
@@ -47,15 +45,9 @@ class SiteScorer:
             cohort = roster.draw(settings.cohort, derive_seed(run), lambda s: s in able and transport.is_present(s))
             if len(cohort) < settings.quorum:
                 break
-            weight = sum(roster[site].weight for site in cohort)
-            opening = wire.Open(
-                run=run, round=1, attempt=secrets.token_hex(8), cohort=cohort, cohort_weight=weight, scoring=True
-            )
-            sites = CohortConversation(transport, settings, roster, opening, model, keep_singles=False)
+            sites = CohortConversation(transport, self._agreement, roster, run, 1, cohort, model, scoring=True)
             try:
-                total = self._agreement.aggregation.recover(
-                    self._agreement.attempt(opening, model, self._identity), sites
-                )
+                total = sites.sum(self._identity)
             except AttemptError as error:
                 log.warning("Summing the sites' scores failed: %s.", error)
                 continue

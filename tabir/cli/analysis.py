@@ -61,11 +61,10 @@ def predict(
 ) -> None:
     """Apply a run's model to new records."""
     from tabir.standalone import predicting
-    from tabir.standalone.runs import open_run
     from tabir_core.data.spreadsheets import csv_bytes
 
     refuse_overwriting(out, file, ".csv")
-    write_file(out, csv_bytes(predicting.predict(open_run(run, job, device.value), file)), mode=0o600)
+    write_file(out, csv_bytes(predicting.predict(run, job, file, device.value)), mode=0o600)
     console.print(f"See {out}")
 
 

@@ -1,6 +1,5 @@
 """The commands that run one party to a federation."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -58,7 +57,7 @@ def client(
         raise InputError(f"--max-epsilon is a number from 0, or inf; not {max_epsilon}.")
     from tabir.deployment.site import SiteOptions, run_site
     from tabir.monitoring.inspection import scores_line
-    from tabir_client.training.scoring import OWN_SCORES
+    from tabir_client.training.scoring import OwnScores
     from tabir_core.data.loading import load_records
     from tabir_core.job.job import Job
     from tabir_core.network.identity import Identity
@@ -69,9 +68,7 @@ def client(
     summary = run_site(
         loaded, server, own, records, state, SiteOptions(device.value, max_epsilon, public_rows, metrics, held_out)
     )
-    if held_out and (state / OWN_SCORES).exists():
-        scores = json.loads((state / OWN_SCORES).read_bytes())
-        log.info(
-            "On this site's %d held-out records, for its eyes only: %s", scores["rows"], scores_line(scores["metrics"])
-        )
+    if held_out and (own_scores := OwnScores.read(state)):
+        line = scores_line(own_scores.metrics)
+        log.info("On this site's %d held-out records, for its eyes only: %s", own_scores.rows, line)
     conclude(summary, state / RESULTS[loaded.settings.task])

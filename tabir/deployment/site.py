@@ -4,8 +4,6 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from tabir.monitoring.metrics import exporting
 from tabir.monitoring.status import SiteStatus, publishing
 from tabir.tasks.halves import halves_of
@@ -69,8 +67,5 @@ def run_site(job: Job, server: str, identity: Identity, records: Records, state:
 
 
 def _completed_run(site: Site) -> Summary | None:
-    try:
-        summary = Summary.model_validate_json((site.folder / "summary.json").read_bytes())
-    except (OSError, ValidationError):
-        return None
-    return summary if summary.job_digest == site.agreement.digest and summary.is_final else None
+    summary = Summary.read(site.folder)
+    return summary if summary and summary.job_digest == site.agreement.digest and summary.is_final else None

@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from tabir.monitoring.status import STALE_SECONDS, CoordinatorStatus, SiteStatus, Status, read_status
 from tabir_core.errors import InputError
@@ -50,11 +50,7 @@ def inspect(folder: Path) -> Inspection:
         )
     if not any((folder / name).exists() for name in ("checkpoints", "ledger.sqlite", "summary.json")):
         raise InputError(f"{folder} is neither a run folder nor a site's state folder. Give the --out or the --state.")
-    try:
-        # A status that outlived its process is newer than any summary.
-        summary = None if status else Summary.model_validate_json((folder / "summary.json").read_bytes())
-    except (OSError, ValidationError):
-        summary = None
+    summary = None if status else Summary.read(folder)  # a status that outlived its process is the newer
     return Inspection(state="ended" if summary else "stopped", status=status, summary=summary)
 
 

@@ -11,15 +11,18 @@ from tabir.simulation.cores import local_workers, useful_workers
 from tabir.simulation.memory import MemoryTransport
 from tabir.simulation.population import Population
 from tabir.simulation.processes import site_processes
+from tabir.simulation.resuming import hold_to_records
 from tabir.simulation.scenario import Scenario, Sources
 from tabir.simulation.workers import WorkerTransport
 from tabir.tasks.halves import halves_of
 from tabir_core.data.loading import load_records
 from tabir_core.data.records import Records
+from tabir_core.devices import choose_device
 from tabir_core.errors import InputError, ProtocolError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
 from tabir_core.summary import Summary
+from tabir_server.coordinator import Coordinator
 
 LOOPBACK = "127.0.0.1"
 
@@ -52,16 +55,27 @@ class Simulation:
         if workers and transport == "grpc":
             raise InputError("--transport grpc starts a process for each site, so leave out --workers.")
         job, sources, authority = self.job, self.sources, Authority.create()
-        halves, identity = halves_of(job, self.device), authority.server([LOOPBACK])
+        # Where each site is a process of its own, this one needs the device only to score a test set.
+        alone, device = transport == "grpc", choose_device(self.device).type
+        halves, identity = halves_of(job, "cpu" if alone and not self.test else device), authority.server([LOOPBACK])
         halves.agreement.aggregation.check_site()
-        task = halves.coordinator_half(self.test)
+        task = halves.coordinator_half(self.test, alone=alone)
         if self.held_out:
             halves.try_held_out(self.held_out.sets, sources.sets)
-        if transport == "grpc":
+
+        @contextmanager
+        def opened() -> Iterator[Coordinator]:
+            with coordinating(halves, task, identity, out, capture) as coordinator:
+                test = Sources([self.test], ["--test"]) if self.test else None
+                given = {"--data or --split": sources, "--test": test, "--site-test": self.held_out}
+                hold_to_records(out, given, has_begun=coordinator.progress.round > 0)
+                yield coordinator
+
+        if alone:
             assert self.scenario is not None
             sources.deal(job)  # so that a split that cannot be made is refused once, and not by every site
             with (
-                coordinating(halves, task, identity, out, capture) as coordinator,
+                opened() as coordinator,
                 listening(coordinator, f"{LOOPBACK}:0", identity) as (switchboard, port),
                 site_processes(self.scenario, job, authority, f"{LOOPBACK}:{port}", out, switchboard),
             ):
@@ -73,10 +87,7 @@ class Simulation:
         population = Population(
             halves, shares, authority, out / "sites", self.held_out.deal(job) if self.held_out else ()
         )
-        with (
-            _hosting(population, transport, workers) as hosted,
-            coordinating(halves, task, identity, out, capture) as coordinator,
-        ):
+        with _hosting(population, transport, workers) as hosted, opened() as coordinator:
             try:
                 population.enrol(coordinator.roster)
             except ProtocolError as error:

@@ -16,7 +16,6 @@ from tabir_core.errors import RunError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
 from tabir_core.summary import MEANINGS
-from tabir_core.tensor_files import load_tensors
 from tabir_server.captures import Capture
 from tabir_server.checkpoints import RoundRecord
 from tabir_server.coordinator import Coordinator
@@ -51,5 +50,5 @@ def run_trial(
         transport.delivers_result = False
         if not (summary := coordinator.run(transport, on_round)).is_final:
             raise RunError(f"A trial run of the job has failed. {MEANINGS[summary.stop_reason]}")
-        training.learner.module.load_state_dict(load_tensors(folder.path / "model.safetensors")[0])
+        training.learner.module.load_state_dict(folder.model())
     return Subject(job, training.learner, training.strategy)

@@ -1,12 +1,13 @@
 """`tabir predict`: a run's model on new records, answering in the labels' own names and units."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from tabir.tasks.training import Training
+from tabir.standalone.runs import open_run
 from tabir_core.data import tables
 from tabir_core.data.facts import Facts
 from tabir_core.data.images import image_paths, read_images
@@ -18,6 +19,10 @@ from tabir_core.errors import InputError
 from tabir_core.job.code import blaming
 from tabir_core.job.job import Job
 from tabir_core.job.keys import DataSettings
+from tabir_core.summary import MEANINGS
+from tabir_server.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 MOST_PROBABILITIES = 1000
 # A row of nothing but gaps is no record, so a table's rows are numbered as in its file.
@@ -27,8 +32,14 @@ Columns = dict[str, list[str]]
 
 
 @torch.no_grad()
-def predict(training: Training, path: Path) -> Iterator[tuple[str, ...]]:
+def predict(run: Path, job_file: Path | None, path: Path, device: str) -> Iterator[tuple[str, ...]]:
     """A header, and a row for each record in the file's order. Any labels in the file are ignored."""
+    training, summary = open_run(run, job_file, device), RunFolder(run).summary()
+    ends_in_ruin = summary.stop_reason == "diverged" and summary.model_round == summary.rounds_completed
+    if ends_in_ruin or not summary.model_round:
+        raise InputError(f"{run} holds no trained model. {MEANINGS[summary.stop_reason]}")
+    if not summary.is_final:
+        log.info("This is the model of round %d. %s", summary.model_round, MEANINGS[summary.stop_reason])
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     learner, (records, columns) = training.learner, _unlabelled(training.job, path)

@@ -10,11 +10,11 @@ from tabir.report.stored import StoredRun
 from tabir.tasks.plugins import AGGREGATIONS
 from tabir.tasks.training import Training
 from tabir_core.errors import InputError
-from tabir_core.job.code import FILE_KEYS
+from tabir_core.job.code import FILE_KEYS, IN_MEMORY
 from tabir_core.job.job import Job
 from tabir_core.job.terms import differences
 from tabir_core.models.builtin import MODELS
-from tabir_core.tensor_files import DamagedFileError, load_tensors
+from tabir_core.tensor_files import DamagedFileError
 from tabir_server.run_folder import RunFolder
 from tabir_strategies import STRATEGIES
 
@@ -32,6 +32,12 @@ def open_run(run: Path, job_file: Path | None, device: str = "cpu") -> Training:
     if stored.settings.task != "train":
         raise InputError(f'{run} is a run of task = "{stored.settings.task}", which trains no model.')
     own_code = {key: name for key, name in _named(stored).items() if name and name not in BUILT_IN.get(key, ())}
+    if key := next((key for key, name in own_code.items() if name.startswith(IN_MEMORY)), None):
+        raise InputError(
+            f"{run} was made by tabir.simulate with a Python object for {key}, and a run folder holds no code. "
+            f"Use the result's model, or load {run / 'model.safetensors'} into your module. "
+            f'For this command, name it in the job as {key} = "file.py:name", and run that.'
+        )
     job = stored
     if job_file:
         # All code comes from the user's copy. The other settings are the run's, which `--set` may have changed.
@@ -54,7 +60,7 @@ def open_run(run: Path, job_file: Path | None, device: str = "cpu") -> Training:
         how = f": {differences(newest[0].terms, training.agreement.terms, 'in the run', 'now')}" if newest else ""
         raise InputError(f"{job.path} is not the job that {run} ran{how}. Use the files as they were.")
     try:
-        training.learner.module.load_state_dict(load_tensors(run / "model.safetensors")[0])
+        training.learner.module.load_state_dict(RunFolder(run).model())
     except DamagedFileError as error:
         raise InputError(f"{error} Resuming the run writes it again.") from error
     return training

@@ -11,10 +11,11 @@ from tabir.tasks.rehearsal import rehearse, shared_shapes
 from tabir_client.training.clipping import Clipper, forgetting
 from tabir_client.training.local import LocalTraining
 from tabir_client.training.preflight import preflight
-from tabir_client.training.scoring import Scoring, refuse_overlap
+from tabir_client.training.scoring import CHUNK, Scoring
 from tabir_client.training.shared import SharedGradient
 from tabir_core.agreement import Agreement
 from tabir_core.data.augmenting import Augmented
+from tabir_core.data.comparing import refuse_overlap
 from tabir_core.data.records import Batch, Records, Subset, in_order
 from tabir_core.devices import choose_device, reuse_free_memory
 from tabir_core.errors import InputError
@@ -88,7 +89,8 @@ class Training:
     def try_held_out(self, held_out: Sequence[Records], records: Sequence[Records]) -> None:
         if self.job.settings.private:
             refuse_overlap(records, held_out)
-        _try_on(self.learner, islice(in_order(held_out[0], 2), 1), "the held-out file")
+        for own in held_out:  # all of them, since scoring leaves out a record that the model fails on
+            _try_on(self.learner, in_order(own, CHUNK), "the held-out file")
         with blaming("Scoring the model on a held-out record"):
             Scoring(Subset(held_out[0], torch.arange(1)), self.learner, self._scorecard).contribute(
                 pack(self.learner.read()), None, 1, None

@@ -110,6 +110,14 @@ def test_a_jobs_own_code_comes_only_from_the_job_option(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_run_that_diverged_predicts_nothing(tmp_path):
+    job = write_job(tmp_path, training={"learning_rate": 1e9}, aggregation={"method": "masked"})
+    tabir("simulate", job, "--data", data := save(tmp_path / "all.npz", blobs(30)), "--out", tmp_path / "run")
+    result = tabir("predict", tmp_path / "run", data, "--out", tmp_path / "out.csv")
+
+    assert (result.status, "holds no trained model" in result.err, (tmp_path / "out.csv").exists()) == (2, True, False)
+
+
 def test_predictions_never_replace_the_records(tmp_path):
     run, _ = trained(tmp_path, visits(100))
     before = (tmp_path / "visits.csv").read_bytes()

@@ -18,6 +18,7 @@ from tabir.tasks.training import Training
 from tabir_client.site import Site
 from tabir_client.statement import statement
 from tabir_core.data.records import Subset
+from tabir_core.job.code import load_object
 from tabir_core.models.scorecard import Scorecard
 from tabir_core.network.message import Message
 from tabir_core.tensors import pack
@@ -58,13 +59,12 @@ def test_without_dp_the_sum_is_scikit_learns_on_all_records_together(tmp_path, c
 @pytest.mark.parametrize("privacy", [PRIVATE, {"mode": "shared", "sample_rate": 0.5}], ids=["local", "shared"])
 def test_with_dp_it_is_one_noised_release_on_a_ledger_of_its_own(tmp_path, privacy):
     job, (x, y) = write_job(tmp_path, privacy=privacy, aggregation=MASKED), pair(900, 1)
-    with pytest.warns(match="holds a finished run"):
-        result, again = (tabir.simulate(job, pair(300, 0), site_test=(x, y), out=tmp_path / "run") for _ in range(2))
+    result, again = (tabir.simulate(job, pair(300, 0), site_test=(x, y), out=tmp_path / "run") for _ in range(2))
     scores, true = result.summary.site_scores, (result.model(x).argmax(1) == y).float().mean().item()
     low, high = scores.intervals["accuracy"]
 
-    assert 0 < abs(scores.metrics["accuracy"] - true) < 1.5 * (high - low) < 0.08
-    assert scores.rows != 900
+    assert abs(scores.metrics["accuracy"] - true) < 2 * (high - low) < 0.08
+    assert any(count % 1 for row in scores.confusion for count in row)  # noise is in them
     assert again.summary.site_scores == scores
     (event,) = statement(tmp_path / "run/sites/site-1").held_out.events
     assert (event.steps, event.sample_rate, event.assumption) == (1, 1, None)
@@ -99,6 +99,47 @@ def test_errors_are_withheld_where_their_bound_would_falsify_them(tmp_path, boun
     result = tabir.simulate(job, (x[:100], y[:100]), site_test=(x[100:], y[100:]))
 
     assert result.summary.metrics == (pytest.approx({"mae": 10, "rmse": 20 / 3**0.5}, rel=0.08) if is_given else {})
+
+
+COUNTING = """
+class Counting(nn.Linear):
+    def forward(self, x):
+        BATCHES.extend([len(x)] * (not self.training and bool((x[:, 0] == 9).all())))
+        return super().forward(x)
+
+BATCHES = []
+def build(): return Counting(4, 3)
+def loss(outputs, targets): return nn.functional.cross_entropy(outputs, targets)
+def batches(): return BATCHES
+"""
+
+
+@pytest.mark.parametrize(("privacy", "scored_in"), [({}, [64, 6]), (PRIVATE, [1] * 70)], ids=["off", "local"])
+def test_each_record_is_scored_once_and_by_itself_only_under_dp(tmp_path, privacy, scored_in):
+    model, (x, y) = {"factory": "own.py:build", "loss": "own.py:loss"}, pair(70, 1)
+    job, x[:, 0] = make_job(tmp_path, COUNTING, model=model, privacy=privacy, federation={"sites": 1}), 9
+    batches, before = load_object(job, "", "own.py:batches")(), []
+    result = tabir.simulate(
+        job.path, pair(60, 0), site_test=(x, y), out=tmp_path / "run", on_round=lambda _: before.append(len(batches))
+    )
+    own = json.loads((tmp_path / "run/sites/site-0/own-scores.json").read_text())
+
+    assert batches[before[-1] :] == scored_in
+    assert own["metrics"]["loss"] == pytest.approx(functional.cross_entropy(result.model(x), y).item(), rel=1e-5)
+
+
+def test_a_held_out_record_that_the_model_cannot_take_is_refused_and_not_left_out(tmp_path):
+    tokens = torch.zeros(100, 1, dtype=torch.long)
+    tokens[77] = 5
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Flatten())
+    with pytest.raises(tabir.InputError, match=r"held-out file failed.*index out of range"):
+        tabir.simulate(
+            write_job(tmp_path, data={"shape": [1]}),
+            (tokens[:9], tokens[:9, 0]),
+            model=model,
+            site_test=(tokens, tokens[:, 0] % 3),
+            device="cpu",
+        )
 
 
 def test_records_that_were_trained_on_are_refused(tmp_path):

@@ -58,6 +58,33 @@ def test_running_a_finished_run_again_changes_nothing(tmp_path):
     assert_close(load_file("run/model.safetensors"), before[1], atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("data", "options", "named"),
+    [
+        ("other.npz", [], "--data or --split"),
+        ("all.npz", ["--split", "labels:2"], "--data or --split"),
+        ("all.npz", ["--test", "other.npz"], "--test"),
+        ("all.npz", ["--site-test", "other.npz"], "--site-test"),
+    ],
+)
+def test_a_run_is_not_passed_off_as_one_on_other_records(tmp_path, data, options, named):
+    write_job(tmp_path, training={"rounds": 1})
+    (other := blobs(600)).inputs[555, 0] += 1e-3
+    save("other.npz", other)
+    assert simulate().status == simulate("--test", "test.npz", "--site-test", "test.npz", "--split", "IID").status == 0
+    before, result = summary_of(tmp_path / "run"), simulate(*options, data=data)
+
+    assert (result.status, f"other records: {named} changed" in result.err) == (2, True)
+    assert summary_of(tmp_path / "run") == before
+
+
+def test_records_may_be_mended_until_a_round_has_counted(tmp_path):
+    write_job(tmp_path, data={"range": [-9, 9]}, aggregation=MASKED)
+    save("unscaled.npz", TensorRecords(blobs(600).inputs * 1e12, blobs(600).targets))
+
+    assert (simulate(data="unscaled.npz").status, simulate().status) == (1, 0)
+
+
 def test_real_processes_give_the_model_of_the_simulation_in_memory(tmp_path):
     write_job(tmp_path, data=UNDECLARED, strategy={"name": "scaffold"}, aggregation=MASKED)
     for transport in ("memory", "grpc"):

@@ -65,3 +65,9 @@ def test_numbers_to_predict_are_split_by_their_deciles():
 def test_impossible_splits(how, sites, message):
     with pytest.raises(InputError, match=message):
         split(RECORDS, sites, how, 0)
+
+
+def test_a_site_takes_only_its_own_records_to_a_device():
+    own = split(RECORDS, 4, "iid", seed=0)[1].on(torch.device("meta"))
+
+    assert (own.inputs.shape, own.take(torch.arange(3)).inputs.device.type) == ((1500, 10), "meta")

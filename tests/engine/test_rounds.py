@@ -186,6 +186,15 @@ def test_metrics_match_scikit_learn_and_every_site_gets_the_result(tmp_path):
         assert json.loads((tmp_path / name / "summary.json").read_text()) == summary
 
 
+def test_a_finished_run_is_scored_on_the_test_set_that_it_is_given_now(tmp_path):
+    job, wrong = make_job(tmp_path, federation=FOUR, training={"rounds": 5}), blobs(300, seed=9)
+    first = Federation(job, SHARES, tmp_path, test=blobs(300, seed=9)).run()
+    wrong.targets.add_(1).remainder_(3)
+
+    assert first.metrics["accuracy"] > 0.8 > 0.2 > Federation(job, SHARES, tmp_path, wrong).run().metrics["accuracy"]
+    assert Federation(job, SHARES, tmp_path).run().metrics == first.metrics
+
+
 def resumable(folder):
     tables = {"federation": FOUR | {"cohort": 3}, "training": {"rounds": 6}, "strategy": {"name": "scaffold"}}
     return Federation(make_job(folder, aggregation=MASKED, **tables), SHARES, folder)

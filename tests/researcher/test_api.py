@@ -85,6 +85,25 @@ def test_a_sweep_leaves_its_job_alone_and_a_folder_is_not_resumed_with_other_wei
         tabir.simulate(job, PAIR, model=nn.Linear(4, 3), out=tmp_path)
 
 
+@pytest.mark.parametrize("with_job", [False, True])
+def test_the_commands_say_why_they_cannot_open_a_run_of_an_object(tmp_path, with_job):
+    tabir.simulate(job := write_job(tmp_path), PAIR, model=nn.Linear(4, 3), out=tmp_path / "run")
+    options = [save(tmp_path / "all.npz", RECORDS), "--out", tmp_path / "out.csv", *["--job", job] * with_job]
+    result = command("predict", tmp_path / "run", *options)
+
+    assert (result.status, "with a Python object for model.factory" in result.err) == (2, True)
+
+
+def test_a_dataset_that_changes_its_records_at_random_is_still_resumed(tmp_path):
+    class Jittered(TensorDataset):
+        def __getitem__(self, at):
+            return PAIR[0][at] + torch.rand(4) / 100, PAIR[1][at]
+
+    first, second = (tabir.simulate(BASE, Jittered(*PAIR), out=tmp_path).summary for _ in range(2))
+
+    assert first == second
+
+
 def test_a_data_frame_is_read_by_the_schema(tmp_path):
     table = visits(200)
     job, changes = (
@@ -161,7 +180,6 @@ def test_a_folder_is_not_resumed_with_a_loss_that_has_other_arguments(tmp_path):
         "partial": lambda share: partial(nn.functional.cross_entropy, label_smoothing=share),
     }.items():
         tabir.simulate(BASE, PAIR, loss=make(0.1), out=tmp_path / name)
-        with pytest.warns(match="holds a finished run"):
-            tabir.simulate(BASE, PAIR, loss=make(0.1), out=tmp_path / name)
+        assert tabir.simulate(BASE, PAIR, loss=make(0.1), out=tmp_path / name).summary.is_final
         with pytest.raises(tabir.InputError, match="holds a run of another job"):
             tabir.simulate(BASE, PAIR, loss=make(0.9), out=tmp_path / name)

@@ -24,7 +24,7 @@ def test_a_hundred_thousand_sites_of_which_only_the_cohorts_are_built_or_stored(
     rounds = [json.loads(line)["sites"] for line in (tmp_path / "run/rounds.jsonl").read_text().splitlines()]
 
     assert (len(summary.sites), sorted(built)) == (100_000, sorted(site for cohort in rounds for site in cohort))
-    assert not (tmp_path / "run/sites").exists()
+    assert [path.name for path in tmp_path.glob("run/sites/*/*")] == ["given.json"]
     assert b"site-77777" not in max(tmp_path.glob("run/checkpoints/round-*")).read_bytes()
     assert "99,800 more sites" in (tmp_path / "run/report.html").read_text()
 
@@ -34,7 +34,7 @@ def test_in_a_large_private_population_those_that_took_part_have_ledgers(tmp_pat
 
     assert 6 < len(summary.privacy.epsilon_by_site) <= 18
     assert {
-        path.name: statement(path).epsilon for path in tmp_path.glob("run/sites/*")
+        path.parent.name: statement(path.parent).epsilon for path in tmp_path.glob("run/sites/*/ledger.sqlite")
     } == summary.privacy.epsilon_by_site
 
 

@@ -113,6 +113,13 @@ class Subset(Records):
     def take(self, positions: Tensor) -> Batch:
         return self.whole.take(self.positions.index_select(0, positions))
 
+    def on(self, device: torch.device) -> Records:
+        """Only these records go there, and not the rest of their file."""
+        whole, own = self.whole, self.positions
+        if device.type == "cpu" or not isinstance(whole, TensorRecords):
+            return self
+        return replace(whole, inputs=whole.inputs[own], targets=whole.targets[own], owners=self.people()).on(device)
+
     def people(self) -> Tensor | None:
         return None if (people := self.whole.people()) is None else people[self.positions]
 

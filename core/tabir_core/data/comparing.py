@@ -1,0 +1,58 @@
+"""Whether two sets of records are the same, or have some in common."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+import xxhash
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from tabir_core.data.records import Batch, Joined, Records, TensorRecords, in_order
+from tabir_core.errors import InputError
+from tabir_core.tensors import raw_bytes
+
+
+def checksum_of(records: Records) -> str:
+    """Of the records in their order. It can confirm a guess at them, so it is as private as they are."""
+    # Where a dataset changes its records at random as they are drawn, only their number can be compared.
+    if _checksum(next(in_order(records))) != _checksum(next(in_order(records))):
+        return f"{len(records)} records"
+    return xxhash.xxh3_128_hexdigest(b"".join(map(_checksum, in_order(records))))
+
+
+def _checksum(batch: Batch) -> bytes:
+    return b"".join(xxhash.xxh3_128_digest(raw_bytes(part)) for part in (*tree_leaves(batch.inputs), batch.targets))
+
+
+def refuse_overlap(training: Sequence[Records], held_out: Sequence[Records]) -> None:
+    """Each set has a budget of its own, so a record or a person in both would be charged twice without its showing."""
+    ours, theirs = (torch.cat([torch.zeros(0, dtype=torch.int64), *_identities(side)]) for side in (training, held_out))
+    if both := int(torch.isin(theirs.unique(), ours).sum()):
+        raise InputError(
+            f"{both} of the held-out records' ids are in --data too. Keep each person in one file. "
+            "If an id only numbers the rows of a file, remove it from the schema."
+        )
+    seen, wanted = _counted(Joined(training)), _counted(Joined(held_out))
+    # Where records have few values, some are alike by chance: about as many as are within the training set.
+    by_chance = 1 - sum(count == 1 for count in seen.values()) / seen.total()
+    copies, expected = sum(count for one, count in wanted.items() if one in seen), by_chance * wanted.total()
+    if seen == wanted or copies > expected + 4 * (expected + 0.5) ** 0.5:
+        raise InputError(f"{copies} of the {wanted.total()} held-out records are in --data too. Keep each in one only.")
+
+
+def _identities(sets: Sequence[Records]) -> list[Tensor]:
+    found = (
+        records.ids if isinstance(records, TensorRecords) and records.owners is None else records.people()
+        for records in sets
+    )
+    return [own for own in found if own is not None]
+
+
+def _counted(records: Records) -> Counter[bytes]:
+    found = Counter[bytes]()
+    for batch in in_order(records):
+        for parts in zip(*tree_leaves(batch.inputs), batch.targets, strict=True):
+            found[hashlib.sha256(b"".join(raw_bytes(part.float()) for part in parts)).digest()] += 1
+    return found
