@@ -23,6 +23,14 @@ def logs_reach_caplog(monkeypatch):
         logger.setLevel(logging.INFO)
 
 
+@pytest.fixture(autouse=True)
+def same_starting_weights():
+    """For modules that a test builds itself. Noise, keys and Poisson draws do not follow this seed."""
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     import torch

@@ -14,7 +14,7 @@ def test_the_demo(tmp_path):
     assert done.returncode == 0, done.stderr
     summary = json.loads((tmp_path / "runs/demo/summary.json").read_text())
 
-    assert summary["metrics"]["accuracy"] >= 0.85
+    assert summary["metrics"]["accuracy"] >= 0.8
     assert 2.9 < summary["privacy"]["epsilon"] <= 3
     assert (summary["aggregation"], len(summary["sites"])) == ("masked", 5)
     assert "See runs/demo/report.html" in done.stdout

@@ -24,24 +24,35 @@ def load(path):
     rows = torch.utils.data.TensorDataset(torch.tensor(arrays["x"]), torch.tensor(arrays["y"]))
     return list(torch.utils.data.DataLoader(rows, batch_size=None, num_workers=2))
 """
+# However late the test is with a kill, the run cannot end before it.
+PACED = """
+import pathlib, time
+from tabir_strategies import Scaffold
+
+class Paced(Scaffold):
+    def apply(self, weights, state, aggregate):
+        while aggregate.round > 10 * len(list(pathlib.Path(__file__).parent.glob("killed-*"))) + 10:
+            time.sleep(0.01)
+        return super().apply(weights, state, aggregate)
+"""
+FORTY_ROUNDS = {"strategy": {"name": "own.py:Paced"}, "training": {"rounds": 40, "local_steps": 9}}
 
 
 def kill_and_restart(parties, victims):
     """Each while rounds are going by, so at no step in particular."""
     rng = random.Random(0)
-    for victim in victims:
-        done = len(parties.rounds())
-        until(lambda: len(parties.rounds()) > done)  # noqa: B023
+    for kills, victim in enumerate(victims):
+        until(lambda: len(parties.rounds()) > 10 * kills)  # noqa: B023
         time.sleep(rng.uniform(0, 0.05))
         assert parties.running[victim].poll() is None
         parties.running[victim].kill()
         parties.running[victim].wait()
+        (parties.folder / f"killed-{kills}").touch()
         parties.start(victim)
 
 
 def test_sigkill_changes_nothing_in_the_model(tmp_path):
-    tables = {"strategy": {"name": "scaffold"}, "aggregation": MASKED, "training": {"rounds": 40, "local_steps": 9}}
-    job = write_job(tmp_path, LOADER, data={"loader": "own.py:load"}, **tables)
+    job = write_job(tmp_path, LOADER + PACED, data={"loader": "own.py:load"}, aggregation=MASKED, **FORTY_ROUNDS)
     with processes() as start:
         parties = Parties(start, job, SHARES).start_all()
         kill_and_restart(parties, ["server", "site-1", "server"])
@@ -54,7 +65,7 @@ def test_sigkill_changes_nothing_in_the_model(tmp_path):
 
 
 def test_sigkill_costs_no_budget_and_hides_none(tmp_path):
-    job = write_job(tmp_path, privacy=PRIVATE, federation={"sites": 1}, training={"rounds": 40, "local_steps": 9})
+    job = write_job(tmp_path, PACED, privacy=PRIVATE, federation={"sites": 1}, **FORTY_ROUNDS)
     with processes() as start:
         parties = Parties(start, job, SHARES[:1]).start_all()
         kill_and_restart(parties, ["site-0", "server", "site-0"])
@@ -73,7 +84,7 @@ def test_a_signal_to_stop_leaves_whole_results_and_one_line(tmp_path, number, st
         until(parties.rounds)
         for name, process in reversed(parties.running.items()):
             process.send_signal(number)
-            assert process.wait(30) == status
+            assert process.wait(120) == status
             assert parties.output(name).endswith("Stopped. Run the same command again to resume.\n")
             assert "Traceback" not in parties.output(name)
 

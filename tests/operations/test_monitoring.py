@@ -14,6 +14,17 @@ from support.commands import Parties, free_port, processes, tabir, until
 from support.jobs import PRIVATE, blob_sites, blobs, save, write_job
 from tabir.monitoring import inspection
 
+# The site stops itself, since a signal from the test could come after the last round.
+PAUSING = """
+import os, signal
+
+class Pausing(tabir.Strategy):
+    def contribute(self, local, result):
+        if local.round == 3 and "PAUSES" in os.environ:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return super().contribute(local, result)
+"""
+
 
 def status(folder):
     result = tabir("status", folder, "--json")
@@ -27,7 +38,8 @@ def metrics(port):
 
 
 def test_an_operator_can_follow_a_run_from_start_to_end(tmp_path, monkeypatch):
-    job = write_job(tmp_path, privacy=PRIVATE, federation={"sites": 2}, training={"rounds": 60, "local_steps": 5})
+    tables = {"strategy": {"name": "own.py:Pausing"}, "training": {"rounds": 4, "local_steps": 5}}
+    job = write_job(tmp_path, PAUSING, privacy=PRIVATE, federation={"sites": 2}, **tables)
     run, ports = tmp_path / "run", [free_port(), free_port()]
     with processes() as start:
         parties = Parties(start, job, blob_sites(20, 70))
@@ -38,19 +50,17 @@ def test_an_operator_can_follow_a_run_from_start_to_end(tmp_path, monkeypatch):
 
         test = save(tmp_path / "test.npz", blobs(50))
         server = parties.start("server", TABIR_METRICS=str(ports[0]), TABIR_LOG_FORMAT="json", TABIR_TEST=str(test))
-        until(lambda: status(run).get("connected") and tabir("status", tmp_path / "site-0", "--check").status == 0)
-        waiting = tabir("status", run, "--check")
-        assert waiting.status == 0
-        assert re.search(
-            r"\(1 of 2, quorum 2\): site-0\nAbsent: 1 more site to join \(for up to 0:0\d:\d\d\)", waiting.out
-        )
+        until(lambda: tabir("status", tmp_path / "site-0", "--check").status == 0)
+        waiting = r"\(1 of 2, quorum 2\): site-0\nAbsent: 1 more site to join \(for up to 0:0\d:\d\d\)"
+        until(lambda: re.search(waiting, tabir("status", run).out))
+        assert tabir("status", run, "--check").status == 0
         listening = {c.laddr.port: c.laddr.ip for c in psutil.Process(server.pid).net_connections() if not c.raddr}
         assert listening[ports[0]] == "127.0.0.1"
 
-        parties.start("site-1")
-        until(lambda: len(parties.rounds()) > 1)
-        parties.running["site-1"].send_signal(signal.SIGSTOP)
-        until(lambda: status(run)["awaited"] == ["site-1"] and status(run)["deadline_seconds"] < 598)
+        paused = psutil.Process(parties.start("site-1", PAUSES="1").pid)
+        until(lambda: paused.status() == psutil.STATUS_STOPPED)
+        until(lambda: [status(run)[key] for key in ("rounds_completed", "awaited")] == [2, ["site-1"]])
+        until(lambda: status(run)["deadline_seconds"] < 598)
         assert re.search(r"Awaited: site-1 \(for up to 0:09:\d\d\)\nTime left: about \d+ s", tabir("status", run).out)
         seen, last = metrics(ports[0]), parties.rounds()[-1]
         assert (seen["tabir_rounds_completed"], seen["tabir_sites_connected"], seen["tabir_sites_awaited"]) == (
@@ -63,17 +73,17 @@ def test_an_operator_can_follow_a_run_from_start_to_end(tmp_path, monkeypatch):
         assert (metrics(ports[1])["tabir_round"], metrics(ports[1])["tabir_connected"]) == (last["round"] + 1, 1)
         with monkeypatch.context() as later:
             later.setattr(inspection, "STALE_SECONDS", 1.5)
-            assert "has not reported for" in tabir("status", tmp_path / "site-1").out
+            until(lambda: "has not reported for" in tabir("status", tmp_path / "site-1").out)
 
         parties.running["site-1"].send_signal(signal.SIGCONT)
         parties.finish()
 
     assert site.returncode == 0
-    assert tabir("status", run).out.startswith("Ended after round 60. All rounds were completed.")
+    assert tabir("status", run).out.startswith("Ended after round 4. All rounds were completed.")
     assert tabir("status", run, "--check").status == 1
     lines = {name: [json.loads(line) for line in parties.output(name).splitlines()] for name in ("server", "site-0")}
     assert all(line.keys() >= {"time", "level", "logger", "message"} for own in lines.values() for line in own)
-    assert [line["round"] for line in lines["server"] if line.get("event") == "round"] == list(range(1, 61))
+    assert [line["round"] for line in lines["server"] if line.get("event") == "round"] == [1, 2, 3, 4]
     assert lines["site-0"][-1]["stop_reason"] == "completed"
     assert json.loads((run / "summary.json").read_text())["sites"]["site-0"] == 25
 

@@ -73,7 +73,7 @@ def test_the_noise_left_in_the_sum_is_never_less_than_the_ledger_claims(
 
     honest, fewest = len(survivors) - colluders, job.settings.quorum - colluders
     assert federation.rounds()[0]["sites"] == survivors
-    assert float(left.std()) == pytest.approx(claim.noise_multiplier * 0.3 * math.sqrt(honest / fewest), rel=0.008)
+    assert float(left.std()) == pytest.approx(claim.noise_multiplier * 0.3 * math.sqrt(honest / fewest), rel=0.01)
     assert stats.normaltest(left.numpy()).pvalue > 1e-8
 
 

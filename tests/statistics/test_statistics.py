@@ -124,9 +124,9 @@ def test_the_intervals_cover_the_truth(job):
 
 def test_laplace_noise_is_laplaces_and_its_epsilon_adds_to_the_others():
     laplace, gaussian = Event(2.0, 1.0, 1, "laplace"), Event(5.0, 1.0, 3)
-    noise = Gate(laplace, 10).release(Tensors(x=torch.zeros(3000).double()), sensitivity=3)["x"]
+    noise = Gate(laplace, 10).release(Tensors(x=torch.zeros(10_000).double()), sensitivity=3)["x"]
 
-    assert stats.kstest(noise, stats.laplace(scale=6).cdf).pvalue > 1e-5
+    assert stats.kstest(noise, stats.laplace(scale=6).cdf).pvalue > 1e-7
     assert accounting.compose([laplace, gaussian, laplace], 1e-6).epsilon == pytest.approx(
         1 + accounting.compose([gaussian], 1e-6).epsilon
     )

@@ -17,6 +17,7 @@ from tabir.cli import main
 from tabir.deployment.certificates import issue
 
 TABIR = [sys.executable, "-m", "tabir"]
+_PORTS = set()
 
 
 @dataclass
@@ -108,9 +109,13 @@ class Parties:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """The system may offer a port again until it is bound, so none is handed out twice."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            if (port := probe.getsockname()[1]) not in _PORTS:
+                _PORTS.add(port)
+                return port
 
 
 def until(condition, seconds=120):
