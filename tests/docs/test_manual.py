@@ -28,7 +28,7 @@ def test_every_command_and_snippet_runs(page, tmp_path, monkeypatch):
     follow(page, tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, _, anchor in (link.partition("#") for link in re.findall(r'(?:\]\(|src=")([^)"]+)', page.read_text())):
         target = page.parent / path if path else page
