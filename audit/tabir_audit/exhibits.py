@@ -33,7 +33,8 @@ def side_by_side(space: Space, versions: Mapping[str, Tensor], titles: Sequence[
     """The first of `versions` is the originals. The others hold a guess at each, in the same order."""
     versions = {caption: records[:MOST_SHOWN] for caption, records in versions.items()}
     if isinstance(space, Arrays):
-        return Exhibit(picture=_gallery(space, versions, titles))
+        originals = next(iter(versions.values()))
+        return gallery(space, versions, titles, float(originals.min()), float(originals.max()))
     assert isinstance(space, Cells)
     (caption, originals), *others = versions.items()
 
@@ -50,9 +51,9 @@ def side_by_side(space: Space, versions: Mapping[str, Tensor], titles: Sequence[
     return Exhibit(columns=list(space.columns) if isinstance(space, Table) else (), records=records)
 
 
-def _gallery(space: Arrays, versions: Mapping[str, Tensor], titles: Sequence[str]) -> bytes:
+def gallery(space: Arrays, versions: Mapping[str, Tensor], titles: Sequence[str], low: float, high: float) -> Exhibit:
+    """`low` is drawn black, and `high` white."""
     originals = next(iter(versions.values()))
-    low, high = float(originals.min()), float(originals.max())
     figure = Figure(
         figsize=(2.3 + 0.8 * len(originals), 0.8 * len(versions) + 0.25 * bool(titles)), layout="constrained"
     )
@@ -75,7 +76,7 @@ def _gallery(space: Arrays, versions: Mapping[str, Tensor], titles: Sequence[str
         axes.set_title(title[:12], fontsize=8, color=MUTED, parse_math=False)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=130, metadata={"Software": None})
-    return picture.getvalue()
+    return Exhibit(picture=picture.getvalue())
 
 
 def _pixels(planes: Tensor) -> Tensor:

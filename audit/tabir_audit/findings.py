@@ -47,6 +47,10 @@ class Findings(BaseModel):
         return "no leak found" if self.must_leak.leaked and not self.caveat else "inconclusive"
 
     @property
+    def title(self) -> str:
+        return self.verdict.capitalize()
+
+    @property
     def doubt(self) -> str:
         """Why the verdict is inconclusive; empty if it is not."""
         if self.must_not_leak.leaked:

@@ -93,7 +93,9 @@ def _from_folder(folder: Path, notes: list[str], like: Images | None) -> Images:
     names = [path.relative_to(folder) for path in paths]
     in_classes = all(len(name.parts) > 1 for name in names) and len(class_folders(folder)) > 1
     labels = np.array([fold(name.parts[0]) for name in names]) if in_classes else None
-    return Images(folder, pixels, np.array([name.as_posix() for name in names]), labels)
+    return Images(
+        folder, pixels, np.array([name.as_posix().encode(errors="replace").decode() for name in names]), labels
+    )
 
 
 def _unscaled(paths: Sequence[Path]) -> Pixels:
@@ -105,7 +107,7 @@ def _unscaled(paths: Sequence[Path]) -> Pixels:
                 f"{path} is {image.width} by {image.height} pixels, but {paths[0]} is {width} by {height}. "
                 "Crop them all to one size."
             )
-        pixels[at] = image.convert("RGB")
+        pixels[at] = np.asarray(image.convert("RGB"))
     return pixels.transpose(0, 3, 1, 2)
 
 

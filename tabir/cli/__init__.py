@@ -4,7 +4,18 @@ from collections.abc import Callable
 
 import typer
 
-from tabir.cli import analysis, audits, certs, containers, parties, results, simulations, synthesis, synthetic_audit
+from tabir.cli import (
+    analysis,
+    audits,
+    certs,
+    containers,
+    fingerprint_audit,
+    parties,
+    results,
+    simulations,
+    synthesis,
+    synthetic_audit,
+)
 from tabir.cli.terminal import reporting
 
 app = typer.Typer(
@@ -25,6 +36,7 @@ for panel, commands in COMMANDS.items():
         app.command(rich_help_panel=panel)(command)
 app.command(hidden=True)(containers.provision)
 audits.app.command()(synthetic_audit.synthetic)
+audits.app.command()(fingerprint_audit.fingerprint)
 app.add_typer(audits.app, name="audit", rich_help_panel="Results")
 app.add_typer(certs.app, name="certs", rich_help_panel="Deploy")
 

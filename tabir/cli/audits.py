@@ -200,7 +200,7 @@ def auditing(out: Path) -> Iterator[None]:
 def conclude(audit: "Audit", out: Path, fail_on_leak: bool) -> None:
     audit.write(out)
     findings = audit.findings
-    console.print(f"{findings.verdict.capitalize()}. {findings.headline} {findings.doubt}".strip(), style="bold")
+    console.print(f"{findings.title}. {findings.headline} {findings.doubt}".strip(), style="bold")
     console.print(f"See {out / 'report.html'}")
     if fail_on_leak and findings.verdict != "no leak found":
         raise RunError(f'--fail-on-leak: the verdict is "{findings.verdict}".')

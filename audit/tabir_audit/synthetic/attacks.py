@@ -8,9 +8,10 @@ import numpy as np
 from sklearn.ensemble import ExtraTreesClassifier
 
 from tabir_audit.rates import Scores
+from tabir_audit.samples import Floats
 from tabir_audit.synthetic.density import Kde
 from tabir_audit.synthetic.gen_lra import log_ratios
-from tabir_audit.synthetic.geometry import Floats, Neighbours, nearest
+from tabir_audit.synthetic.geometry import Neighbours, nearest
 
 KS = (1, 5, 20, 50, 200)
 DPI_NEIGHBOURS = 20

@@ -3,11 +3,12 @@
 import numpy as np
 
 from tabir_audit.findings import Audit, Figures, counted
+from tabir_audit.samples import Floats
 from tabir_audit.synthetic import closeness, pictures
 from tabir_audit.synthetic.attacks import View
 from tabir_audit.synthetic.encoding import Encoding
 from tabir_audit.synthetic.fidelity import fidelity
-from tabir_audit.synthetic.geometry import Floats, nearest
+from tabir_audit.synthetic.geometry import nearest
 from tabir_audit.synthetic.tables import Table, Tables
 from tabir_audit.synthetic.trial import Trial
 from tabir_audit.synthetic.utility import utility

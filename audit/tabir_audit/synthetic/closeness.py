@@ -6,10 +6,10 @@ import numpy as np
 
 from tabir_audit.findings import Figures
 from tabir_audit.rates import FALSE_ALARMS, LEAST_EPSILON, share_interval
-from tabir_audit.samples import S
+from tabir_audit.samples import Floats, S
 from tabir_audit.synthetic.encoding import Encoding
 from tabir_audit.synthetic.files import Files
-from tabir_audit.synthetic.geometry import Floats, nearest
+from tabir_audit.synthetic.geometry import nearest
 from tabir_audit.synthetic.tables import Tables
 
 MOST_MEASURED, MOST_LISTED = 5_000, 1_000

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from tabir_audit.synthetic.geometry import Floats, squared_distances
+from tabir_audit.samples import Floats
+from tabir_audit.synthetic.geometry import squared_distances
 
 # A direction with less than this share of its columns' variance counts as having none.
 FLAT = 1e-10

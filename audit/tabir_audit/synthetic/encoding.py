@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tabir_audit.synthetic.geometry import Floats
+from tabir_audit.samples import Floats
 
 # A column with more categories than this shares so many coordinates among them.
 WIDEST = 12

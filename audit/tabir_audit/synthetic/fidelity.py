@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from tabir_audit.findings import Figures
-from tabir_audit.samples import Positions
-from tabir_audit.synthetic.geometry import Floats
+from tabir_audit.samples import Floats, Positions
 from tabir_audit.synthetic.tables import Tables
 
 # For associations, the rarer categories are pooled, and numbers that are paired with a category are cut into tenths.

@@ -14,9 +14,9 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tabir_audit.samples import Positions
+from tabir_audit.samples import Floats, Positions, Singles
 from tabir_audit.synthetic.density import Kde, log_sum_exp
-from tabir_audit.synthetic.geometry import Floats, Singles, blocks, nearest, squared_distances
+from tabir_audit.synthetic.geometry import blocks, nearest, squared_distances
 from tabir_core.errors import InputError
 
 # Kernels, and terms of a series, are skipped once they add less than this share to a density.

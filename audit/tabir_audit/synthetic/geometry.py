@@ -1,16 +1,13 @@
 """Distances between sets of points, in blocks, so that memory does not grow with the product of their sizes."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.neighbors import NearestNeighbors
 
-from tabir_audit.samples import Positions
-
-Floats = NDArray[np.float64]
-Singles = NDArray[np.float32]
+from tabir_audit.samples import Floats, Positions
 
 # Numbers in a block: few enough to stay in the processor's cache.
 BLOCK = 1 << 16
@@ -23,7 +20,7 @@ class Neighbours(NamedTuple):
     positions: Positions
 
 
-def nearest(points: Floats | Singles, among: Floats | Singles, k: int) -> Neighbours:
+def nearest(points: NDArray[Any], among: NDArray[Any], k: int) -> Neighbours:
     centre = np.median(among, axis=0)  # far from the origin, distances would be lost to rounding
     search = NearestNeighbors(n_neighbors=min(k, len(among)), algorithm="brute").fit(among - centre)
     return Neighbours(*search.kneighbors(points - centre))

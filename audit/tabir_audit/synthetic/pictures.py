@@ -5,8 +5,7 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from tabir_audit.findings import Figures
-from tabir_audit.samples import Positions
-from tabir_audit.synthetic.geometry import Floats
+from tabir_audit.samples import Floats, Positions
 from tabir_audit.synthetic.tables import Tables
 from tabir_core.data.schema import Column
 from tabir_core.pages.charts import COLOURS, embedded, new_axes

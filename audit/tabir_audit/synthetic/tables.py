@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from tabir_audit.samples import Positions, Sample
+from tabir_audit.samples import Floats, Positions, Sample
 from tabir_audit.synthetic.files import Files
-from tabir_audit.synthetic.geometry import Floats
 from tabir_core.data.schema import Schema
 
 
@@ -33,7 +32,7 @@ class Table(Sample):
     @cached_property
     def keys(self) -> NDArray[np.uint64]:
         canonical = np.where(np.isnan(self.values), np.inf, self.values + 0.0)
-        return pd.util.hash_pandas_object(pd.DataFrame(canonical), index=False).to_numpy(np.uint64)
+        return np.asarray(pd.util.hash_pandas_object(pd.DataFrame(canonical), index=False))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from typing import Any, Generic
 import numpy as np
 
 from tabir_audit import charts
+from tabir_audit.exhibits import MOST_SHOWN
 from tabir_audit.findings import Figures, Findings, counted
 from tabir_audit.rates import LEAST_EPSILON, LOW_RATES
 from tabir_audit.samples import Positions, S
@@ -28,7 +29,7 @@ NAMES = {
 }
 RATES = (0.0, *LOW_RATES)
 # Gen-LRA's time grows with the reference records times the targets.
-MOST_REFERENCE, MOST_COPIED, MOST_SHOWN = 4_000, 500, 10
+MOST_REFERENCE, MOST_COPIED = 4_000, 500
 
 
 def sides(files: Files[S]) -> tuple[S, S]:

@@ -6,8 +6,8 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.metrics import mean_absolute_error, r2_score, roc_auc_score
 
 from tabir_audit.findings import Figures
+from tabir_audit.samples import Floats
 from tabir_audit.synthetic.encoding import Encoding
-from tabir_audit.synthetic.geometry import Floats
 from tabir_audit.synthetic.tables import Table, Tables
 from tabir_core.errors import InputError
 

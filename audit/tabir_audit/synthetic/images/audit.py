@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tabir_audit.exhibits import MOST_SHOWN, Exhibit, side_by_side
+from tabir_audit.exhibits import MOST_SHOWN, Exhibit, gallery
 from tabir_audit.findings import Audit, Figures, counted
 from tabir_audit.images import Images, Pixels, read_alike
 from tabir_audit.rates import Scores
@@ -105,5 +105,5 @@ def _shown(rows: Mapping[str, Images]) -> Exhibit | None:
     """The first row's names head the columns."""
     if not (first := next(iter(rows.values()))):
         return None
-    versions = {caption: torch.from_numpy(images.values[:MOST_SHOWN]) / 255 for caption, images in rows.items()}
-    return side_by_side(Arrays(first.values.shape[1:], (0, 1)), versions, [str(name)[-12:] for name in first.names])
+    versions = {caption: torch.from_numpy(images.values[:MOST_SHOWN]).float() for caption, images in rows.items()}
+    return gallery(Arrays(first.values.shape[1:], None), versions, [str(name)[-12:] for name in first.names], 0, 255)

@@ -6,9 +6,9 @@ import numpy as np
 
 from tabir_audit.findings import Figures
 from tabir_audit.images import Images
+from tabir_audit.samples import Floats
 from tabir_audit.synthetic.closeness import MOST_LISTED, against_chance
 from tabir_audit.synthetic.files import Files
-from tabir_audit.synthetic.geometry import Floats
 from tabir_audit.synthetic.images.likeness import Likeness
 
 MOST_SEARCHED, MOST_MEASURED = 100_000, 2_000

@@ -5,9 +5,10 @@ import numpy as np
 from tabir_audit.findings import Figures
 from tabir_audit.images import Images
 from tabir_audit.rates import share
+from tabir_audit.samples import Floats
 from tabir_audit.synthetic.fidelity import total_variation
 from tabir_audit.synthetic.files import Files
-from tabir_audit.synthetic.geometry import Floats, nearest, squared_distances
+from tabir_audit.synthetic.geometry import nearest, squared_distances
 from tabir_audit.synthetic.images.likeness import Likeness
 
 MOST_IMAGES, NEIGHBOURS = 5_000, 3

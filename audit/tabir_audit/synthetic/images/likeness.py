@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tabir_audit.images import Pixels
-from tabir_audit.synthetic.geometry import Floats, Neighbours, Singles, blocks, nearest
+from tabir_audit.samples import Floats, Singles
+from tabir_audit.synthetic.geometry import Neighbours, blocks, nearest
 
 LONGEST_SIDE = 32
 # Principal components of the layout and of the spectrum; a search uses more of the latter.
@@ -68,7 +69,7 @@ class Likeness:
 
 
 def _deviation(variance: Singles) -> Singles:
-    return np.sqrt(variance + 1e-6)
+    return np.asarray(np.sqrt(variance + 1e-6))
 
 
 def _softened(pixels: Pixels) -> Tensor:

@@ -43,7 +43,8 @@ def _learn_and_guess(lessons: Images, test: Images) -> NDArray[np.str_]:
             optimiser.step()
             schedule.step()
     with torch.no_grad():
-        return classes[torch.cat([model(part - 0.5).argmax(1) for part in small(test.values).split(500)]).numpy()]
+        guesses = torch.cat([model(part - 0.5).argmax(1) for part in small(test.values).split(500)])
+    return np.asarray(classes[guesses.numpy()])
 
 
 def _network(example: Tensor, classes: int) -> nn.Module:

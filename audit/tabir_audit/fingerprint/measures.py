@@ -1,0 +1,75 @@
+"""How often the detector is right, always on images that it has not seen."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tabir_audit.findings import Control, Figures
+from tabir_audit.fingerprint.alterations import ALTERATIONS, altered
+from tabir_audit.fingerprint.detector import Answers, Detector, parts
+from tabir_audit.fingerprint.traces import traces
+from tabir_audit.images import Pixels, as_pixels
+from tabir_audit.rates import Separation, share
+from tabir_audit.samples import Singles
+
+# The grey levels that the control's fingerprint adds to each pixel, or takes from it.
+PLANTED = 3
+
+
+def separation(real: Answers, *generated: Answers) -> Separation:
+    return Separation(np.concatenate([each.odds for each in generated]), real.odds)
+
+
+def detection(real: Answers, *generated: Answers) -> Figures:
+    figures = separation(real, *generated).figures()
+    del figures["epsilon_lower_bound"]
+    called = np.concatenate([each.is_generated for each in generated])
+    return figures | {"generated_caught": share(called), "real_accused": share(real.is_generated)}
+
+
+def attribution(generated: Sequence[Answers]) -> Figures | None:
+    """Among the known generators. With only one there is nothing to choose."""
+    return share([each.generator == at for at, each in enumerate(generated)]) if len(generated) > 1 else None
+
+
+def open_set(real: Singles, generators: Mapping[str, Singles]) -> dict[str, Figures]:
+    """Each generator in turn is left out of the learning, and then met as a stranger."""
+    found = {}
+    for name, stranger in generators.items() if len(generators) > 1 else ():
+        detector = Detector([real, *(each for other, each in generators.items() if other != name)])
+        answers = detector(stranger[parts(len(stranger))[2]])
+        unknown = share(answers.is_generated & ~answers.is_familiar) if detector.knows_strangers else None
+        found[name] = detection(detector.tested()[0], answers) | {"called_unknown": unknown}
+    return found
+
+
+def robustness(detector: Detector, sources: Sequence[Pixels]) -> dict[str, Figures]:
+    """Real and generated images are altered alike. `relearnt` has samples that were altered in the same way."""
+    found = {}
+    for name, alteration in ALTERATIONS.items():
+        changed = [traces(altered(pixels, alteration)) for pixels in sources]
+        found[name] = {
+            "as_learnt": summary([detector(each[parts(len(each))[2]]) for each in changed]),
+            "relearnt": summary(Detector(changed).tested()),
+        }
+    return found
+
+
+def summary(tested: Sequence[Answers]) -> Figures:
+    return detection(*tested) | {"attribution": attribution(tested[1:])}
+
+
+def controls(real: Pixels) -> tuple[Control, Control]:
+    """The one that must succeed, and the one that must not."""
+    one, other = np.split(real[: len(real) // 2 * 2], 2)
+    marked = as_pixels(other + np.random.default_rng(0).choice([-PLANTED, PLANTED], real.shape[1:]).astype(np.int16))
+
+    def control(case: str, suspect: Pixels) -> Control:
+        found = separation(*Detector([traces(one), traces(suspect)]).tested())
+        auc, *interval = found.auc()
+        return Control(case=case, leaked=found.leaks(1), figures={"auc": auc, "auc_interval": interval})
+
+    return (
+        control("real images, of which half were given a faint pattern", marked),
+        control("two random halves of the real images", other),
+    )
