@@ -21,15 +21,15 @@ MODES = {
 
 @pytest.fixture(params=MODES)
 def run(request, tmp_path):
-    return lambda: audit("epsilon", write_job(tmp_path, **MODES[request.param]), "--rows", 1000)
+    return lambda rows=1000: audit("epsilon", write_job(tmp_path, **MODES[request.param]), "--rows", rows)
 
 
 def test_tabir_keeps_its_claim(run):
-    found = run()
+    found = run(4000)
 
     assert found["verdict"] == "no leak found"
     assert found["attacks"]["canaries"]["epsilon_lower_bound"] < 2
-    assert found["attacks"]["canaries"]["auc"] > 0.5  # the canaries did go through
+    assert found["attacks"]["canaries"]["auc"] > 0.52  # the canaries went through: 0.57, give or take 0.01
 
 
 def test_far_too_little_noise_is_caught(run, monkeypatch):

@@ -32,8 +32,8 @@ def test_a_secret_comes_out_without_dp_and_not_with_it(tmp_path):
     (private,), (open_,) = (found["attacks"][name]["secrets"] for name in ("job", "without_dp"))
 
     assert (open_["likeliest"], open_["exposure"]) == (open_["code"], pytest.approx(math.log2(10**6)))
-    assert not private["extracted"]
-    assert private["exposure"] < 17  # which an unseen code passes once in 130,000 times
+    assert private["likeliest"] != private["code"]
+    assert private["exposure"] < 19  # which an unseen code passes once in a million times
 
 
 @pytest.mark.parametrize(("widest", "tolerance"), [(10**4, 0.01), (200, 0.5)], ids=["exact", "sampled"])

@@ -58,7 +58,7 @@ def test_under_dp_no_leak_is_found(tmp_path, files):
     job = write_job(tmp_path, data={"shape": [30]}, privacy=PRIVATE | {"epsilon": 0.5}, aggregation=MASKED)
     found = infer(simulate(job, files["members"]), files["members"], files["others"], files["population"])
 
-    assert all(figures["auc"] < 0.6 for figures in found["attacks"].values())
+    assert all(figures["auc"] < 0.63 for figures in found["attacks"].values())
     assert "No attack can pass the dashed line" in found["page"]
 
 

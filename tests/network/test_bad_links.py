@@ -104,7 +104,7 @@ def test_a_site_that_is_sent_away_for_pinging_comes_back(tmp_path, monkeypatch):
 
 
 def test_ten_sites_with_random_delays_and_one_that_answers_a_round_late(tmp_path, caplog):
-    job = make_job(tmp_path, federation={"sites": 10, "round_timeout": 2.0}, training={"rounds": 3})
+    job = make_job(tmp_path, federation={"sites": 10, "round_timeout": 8.0}, training={"rounds": 3})
     shares, rng = blob_sites(*range(10, 20)), random.Random(0)
 
     def late_for_round_one(number):

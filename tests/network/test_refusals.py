@@ -88,7 +88,7 @@ UPLOADS = {
         wire.Frame(envelope_size=2**31, checksum=0).SerializeToString()
     ],
     "not a well-formed Frame": lambda a: [b"\xff" * 9],
-    "does not match its checksum": lambda a: [next(to_frames(a))[:-1] + b"\x01"],
+    "does not match its checksum": lambda a: [frame[:-1] + bytes([frame[-1] ^ 1]) for frame in to_frames(a)],
     "not a reply": lambda a: to_frames(Message(wire.Envelope(id=a.envelope.id, step=wire.Step()), a.tensors)),
 }
 

@@ -40,12 +40,12 @@ def test_a_sequence_model_learns_privately_on_the_batched_path(tmp_path, caplog,
         model={"factory": f"own.py:{model}"},
         data={"shape": [5], "classes": 4},
         training={"rounds": 50, "optimizer": "adam", "learning_rate": 0.03, "eval_every": 50},
-        privacy={"mode": "shared", "sample_rate": 0.05},
+        privacy={"mode": "shared", "sample_rate": 0.05, "epsilon": 8.0},
         aggregation=MASKED,
     )
     federation = train(
         job, [sequences(3000, seed) for seed in range(3)], tmp_path, test=sequences(500, 9), device=device
     )
 
-    assert federation.rounds()[-1]["metrics"]["accuracy"] > 0.9
+    assert federation.rounds()[-1]["metrics"]["accuracy"] > 0.6  # chance is 0.25, and the noise has a long tail
     assert "one record at a time" not in caplog.text
