@@ -85,10 +85,13 @@ def test_records_may_be_mended_until_a_round_has_counted(tmp_path):
     assert (simulate(data="unscaled.npz").status, simulate().status) == (1, 0)
 
 
-def test_real_processes_give_the_model_of_the_simulation_in_memory(tmp_path):
+def test_real_processes_give_the_model_of_the_simulation_in_memory(tmp_path, monkeypatch):
     write_job(tmp_path, data=UNDECLARED, strategy={"name": "scaffold"}, aggregation=MASKED)
-    for transport in ("memory", "grpc"):
-        assert simulate("--split", "dirichlet:0.5", "--transport", transport, out=transport).status == 0
+    assert simulate("--split", "dirichlet:0.5", "--device", "cpu", out="memory").status == 0
+    # This process is told of a GPU, which it has no use for. The sites' processes find none.
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert simulate("--split", "dirichlet:0.5", "--transport", "grpc", out="grpc").status == 0
 
     assert_close(load_file("grpc/model.safetensors"), load_file("memory/model.safetensors"), atol=0, rtol=0)
 
