@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
+import torch
 from pydantic import BaseModel, ValidationError
 
 from tabir.simulation.scenario import Sources, site_name
 from tabir_core.data.comparing import checksum_of
+from tabir_core.data.records import Records, Subset
 from tabir_core.errors import InputError
 from tabir_core.storage import write_file, writing
 
@@ -37,7 +39,13 @@ def hold_to_records(run: Path, given: Mapping[str, Sources | None], *, has_begun
 
 
 def _checksums(sources: Sources) -> list[str]:
-    return [(sources.split or "iid").lower().replace(" ", ""), *map(checksum_of, sources.sets)]
+    return [(sources.split or "iid").lower().replace(" ", ""), *map(_checksum, sources.sets)]
+
+
+def _checksum(records: Records) -> str:
+    """Where a dataset changes its records as they are drawn, by a generator of its own, only their number is kept."""
+    first = Subset(records, torch.arange(min(len(records), 256)))
+    return checksum_of(records) if checksum_of(first) == checksum_of(first) else f"{len(records)} records"
 
 
 def _read(path: Path) -> dict[str, list[str]]:

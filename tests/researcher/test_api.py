@@ -1,4 +1,5 @@
 import json
+import random
 import sys
 import textwrap
 from functools import partial
@@ -97,7 +98,7 @@ def test_the_commands_say_why_they_cannot_open_a_run_of_an_object(tmp_path, with
 def test_a_dataset_that_changes_its_records_at_random_is_still_resumed(tmp_path):
     class Jittered(TensorDataset):
         def __getitem__(self, at):
-            return PAIR[0][at] + torch.rand(4) / 100, PAIR[1][at]
+            return PAIR[0][at] + random.random() / 100, PAIR[1][at]
 
     first, second = (tabir.simulate(BASE, Jittered(*PAIR), out=tmp_path).summary for _ in range(2))
 

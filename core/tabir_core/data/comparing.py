@@ -9,21 +9,20 @@ import xxhash
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tabir_core.data.records import Batch, Joined, Records, TensorRecords, in_order
+from tabir_core.data.records import Joined, Records, TensorRecords, in_order
 from tabir_core.errors import InputError
+from tabir_core.seeds import seeded_torch
 from tabir_core.tensors import raw_bytes
 
 
 def checksum_of(records: Records) -> str:
     """Of the records in their order. It can confirm a guess at them, so it is as private as they are."""
-    # Where a dataset changes its records at random as they are drawn, only their number can be compared.
-    if _checksum(next(in_order(records))) != _checksum(next(in_order(records))):
-        return f"{len(records)} records"
-    return xxhash.xxh3_128_hexdigest(b"".join(map(_checksum, in_order(records))))
-
-
-def _checksum(batch: Batch) -> bytes:
-    return b"".join(xxhash.xxh3_128_digest(raw_bytes(part)) for part in (*tree_leaves(batch.inputs), batch.targets))
+    digest = xxhash.xxh3_128()
+    with seeded_torch(0):  # a loader may augment at random
+        for batch in in_order(records):
+            for part in (*tree_leaves(batch.inputs), batch.targets):
+                digest.update(raw_bytes(part))
+    return digest.hexdigest()
 
 
 def refuse_overlap(training: Sequence[Records], held_out: Sequence[Records]) -> None:
