@@ -1,7 +1,7 @@
 """Fingerprints as pictures: how a generator's images differ from real ones, on average."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from matplotlib import colormaps
@@ -17,20 +17,20 @@ SAMPLES = 3
 
 def fingerprints(sources: Mapping[str, Pixels]) -> dict[str, dict[str, str]]:
     """For each source: samples, noise and spectrum. The first is real, and its two halves show what chance does."""
-    real, *generated = sources.values()
-    pairs = [(real[::2], real[1::2]), *((pixels[::2], real[1::2]) for pixels in generated)]
-    noises = [noise(one).mean((0, 1)) - noise(other).mean((0, 1)) for one, other in pairs]
-    spectra = [np.fft.fftshift(spectrum(one).mean((0, 1)) - spectrum(other).mean((0, 1))) for one, other in pairs]
+    noises = _differences(noise, *sources.values())
+    spectra = _differences(lambda pixels: np.fft.fftshift(spectrum(pixels), (2, 3)), *sources.values())
     return {
         name: {"samples": png(np.concatenate(pixels[:SAMPLES], 2)), "noise": grain, "spectrum": waves}
-        for (name, pixels), grain, waves in zip(sources.items(), _coloured(noises), _coloured(spectra), strict=True)
+        for (name, pixels), grain, waves in zip(sources.items(), noises, spectra, strict=True)
     }
 
 
-def _coloured(maps: list[Singles]) -> list[str]:
-    """On one scale, with white for no difference."""
-    strongest = float(np.quantile(np.abs(maps), 0.995)) or 1
-    colours = colormaps["RdBu_r"](0.5 + np.array(maps) / strongest / 2, bytes=True)
+def _differences(measure: Callable[[Pixels], Singles], real: Pixels, *generated: Pixels) -> list[str]:
+    """On one scale, with white for no difference, and on which chance is pale."""
+    one, other, *means = (measure(pixels).mean((0, 1)) for pixels in (real[::2], real[1::2], *generated))
+    maps = np.array([(one - other) / 2**0.5, *(mean - (one + other) / 2 for mean in means)])
+    strongest = max(np.quantile(np.abs(maps), 0.995), 2 * np.abs(maps[0]).max(), 1e-6)
+    colours = colormaps["RdBu_r"](0.5 + maps / strongest / 2, bytes=True)
     return [png(each[..., :3].transpose(2, 0, 1)) for each in colours]
 
 
