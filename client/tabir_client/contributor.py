@@ -1,11 +1,13 @@
 """Makes a task's contributions from one set of records, and charges their ledger before it hands any over."""
 
+import logging
 import secrets
 from functools import cached_property
 from pathlib import Path
 
 from tabir_client.budget import Budget
 from tabir_client.ledger import FILE, HELD_OUT, Ledger
+from tabir_client.sides import Sides
 from tabir_client.updates import LostStateError, Update, Updates, receipt_for
 from tabir_core.agreement import Agreement, Broadcast
 from tabir_core.errors import RunError
@@ -13,11 +15,14 @@ from tabir_core.task import SiteTask
 from tabir_core.tensors import Tensors, layout_of
 from tabir_protos import federation_pb2 as wire
 
+log = logging.getLogger(__name__)
+
 
 class Contributor:
     """A site has one for its training records and one for its held-out ones, each with a ledger.
 
-    Within a job no record is in both. From job to job one may move, so each counts the other's earlier jobs.
+    No record is in both at once, but one may move. So each counts the other's spending, except that of this job while
+    `sides` shows that none has.
     """
 
     def __init__(
@@ -29,10 +34,11 @@ class Contributor:
         public_rows: int | None = None,
         *,
         held_out: bool = False,
+        sides: Sides | None = None,
     ) -> None:
-        sides = [(agreement, state), (agreement.for_scoring, state / HELD_OUT)]
-        (self._agreement, self._folder), self._other = sides[held_out], sides[not held_out]
-        self._task, self._held_out = task, held_out
+        both = [(agreement, state), (agreement.for_scoring, state / HELD_OUT)]
+        (self._agreement, self._folder), self._other = both[held_out], both[not held_out]
+        self._task, self._held_out, self._sides = task, held_out, sides
         self._max_epsilon, self._public_rows = max_epsilon, public_rows
         self._private = agreement.settings.private
 
@@ -51,8 +57,14 @@ class Contributor:
         spent, cap = other.spending() if other else [], None
         if self._held_out and other and spent:  # the site has one cap, which its first job set
             cap = other.cap([spending.account for spending in spent])
-        elsewhere = [spending for spending in spent if spending.account.digest != twin.digest]
-        return Budget(self._ledger, self._agreement.digest, settings, self._task, self._public_rows, elsewhere, cap)
+        if other and self._sides and not all(map(self._sides.agrees_with, other.sides(twin.digest))):
+            log.warning(
+                "Both --data and --test have changed since this job read them, so records may have changed sides. "
+                "Its training and its scoring now count together against the site's cap."
+            )
+        else:
+            spent = [spending for spending in spent if spending.account.digest != twin.digest]
+        return Budget(self._ledger, self._agreement.digest, settings, self._task, self._public_rows, spent, cap)
 
     def join(self) -> str:
         """Opens the job's account, and returns the ledger's id."""
@@ -103,6 +115,8 @@ class Contributor:
 
     def _compute(self, opening: wire.Open, broadcast: Broadcast, state: Tensors | None) -> Update:
         gate, release = self._budget.gate() if self._private else None, secrets.token_hex(16)
+        if self._sides:
+            self._ledger.note_sides(self._agreement.digest, self._sides)
         try:
             contribution, state = self._task.contribute(broadcast, state, opening.round, gate)
             if layout_of(contribution) != self._agreement.shapes.contribution:

@@ -8,16 +8,24 @@ from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
+from tabir_client.sides import Sides
 from tabir_core.errors import InputError, RunError
 from tabir_core.privacy.accounting import Event
 from tabir_core.storage import replacing
 
-FORMAT = 2
+FORMAT = 3
 FILE = "ledger.sqlite"
 # The folder, within a site's, for the ledger of its held-out records.
 HELD_OUT = "held-out"
+# How long to wait for another program that has the ledger open, such as a backup.
+BUSY_SECONDS = 60.0
 
-_TABLES = """
+_SIDES = """
+CREATE TABLE sides (
+    job TEXT NOT NULL, training TEXT NOT NULL, held_out TEXT NOT NULL, PRIMARY KEY (job, training, held_out)
+);
+"""
+_TABLES = f"""{_SIDES}
 CREATE TABLE site (id TEXT NOT NULL, public_rows INTEGER, max_epsilon REAL, unit TEXT);
 CREATE TABLE jobs (
     digest TEXT PRIMARY KEY, mode TEXT NOT NULL, epsilon REAL NOT NULL, delta REAL NOT NULL,
@@ -30,14 +38,21 @@ CREATE TABLE releases (
     time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
 );
 """
-_FROM_FORMAT_1 = """
-BEGIN;
-ALTER TABLE site ADD COLUMN unit TEXT;
-UPDATE site SET unit = 'row' WHERE public_rows IS NOT NULL;
-ALTER TABLE jobs ADD COLUMN mechanism TEXT NOT NULL DEFAULT 'gaussian';
-PRAGMA user_version = 2;
-COMMIT;
-"""
+# From each format to the next.
+_MIGRATIONS = {
+    1: """ALTER TABLE site ADD COLUMN unit TEXT;
+          UPDATE site SET unit = 'row' WHERE public_rows IS NOT NULL;
+          ALTER TABLE jobs ADD COLUMN mechanism TEXT NOT NULL DEFAULT 'gaussian';""",
+    2: _SIDES,
+}
+# By SQLite's primary result code. An older copy knows of less spending, so only damage calls for one.
+_FIXES = {
+    sqlite3.SQLITE_BUSY: "Close the other program that has it open, then start again.",
+    sqlite3.SQLITE_FULL: "Free some space, then start again.",
+    sqlite3.SQLITE_IOERR: "Free some space or mend the disk, then start again.",
+    sqlite3.SQLITE_READONLY: "See that this user may write it and its folder.",
+    sqlite3.SQLITE_CANTOPEN: "See that it is still there, and that this user may write it and its folder.",
+}
 
 
 @dataclass(frozen=True)
@@ -89,8 +104,9 @@ class Ledger:
             if database.execute("PRAGMA quick_check").fetchone()[0] != "ok":
                 raise sqlite3.DatabaseError("its pages are inconsistent")
             self.id: str = database.execute("SELECT id FROM site").fetchone()[0]
-            if found == 1 and create:  # a reader may have no right to write
-                database.executescript(_FROM_FORMAT_1)
+            if found < FORMAT and create:  # a reader may have no right to write
+                steps = "".join(step for start, step in _MIGRATIONS.items() if start >= found)
+                database.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT}; COMMIT;")
 
     def public_rows(self, default: int, given: int | None, unit: str = "row") -> int:
         """The count first made public. One that followed the records from day to day would be a release."""
@@ -110,7 +126,7 @@ class Ledger:
         """An account's terms are final from its first release."""
         with self._transaction() as database:
             database.execute(
-                "DELETE FROM jobs WHERE digest = ?1 AND ?1 NOT IN (SELECT job FROM releases)", [account.digest]
+                "DELETE FROM jobs WHERE digest = ? AND digest NOT IN (SELECT job FROM releases)", [account.digest]
             )
             database.execute(
                 "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -134,6 +150,18 @@ class Ledger:
             rows = database.execute(query).fetchall()
         return [Spending(Account(*row[:6], Event(*row[6:-1])), row[-1]) for row in rows]  # type: ignore[call-arg]
 
+    def note_sides(self, digest: str, sides: Sides) -> None:
+        with self._transaction() as database:
+            database.execute("INSERT OR IGNORE INTO sides VALUES (?, ?, ?)", [digest, *sides])
+
+    def sides(self, digest: str) -> list[Sides]:
+        """Each division of the site's records under which the job has read them."""
+        with self._transaction() as database:
+            if database.execute("PRAGMA user_version").fetchone()[0] < 3:
+                return []
+            rows = database.execute("SELECT training, held_out FROM sides WHERE job = ?", [digest])
+            return [Sides(*row) for row in rows]
+
     def set_max_epsilon(self, epsilon: float) -> None:
         with self._transaction() as database:
             database.execute("UPDATE site SET max_epsilon = ?", [epsilon])
@@ -150,12 +178,11 @@ class Ledger:
         # Opened each time: a simulation has more sites than a process has descriptors.
         address = path.resolve().as_uri() if path else f"{self._path.resolve().as_uri()}?mode=rw"
         try:
-            with closing(sqlite3.connect(address, uri=True)) as database, database:
+            with closing(sqlite3.connect(address, timeout=BUSY_SECONDS, uri=True)) as database, database:
                 database.execute("PRAGMA synchronous = EXTRA")  # FULL does not sync the journal's removal
+                database.execute("PRAGMA fullfsync = ON")  # or on macOS a sync stops at the drive's cache
                 yield database
         except sqlite3.DatabaseError as error:
-            is_full = "full" in str(error) or "I/O" in str(error)
-            fix = (
-                "Free some space, then start again." if is_full else "Restore it: a new ledger forgets what was spent."
-            )
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            fix = _FIXES.get(code, "Restore it: a new ledger forgets what was spent.")
             raise RunError(f"Cannot use the privacy ledger {self._path}: {error}. {fix}") from error

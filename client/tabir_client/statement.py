@@ -43,7 +43,7 @@ class Statement(BaseModel):
     events: list[EventStatement]
     jobs: list[JobStatement]
     held_out: "Statement | None" = None
-    # With `held_out`: for a record that has been on both sides, in different jobs.
+    # With `held_out`: for a record that has been on both sides.
     epsilon_of_both: float | None = None
 
 

@@ -1,7 +1,9 @@
 import json
 import math
+import os
 import shutil
 import sqlite3
+from contextlib import closing
 
 import pytest
 from torch.testing import assert_close
@@ -211,3 +213,25 @@ def test_a_ledger_from_a_newer_release_is_refused(tmp_path):
     database.execute("PRAGMA user_version = 99")
     database.close()
     assert "newer Tabir" in tabir("budget", tmp_path).err
+
+
+def test_a_ledger_that_another_program_holds_is_not_called_damaged(tmp_path, monkeypatch):
+    """Whoever restored an older copy on that advice would lose the charges made since."""
+    monkeypatch.setattr("tabir_client.ledger.BUSY_SECONDS", 0.01, raising=False)
+    ledger = Ledger(tmp_path / "odd ?#%41 name")
+    with closing(sqlite3.connect(tmp_path / "odd ?#%41 name" / "ledger.sqlite")) as browser:
+        browser.execute("BEGIN EXCLUSIVE")
+        with pytest.raises(RunError, match="Close the other program"):
+            ledger.set_max_epsilon(1.0)
+    assert ledger.cap([]).epsilon == math.inf
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anything")
+def test_a_ledger_without_the_right_to_write_can_be_read_and_is_not_called_damaged(tmp_path):
+    ledger = Ledger(tmp_path)
+    ledger.set_max_epsilon(2.0)
+    (tmp_path / "ledger.sqlite").chmod(0o400)
+
+    assert statement(tmp_path).max_epsilon == 2
+    with pytest.raises(RunError, match="may write"):
+        ledger.set_max_epsilon(1.0)
