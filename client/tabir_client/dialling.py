@@ -1,9 +1,11 @@
 """Opens a site's channel, and says why a call on it failed."""
 
+import base64
 import re
 import time
 import urllib.parse
 import urllib.request
+from typing import NamedTuple
 
 import grpc
 
@@ -20,6 +22,8 @@ HANG_UP_SECONDS = 5.0
 OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", int(channel.LONGEST_BACKOFF_SECONDS * 500)),
+    # Or a coordinator that restarts at another address would be sought at the old one for 30 s.
+    ("grpc.dns_min_time_between_resolutions_ms", int(channel.LONGEST_BACKOFF_SECONDS * 500)),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),  # or gRPC would keep a copy of each upload
 ]
@@ -31,21 +35,40 @@ def open_channel(address: str, identity: Identity) -> tuple[grpc.Channel, str]:
         certificates_pem(identity.authority), key_pem(identity.key), certificates_pem(identity.chain)
     )
     proxy = _proxy_for(address)
-    way = ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0)
-    route = f"{address} through the proxy {proxy.removeprefix('http://').rpartition('@')[2]}" if proxy else address
-    return grpc.secure_channel(address, credentials, [*channel.OPTIONS, *OPTIONS, way]), route
+    way = proxy.options if proxy else [("grpc.enable_http_proxy", 0)]
+    route = f"{address} through the proxy {proxy.address}" if proxy else address
+    # Without the scheme, a host named `dns` or `unix` would be taken for one.
+    return grpc.secure_channel(f"dns:///{address}", credentials, [*channel.OPTIONS, *OPTIONS, *way]), route
 
 
-def _proxy_for(address: str) -> str | None:
+class _Proxy(NamedTuple):
+    address: str
+    login: bytes
+
+    @property
+    def options(self) -> list[tuple[str, object]]:
+        """The login goes apart, since an older gRPC passes by a proxy whose user or password holds an @."""
+        header = ("grpc.http_connect_headers", f"Proxy-Authorization:Basic {base64.b64encode(self.login).decode()}")
+        return [("grpc.http_proxy", f"http://{self.address}"), *[header] * bool(self.login)]
+
+
+def _proxy_for(address: str) -> _Proxy | None:
     """gRPC would read the variables only in lower case, and ignore a proxy that it does not understand."""
     proxies = urllib.request.getproxies()
     proxy = proxies.get("grpc") or proxies.get("https") or proxies.get("http")
     if not proxy or urllib.request.proxy_bypass(address):
         return None
-    parts = urllib.parse.urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    try:
+        parts = urllib.parse.urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+        port = parts.port
+    except ValueError:
+        raise InputError(
+            "https_proxy must be http://USER:PASSWORD@HOST:PORT, with any / ? # [ ] in the password percent-encoded."
+        ) from None
     if parts.scheme != "http":
         raise InputError(f"The proxy in https_proxy must be an http:// one, not {parts.scheme}://. TLS runs inside it.")
-    return f"http://{parts.netloc}"
+    login, _, place = parts.netloc.rpartition("@")
+    return _Proxy(place if port else f"{place}:80", urllib.parse.unquote_to_bytes(login))  # gRPC would try port 443
 
 
 class Diagnosis:

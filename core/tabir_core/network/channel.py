@@ -20,17 +20,20 @@ OPTIONS = [
     ("grpc.max_send_message_length", MAX_FRAME),
     ("grpc.keepalive_time_ms", HEARTBEAT_SECONDS * 1000),
     ("grpc.keepalive_timeout_ms", HEARTBEAT_SECONDS * 3000),
+    ("grpc.http2.ping_timeout_ms", HEARTBEAT_SECONDS * 3000),  # this one, not the last, ends an unanswered ping
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", HEARTBEAT_SECONDS * 500),
 ]
 
+# In bytes, each of which may take three in a header. gRPC starts to reject headers at 8 KiB.
 LONGEST_REFUSAL = 1500
 
 
 def printable(reason: object) -> str:
     """Parts of a refusal come from the peer, and end up in logs and headers."""
-    return "".join(c if c.isprintable() else "?" for c in str(reason)[:LONGEST_REFUSAL])
+    text = "".join(c if c.isprintable() else "?" for c in str(reason)[:LONGEST_REFUSAL])
+    return text.encode()[:LONGEST_REFUSAL].decode(errors="ignore")
 
 
 def split_address(address: str, option: str) -> tuple[str, int]:
