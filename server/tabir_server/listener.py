@@ -21,6 +21,8 @@ Result = TypeVar("Result")
 OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second coordinator would silently share the port
     ("grpc.max_concurrent_streams", limits.STREAMS_A_CONNECTION),
+    # Or calls that have ended would count too, until Python's garbage collector happened to free them.
+    ("grpc.http.overload_protection", 0),
     # Left to itself, gRPC buffers ever more for an upload that waits its turn.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", limits.UPLOAD_WINDOW),

@@ -1,6 +1,7 @@
 """gRPC ignores what it does not understand, so each of these checks what it does and not what it was told."""
 
 import base64
+import gc
 import select
 import socket
 import struct
@@ -17,6 +18,7 @@ from support.relay import relaying
 from tabir_client import dialling
 from tabir_core.errors import InputError, ProtocolError
 from tabir_core.network import channel
+from tabir_server import limits
 
 
 @pytest.fixture
@@ -112,3 +114,19 @@ def test_a_long_refusal_in_any_script_arrives(loopback, monkeypatch):
     monkeypatch.setattr(loopback.switchboard, "connect", refuse)
     with dialling.open_channel(f"127.0.0.1:{loopback.port}", identity("a"))[0] as link:
         assert attend(loopback, link).code() is grpc.StatusCode.FAILED_PRECONDITION
+
+
+def test_calls_that_have_ended_do_not_wait_for_the_garbage_collector_to_make_room(loopback):
+    """An idle coordinator may not collect for hours."""
+    gc.disable()
+    try:
+        with dialling.open_channel(f"127.0.0.1:{loopback.port}", identity("a"))[0] as link:
+            refused, late = (
+                link.unary_stream(f"/{channel.SERVICE}/Attend"),
+                link.unary_unary(f"/{channel.SERVICE}/Answer"),
+            )
+            for _ in range(3 * limits.STREAMS_A_CONNECTION):
+                assert refused(b"", timeout=20).code() is grpc.StatusCode.FAILED_PRECONDITION
+                late(b"", timeout=20)
+    finally:
+        gc.enable()
