@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from tabir_client.contributor import Contributor
+from tabir_client.sides import Sides
 from tabir_client.updates import LostStateError
 from tabir_core.aggregation.hook import Payload
 from tabir_core.agreement import Agreement, Broadcast
@@ -15,7 +16,6 @@ from tabir_core.errors import BudgetError, InputError, ProtocolError, UnfitError
 from tabir_core.network.identity import Identity
 from tabir_core.network.message import Message
 from tabir_core.network.shared_key import SHARED_KEY
-from tabir_core.storage import write_file
 from tabir_core.summary import Summary
 from tabir_core.task import SiteTask
 from tabir_core.tensors import Layout, check_layout, first_non_finite, layout_bytes
@@ -44,6 +44,7 @@ class Site:
         max_epsilon: float | None = None,
         public_rows: int | None = None,
         scoring: SiteTask | None = None,
+        sides: Sides | None = None,
     ) -> None:
         agreement.aggregation.check_site()
         if agreement.aggregation.needs_shared_key and not identity.shared_key:
@@ -52,9 +53,11 @@ class Site:
                 f"{identity.name}. Make it with `tabir certs share`, or have another site `seal` it for this one."
             )
         self.agreement, self.identity, self.folder = agreement, identity, folder
-        self._tasks = [task, scoring] if scoring else [task]
-        self.contributor = Contributor(agreement, task, folder, max_epsilon, public_rows)
-        self._scorer = Contributor(agreement, scoring, folder, max_epsilon, held_out=True) if scoring else None
+        self._task, self._scoring = task, scoring
+        self.contributor = Contributor(agreement, task, folder, max_epsilon, public_rows, sides=sides)
+        self._scorer = (
+            Contributor(agreement, scoring, folder, max_epsilon, held_out=True, sides=sides) if scoring else None
+        )
         self._attempt: _OpenAttempt | None = None
         # The latest round that the site was asked to take part in, and the epsilon that it last reported.
         self.round, self.spent = 0, 0.0
@@ -127,6 +130,8 @@ class Site:
             raise ProtocolError("this site has no held-out records to score the model on")
         self.round = max(self.round, opening.round) if opening.scoring else opening.round
         receipt, contribution = contributor.contribution(opening, broadcast)
+        if opening.scoring and self._scoring:
+            self._scoring.save(broadcast, self.folder)  # now, while it has the scores, and not by a second pass
         if name := first_non_finite(contribution):
             raise UnfitError(
                 f"{name} is not finite in round {opening.round}. Lower the learning rate, or scale the data."
@@ -153,9 +158,9 @@ class Site:
             summary = Summary.model_validate_json(request.envelope.finish.summary_json)
         except ValidationError:
             raise ProtocolError("the run's summary is malformed") from None
-        for task in self._tasks:
+        for task in filter(None, (self._task, self._scoring)):
             task.save(request.tensors, self.folder)
-        write_file(self.folder / "summary.json", summary.model_dump_json(indent=2) + "\n")
+        summary.write(self.folder)
         self._attempt, self.summary = None, summary
 
     def _reply(
