@@ -1,6 +1,5 @@
 """Reads images for an audit. All become 8-bit pixels, so that how a file stores them gives nothing away."""
 
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from tabir_audit.samples import Positions, Sample
 from tabir_core.data.images import SUFFIXES, ImageFiles, class_folders, described, image_paths, open_image
-from tabir_core.data.loading import from_arrays
+from tabir_core.data.loading import from_arrays, has_labels
 from tabir_core.data.schema import fold
 from tabir_core.errors import InputError
 from tabir_core.job.keys import DataSettings
@@ -112,7 +111,7 @@ def _unscaled(paths: Sequence[Path]) -> Pixels:
 
 
 def _from_array(path: Path, notes: list[str]) -> Images:
-    records = from_arrays(path, labelled=(labelled := _has_labels(path)))
+    records = from_arrays(path, labelled=(labelled := has_labels(path)))
     x, y = records.inputs.numpy(), records.targets.numpy()
     shape, x = x.shape, x[:, None] if x.ndim == 3 else x
     if x.ndim == 4 and x.shape[1] not in CHANNELS:
@@ -126,14 +125,6 @@ def _from_array(path: Path, notes: list[str]) -> Images:
         notes.append(f"{path.name}: y is not one class for each image, and was left out.")
     pixels = x if x.dtype == np.uint8 else _quantised(x, path, notes)
     return Images(path, pixels, np.arange(len(x)), y.astype(int).astype(str) if labelled else None)
-
-
-def _has_labels(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return "y.npy" in map(str.lower, archive.namelist())
-    except (OSError, zipfile.BadZipFile):
-        return False  # reading the arrays will say what is wrong
 
 
 def _quantised(x: NDArray[Any], path: Path, notes: list[str]) -> Pixels:

@@ -11,7 +11,7 @@ from tabir_core.job.settings import MOST_PRIVATE_ROWS, Settings
 from tabir_core.privacy import accounting
 from tabir_core.privacy.accounting import Event
 from tabir_core.privacy.gate import Gate
-from tabir_core.task import SiteTask
+from tabir_core.task import Releasing
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Budget:
         ledger: Ledger,
         digest: str,
         settings: Settings,
-        task: SiteTask,
+        task: Releasing,
         public_rows: int | None,
         elsewhere: Sequence[Spending] = (),
         cap: Cap | None = None,
@@ -92,7 +92,7 @@ class Budget:
                 f"{self._cap.epsilon:g}. To allow it, raise --max-epsilon."
             )
 
-    def _plan(self, digest: str, settings: Settings, task: SiteTask, public_rows: int | None) -> Account:
+    def _plan(self, digest: str, settings: Settings, task: Releasing, public_rows: int | None) -> Account:
         privacy = settings.privacy
         if not settings.private:
             return Account(digest, privacy.mode, math.inf, 0.0, task.rows, None, UNPROTECTED)

@@ -45,6 +45,12 @@ def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def check_writable(path: Path) -> None:
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot write {path}: {folder} is not a folder that this user may write. Choose another.")
+
+
 def write_file(path: Path, content: str | bytes, mode: int = 0o644) -> None:
     with replacing(path, mode) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)

@@ -61,13 +61,16 @@ class CoordinatorTask(Protocol):
         """Writes the result as users load it."""
 
 
-class SiteTask(Protocol):
+class Releasing(Protocol):
     # Under DP, of the unit that is protected: records, or people.
     rows: int
-    keeps_state: bool
 
     def releases(self, public_rows: int) -> tuple[float, int]:
         """The sample rate of this task's private releases, and how many it makes in a round."""
+
+
+class SiteTask(Releasing, Protocol):
+    keeps_state: bool
 
     def contribute(
         self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None

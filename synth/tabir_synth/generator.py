@@ -1,6 +1,5 @@
 """What every generator of table rows can do: draw rows under conditions, and be saved."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,15 +13,13 @@ from torch import Tensor
 from tabir_core.data.cells import Floats
 from tabir_core.data.schema import Schema
 from tabir_core.errors import InputError
-from tabir_core.tensor_files import save_tensors
 from tabir_synth.conditions import Condition, parse
 from tabir_synth.lattice import lattices_of
+from tabir_synth.saving import MOST_ROWS, save_generator
 from tabir_synth.writing import write_table
 
-FILE, TABLE, FORMAT = "generator.safetensors", "synthetic.csv", 1
+TABLE = "synthetic.csv"
 BATCH = 1 << 15
-# Unless more are asked for.
-MOST_ROWS = 1_000_000
 # Conditions that fewer of the proposed rows meet are refused, rather than waited for.
 RAREST, PATIENCE = 1e-4, 1 << 18
 
@@ -57,11 +54,10 @@ class Generator(ABC):
                 )
             yield np.column_stack([each.values(own) for each, own in zip(self.lattices, batch.T, strict=True)])
 
-    def write(self, path: Path, rows: int, where: Sequence[str] = (), seed: int | None = None) -> None:
+    def write(self, path: Path, rows: int, where: Sequence[str] = (), seed: int | None = None) -> list[Path]:
         write_table(path, self.schema, self.lattices, self.sample(rows, where, seed), rows)
+        return [path]
 
     def save(self, folder: Path) -> None:
         schema = tomli_w.dumps(self.schema.model_dump(exclude_defaults=True))
-        save_tensors(
-            folder / FILE, self.tensors, json.dumps({"format": FORMAT, "method": self.method, "schema": schema})
-        )
+        save_generator(folder, self.method, self.tensors, schema=schema)

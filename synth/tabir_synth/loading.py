@@ -9,13 +9,15 @@ from tabir_core.errors import InputError
 from tabir_core.job.toml import validate
 from tabir_core.tensor_files import DamagedFileError, load_tensors
 from tabir_synth.ctgan.generator import Ctgan
-from tabir_synth.generator import FILE, FORMAT, Generator
+from tabir_synth.gan.generator import About, Gan
+from tabir_synth.generator import Generator
 from tabir_synth.marginals.generator import Marginals
+from tabir_synth.saving import FILE, FORMAT
 
 METHODS: dict[str, type[Generator]] = {Marginals.method: Marginals, Ctgan.method: Ctgan}
 
 
-def load_generator(run: Path) -> Generator:
+def load_generator(run: Path) -> Generator | Gan:
     """`run` is a folder, or the generator's file itself."""
     path = run if run.is_file() else run / FILE
     if not path.is_file():
@@ -25,8 +27,10 @@ def load_generator(run: Path) -> Generator:
     try:
         tensors, note = load_tensors(path)
         about = json.loads(note)
-        if about["format"] != FORMAT or about["method"] not in METHODS:
+        if about["format"] != FORMAT or about["method"] not in (*METHODS, Gan.method):
             raise InputError(f"{path} was written by a newer Tabir. Upgrade to open it.")
+        if about["method"] == Gan.method:
+            return Gan(About.model_validate(about["images"]), tensors)
         return METHODS[about["method"]](validate(Schema, tomllib.loads(about["schema"]), path), tensors)
-    except (DamagedFileError, ValueError, KeyError, TypeError) as error:
+    except (DamagedFileError, RuntimeError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or is not a generator. Copy it again from its run folder.") from error

@@ -1,7 +1,6 @@
 """Writes synthetic rows, a batch at a time, so that they read back under their schema to the same values."""
 
 import csv
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, datetime, timedelta
 from functools import partial
@@ -14,7 +13,7 @@ from tabir_core.data.cells import Floats
 from tabir_core.data.schema import Schema
 from tabir_core.data.spreadsheets import as_text
 from tabir_core.errors import InputError
-from tabir_core.storage import replacing
+from tabir_core.storage import check_writable, replacing
 from tabir_synth.lattice import DAY, Lattice
 
 XLSX_ROWS = (1 << 20) - 1
@@ -34,9 +33,7 @@ def check_destination(path: Path, rows: int | None) -> None:
         raise InputError(f"The table's file must end in one of {', '.join(WRITERS)}, and {path} is no such file.")
     if path.suffix.lower() == ".xlsx" and (rows or 0) > XLSX_ROWS:
         raise InputError(f"A worksheet holds {XLSX_ROWS:,} rows, not {rows:,}. Write a .csv or .parquet file.")
-    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
-    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write {path}: {folder} is not a folder that this user may write. Choose another.")
+    check_writable(path)
 
 
 def write_table(path: Path, schema: Schema, lattices: Sequence[Lattice], batches: Iterable[Floats], rows: int) -> None:

@@ -94,7 +94,10 @@ def statistics(
         "cross_tables": [names.split(",") for names in cross or ()],
     }
     job = job_for_one(
-        "statistics", schema, statistics=asked, privacy={"epsilon": epsilon, "delta": delta, "unit": unit}
+        "statistics",
+        data={"schema": str(schema)},
+        statistics=asked,
+        privacy={"epsilon": epsilon, "delta": delta, "unit": unit},
     )
     # The file is opened first, so that no budget is spent on a result that cannot be written.
     with replacing(out) as partial, tempfile.TemporaryDirectory(prefix="tabir-") as run:

@@ -1,6 +1,7 @@
-"""`tabir synthesize` and `tabir sample`: a synthetic copy of one table, and more rows from its generator."""
+"""`tabir synthesize` and `tabir sample`: a synthetic copy of some records, and more from its generator."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -17,75 +18,112 @@ from tabir_core.errors import InputError
 
 log = logging.getLogger(__name__)
 
-EPSILON = 1.0
+EPSILON, DELTA = 1.0, 1e-6
 
-Table = Annotated[Path, Option(metavar="FILE", help="For the synthetic rows: .csv, .tsv, .parquet or .xlsx.")]
+Out = Annotated[
+    Path, Option(metavar="FILE", help="Rows go to .csv, .tsv, .parquet or .xlsx; images to .npz or a new folder.")
+]
 
 
 class Method(StrEnum):
     marginals = "marginals"
     ctgan = "ctgan"
+    gan = "gan"
+
+
+OPTIONS = {
+    Method.marginals: {"--schema", "--label"},
+    Method.ctgan: {"--schema", "--steps"},
+    Method.gan: {"--steps", "--shape", "--seed"},
+}
 
 
 @stoppable
 def synthesize(
-    file: Annotated[Path, Argument(metavar="FILE", help="A table.")],
-    schema: Annotated[Path, Option("--schema", metavar="SCHEMA", help="Its schema.")],
-    out: Table,
-    method: Annotated[Method, Option(case_sensitive=False, help="ctgan needs --no-privacy.")] = Method.marginals,
+    file: Annotated[Path, Argument(metavar="FILE", help="A table, an .npz file of images, or a folder of them.")],
+    out: Out,
+    schema: Annotated[Path | None, Option("--schema", metavar="SCHEMA", help="A table's schema.")] = None,
+    method: Annotated[
+        Method | None,
+        Option(case_sensitive=False, help="By default marginals for a table, gan for images. ctgan has no DP."),
+    ] = None,
     epsilon: Annotated[float | None, Option(metavar="E", help="By default 1.")] = None,
     delta: Annotated[float | None, Option(metavar="D", help="By default 1e-6.")] = None,
     no_privacy: Annotated[bool, Option("--no-privacy", help="Add no noise, and give no guarantee.")] = False,
     rows: Annotated[int | None, Option(metavar="N", min=1, help="By default, about as many as FILE has.")] = None,
     label: Annotated[str | None, Option(metavar="COLUMN", help="Spend more on this column's relations.")] = None,
     unit: Annotated[str | None, Option(metavar="COLUMN", help="Protect each person, whom this column names.")] = None,
-    state: Annotated[Path | None, Option(metavar="DIR", help="Keep a ledger of what this table has spent.")] = None,
+    state: Annotated[Path | None, Option(metavar="DIR", help="Keep a ledger of what these records have spent.")] = None,
     max_epsilon: Annotated[float | None, Option(metavar="E", min=0, help="The ledger's cap, from now on.")] = None,
     save: Annotated[Path | None, Option(metavar="RUN", help="Keep the generator there, for `tabir sample`.")] = None,
-    steps: Annotated[int | None, Option(metavar="N", min=1, help="How long ctgan trains.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", min=1, help="How long ctgan or gan trains.")] = None,
+    shape: Annotated[str | None, Option(metavar="CxHxW", help="Scale a folder's images, as in 3x32x32.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", min=0, max=2**63 - 1, help="Of gan's first weights.")] = None,
     device: DeviceChoice = Device.auto,
 ) -> None:
-    """Make a synthetic copy of one table."""
-    from tabir.standalone import synthesizing
-    from tabir_synth.writing import check_destination
+    """Make a synthetic copy of one table, or of one set of images."""
+    from tabir.standalone.synthesizing import Fitting, run_folder
+    from tabir_synth import writing
+    from tabir_synth.gan import writing as image_writing
 
+    are_images = file.is_dir() or file.suffix.lower() == ".npz"
+    method = method or (Method.gan if are_images else Method.marginals)
+    if are_images and method is not Method.gan:
+        raise InputError(f"{method} is for tables. For the images in {file}, use --method gan.")
     if no_privacy and (epsilon is not None or delta is not None):
         raise InputError("--no-privacy adds no noise, so give either it or --epsilon and --delta.")
     if method is Method.ctgan and not no_privacy:
         raise InputError("ctgan gives no privacy guarantee. Accept that with --no-privacy, or use --method marginals.")
-    if label if method is Method.ctgan else steps:
-        raise InputError("--steps is for --method ctgan, and --label for marginals. Leave out the other's.")
-    if any(out.exists() and given.exists() and out.samefile(given) for given in (file, schema)):
+    given = {"--schema": schema, "--label": label, "--steps": steps, "--shape": shape, "--seed": seed}
+    if stray := [option for option, value in given.items() if value is not None and option not in OPTIONS[method]]:
+        others = " or ".join(other for other in Method if stray[0] in OPTIONS[other])
+        raise InputError(f"{stray[0]} is for --method {others}, not {method}. Leave it out.")
+    if method is not Method.gan and schema is None:
+        raise InputError("A table needs --schema. `tabir init` drafts one.")
+    if any(out.exists() and own and own.exists() and out.samefile(own) for own in (file, schema)):
         raise InputError(f"--out {out} would replace the records themselves. Choose another file.")
-    check_destination(out, rows)
-    privacy = {"mode": "off"} if no_privacy else {"epsilon": EPSILON if epsilon is None else epsilon, "delta": delta}
-    job = synthesizing.job_for(schema, privacy | {"unit": unit}, label)
-    with synthesizing.run_folder(save) as run, _progress() as show:
-        if method is Method.ctgan:
-            generator = synthesizing.ctgan(job, file, run, state, max_epsilon, steps, device.value, show)
-        else:
-            generator = synthesizing.marginals(job, file, run, state, max_epsilon, show)
-    generator.write(out, rows := rows or generator.rows, seed=0)
-    spent = job.settings.privacy
-    promise = "no privacy guarantee" if no_privacy else f"epsilon {spent.epsilon:g}, delta {spent.delta:g}"
-    console.print(f"{rows:,} rows, {promise}. See {out}")
+    if file.resolve() in out.resolve().parents:
+        raise InputError(f"--out {out} would put synthetic images among the real ones. Choose another place.")
+    (writing if schema else image_writing).check_destination(out, rows)
+    epsilon, delta = EPSILON if epsilon is None else epsilon, DELTA if delta is None else delta
+    privacy = {"mode": "off"} if no_privacy else {"epsilon": epsilon, "delta": delta}
+    with run_folder(save) as run, _progress() as show:
+        fitting = Fitting(file, privacy | {"unit": unit}, run, state, max_epsilon, show)
+        generator = (
+            fitting.gan(_shape(shape) if shape else None, steps, seed or 0, device.value)
+            if schema is None
+            else fitting.ctgan(schema, steps, device.value)
+            if method is Method.ctgan
+            else fitting.marginals(schema, label)
+        )
+    written = generator.write(out, rows := rows or generator.rows, seed=seed or 0)
+    promise = "no privacy guarantee" if no_privacy else f"epsilon {epsilon:g}, delta {delta:g}"
+    console.print(f"{rows:,} {'rows' if schema else 'images'}, {promise}. See {' and '.join(map(str, written))}")
 
 
 @stoppable
 def sample(
     run: Annotated[Path, Argument(metavar="RUN", help="A folder that holds a generator.")],
     rows: Annotated[int, Option(metavar="N", min=1, help="How many to draw.")],
-    out: Table,
+    out: Out,
     where: Annotated[
-        list[str] | None, Option(metavar="CONDITION", help="Such as `sex=Female` or `age>=65`. All must hold.")
+        list[str] | None, Option(metavar="CONDITION", help="Such as `age>=65`, or `class=7` for images. All must hold.")
     ] = None,
-    seed: Annotated[int | None, Option(metavar="N", min=0, help="The same seed draws the same rows.")] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", min=0, max=2**63 - 1, help="The same seed draws the same rows.")
+    ] = None,
 ) -> None:
-    """Draw more rows from a saved generator. That spends no privacy."""
+    """Draw more rows or images from a saved generator. That spends no privacy."""
     from tabir_synth.loading import load_generator
 
-    load_generator(run).write(out, rows, where or (), seed)
-    console.print(f"See {out}")
+    written = load_generator(run).write(out, rows, where or (), seed)
+    console.print(f"See {' and '.join(map(str, written))}")
+
+
+def _shape(text: str) -> tuple[int, int, int]:
+    if not (found := re.fullmatch(r"\D*(\d{1,9})\D+(\d{1,9})\D+(\d{1,9})\D*", text)):
+        raise InputError(f"--shape is channels, height and width, such as 3x32x32; not {text!r}.")
+    return int(found[1]), int(found[2]), int(found[3])
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import logging
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from tabir.deployment.coordinator import OnRound
 from tabir.simulation.direct import DirectTransport
 from tabir.tasks.halves import halves_of
 from tabir_client.site import Site
+from tabir_client.spender import Spender
 from tabir_core.data.loading import load_records
 from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
@@ -23,16 +26,27 @@ log = logging.getLogger(__name__)
 NAME = "table"
 
 
-def job_for_one(task: str, schema: Path, **tables: dict[str, Any]) -> Job:
+def job_for_one(task: str, **tables: dict[str, Any]) -> Job:
     """Keys that are None keep their defaults."""
     given = {name: {key: value for key, value in table.items() if value is not None} for name, table in tables.items()}
-    alone = {
-        "task": task,
-        "data": {"schema": str(schema)},
-        "federation": {"sites": 1},
-        "aggregation": {"method": "plain"},
-    }
+    alone = {"task": task, "federation": {"sites": 1}, "aggregation": {"method": "plain"}}
     return Job.of(alone | given, Path("the options"))
+
+
+@contextmanager
+def state_folder(job: Job, state: Path | None) -> Iterator[Path]:
+    if job.settings.private and state is None:
+        log.info("Each run on these records spends its epsilon anew. --state keeps a ledger that adds them up.")
+    with tempfile.TemporaryDirectory(prefix="tabir-") as scratch, locked(folder := state or Path(scratch), mode=0o700):
+        yield folder
+
+
+def refuse_unless_affordable(spender: Spender[Any], rounds: int, state: Path) -> None:
+    if not spender.affords(rounds):
+        raise InputError(
+            f"The ledger in {state} does not allow all of this job, so nothing is spent. A job runs once, and all "
+            "jobs together stay within a cap: for another job, raise --max-epsilon."
+        )
 
 
 def run_alone(
@@ -46,19 +60,13 @@ def run_alone(
     """The task's result is left in the run folder `out`."""
     halves, records, authority = halves_of(job), load_records(job, data), Authority.create()
     halves.try_out(records, data)
-    if job.settings.private and state is None:
-        log.info("Each run on this table spends its epsilon anew. --state keeps a ledger that adds them up.")
-    with tempfile.TemporaryDirectory(prefix="tabir-") as scratch, locked(state := state or Path(scratch), mode=0o700):
+    with state_folder(job, state) as state:
         site = Site(halves.agreement, halves.site_half(NAME, records), authority.site(NAME), state, max_epsilon)
         hello, task = site.hello(), halves.coordinator_half(None)
         coordinator = Coordinator(halves.agreement, task, RunFolder(out), authority.server(["127.0.0.1"]))
         # A run that was interrupted may have paid for its next round already.
         done = coordinator.progress.round
-        if not site.contributor.affords(job.settings.rounds - done - bool(done)):
-            raise InputError(
-                f"The ledger in {state} does not allow all of this job, so nothing is spent. A job runs once, and all "
-                "jobs together stay within a cap: for another job, raise --max-epsilon."
-            )
+        refuse_unless_affordable(site.contributor, job.settings.rounds - done - bool(done), state)
         coordinator.roster.admit(NAME, hello)
         summary = coordinator.run(DirectTransport({NAME: site}), on_round)
     if not summary.is_final:

@@ -85,7 +85,7 @@ def test_the_noise_is_as_large_as_the_error_bars_say_and_is_charged(job, changes
 
 
 def task_and_records(job, **statistics):
-    one = job_for_one("statistics", job.parent / "schema.toml", statistics=statistics)
+    one = job_for_one("statistics", data={"schema": str(job.parent / "schema.toml")}, statistics=statistics)
     return Statistics(one), load_records(one, job.parent / "visits.csv")
 
 

@@ -59,7 +59,7 @@ def described(folders: Sequence[Path], data: DataSettings) -> DataSettings:
     )
 
 
-def read_images(folder: Path, data: DataSettings, *, labelled: bool = True) -> Records:
+def read_images(folder: Path, data: DataSettings, *, labelled: bool = True) -> ImageFiles | TensorRecords:
     if not (paths := image_paths(folder)):
         raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}).")
     if not data.shape or (labelled and not data.classes):

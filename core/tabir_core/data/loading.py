@@ -121,6 +121,14 @@ def from_arrays(path: Path, person: str | None = None, *, labelled: bool = True)
     return replace(records, owners=number_people(map(category_key, ids.tolist())))
 
 
+def has_labels(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return "y.npy" in map(str.lower, archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return False  # reading the arrays will say what is wrong
+
+
 def from_numbers(x: NDArray[Any], y: NDArray[Any], source: object) -> TensorRecords:
     if x.dtype.kind not in "fiub" or y.dtype.kind not in "fiub":
         raise InputError(f"{source}: x and y must be numeric, not {x.dtype} and {y.dtype}. Number the classes from 0.")

@@ -1,0 +1,72 @@
+"""The two players. Both work on an image's lowest cosine frequencies.
+
+DP's noise lands on each of the discriminator's weights, and a generator that can draw fine detail learns to draw that
+noise. Few frequencies mean few weights, and nothing fine to draw.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+NOISE, CLASS_WIDTH, SLOPE = 32, 32, 0.2
+
+# Channels, height and width.
+Shape = tuple[int, int, int]
+
+
+class Cosines(nn.Module):
+    """The first `detail` waves of the discrete cosine transform along each side, each with a mean square of one."""
+
+    down: Tensor
+    across: Tensor
+
+    def __init__(self, shape: Shape, detail: int) -> None:
+        super().__init__()
+        for name, side in (("down", shape[1]), ("across", shape[2])):
+            waves = torch.cos(math.pi * torch.arange(min(detail, side))[:, None] * (torch.arange(side) + 0.5) / side)
+            self.register_buffer(name, waves / waves.square().mean(1, keepdim=True).sqrt(), persistent=False)
+        self._spectrum, self._pixels = (shape[0], len(self.down), len(self.across)), shape[1] * shape[2]
+        self.size = math.prod(self._spectrum)
+
+    def amplitudes(self, images: Tensor) -> Tensor:
+        return (self.down @ (images @ self.across.T)).flatten(1) / self._pixels
+
+    def images(self, amplitudes: Tensor) -> Tensor:
+        return (self.down.T @ amplitudes.view(-1, *self._spectrum)) @ self.across
+
+
+class Forger(nn.Module):
+    """Draws an image of each given class, with pixels from 0 to 1."""
+
+    def __init__(self, shape: Shape, detail: int, classes: int) -> None:
+        super().__init__()
+        self.cosines, self.classes = Cosines(shape, detail), nn.Embedding(classes, CLASS_WIDTH)
+        self.layers = nn.Sequential(
+            *(nn.Linear(NOISE + CLASS_WIDTH, 128), nn.BatchNorm1d(128), nn.LeakyReLU(SLOPE)),
+            *(nn.Linear(128, 256), nn.BatchNorm1d(256), nn.LeakyReLU(SLOPE)),
+            nn.Linear(256, self.cosines.size),
+        )
+
+    def forward(self, labels: Tensor) -> Tensor:
+        # A class that starts as loud as the noise drowns it, and each class collapses to one image.
+        code = torch.cat([torch.randn(len(labels), NOISE, device=labels.device), 0.2 * self.classes(labels)], 1)
+        return self.cosines.images(0.14 * self.layers(code)).sigmoid()
+
+
+class Discriminator(nn.Module):
+    """Log odds of being real: one score for all images, plus one for the class (Miyato and Koyama, 2018)."""
+
+    def __init__(self, amplitudes: int, width: int, classes: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(amplitudes, width), nn.LeakyReLU(SLOPE), nn.Linear(width, 1 + classes))
+
+    def forward(self, amplitudes: Tensor, one_hot: Tensor) -> Tensor:
+        scores: Tensor = self.layers(amplitudes)
+        return scores[:, 0] + (scores[:, 1:] * one_hot).sum(1)
+
+
+def logistic_loss(log_odds: Tensor, truth: Tensor) -> Tensor:
+    """The truth is 1 for a real image and -1 for a forged one. An image with 0 has no gradient."""
+    return softplus(-truth * log_odds)
