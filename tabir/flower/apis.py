@@ -30,16 +30,20 @@ def configure(strategy: Any, round_number: int, weights: Arrays, sites: int) -> 
         # A Message is stamped with the identity of the task that its process runs.
         TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
         grid: Any = _Grid(sites)
-        messages = list(strategy.configure_train(round_number, _record(weights), ConfigRecord(), grid))
+        record = _record(weights)
+        model = [array.data for array in record.values()]
+        messages = list(strategy.configure_train(round_number, record, ConfigRecord(), grid))
         messages.sort(key=lambda message: message.metadata.dst_node_id)
         configs = [{k: v for record in m.content.config_records.values() for k, v in record.items()} for m in messages]
+        sent = [[array.data for own in m.content.array_records.values() for array in own.values()] for m in messages]
         instructions: list[Any] = messages
     else:
-        parameters = ndarrays_to_parameters(list(weights.values()))
+        model = list((parameters := ndarrays_to_parameters(list(weights.values()))).tensors)
         instructions = sorted(
             strategy.configure_fit(round_number, parameters, _Clients(sites)), key=lambda i: i[0].node_id
         )
         configs = [dict(instruction.config) for _, instruction in instructions]
+        sent = [instruction.parameters.tensors for _, instruction in instructions]
     if len(instructions) != sites:
         raise InputError(
             "The Flower strategy samples its clients. Remove its fraction, and set federation.cohort instead."
@@ -47,6 +51,11 @@ def configure(strategy: Any, round_number: int, weights: Arrays, sites: int) -> 
     if any(config != configs[0] for config in configs):
         raise InputError(
             "The Flower strategy configures each client differently, and Tabir broadcasts the same to all."
+        )
+    if any(arrays != model for arrays in sent):
+        raise InputError(
+            "The Flower strategy sends its clients other arrays than the model, and Tabir would drop them. "
+            "Write it as a tabir.Strategy, which may broadcast any."
         )
     return Asked(instructions, configs[0])
 

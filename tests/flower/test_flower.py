@@ -17,7 +17,9 @@ from torch.testing import assert_close
 import tabir
 from support.audits import EXAMPLES, digits
 from support.commands import tabir as command
-from support.jobs import BASE, blob_sites, save, write_job
+from support.jobs import BASE, blob_sites, make_job, save, write_job
+from tabir.tasks.training import Training
+from tabir_strategies.strategy import Aggregate
 
 SITES = [(records.inputs, records.targets) for records in blob_sites(10, 20, 30, 40, 50)]
 JOB = BASE | {"training": {"rounds": 3, "local_steps": 2}, "federation": {"sites": 5}}
@@ -195,3 +197,61 @@ def test_flower_is_imported_only_when_used():
     code = "import sys, tabir; tabir.simulate; assert 'torch' in sys.modules and 'flwr' not in sys.modules"
 
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+POSITIONAL = """
+import numpy as np
+from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.server.strategy import FedAvg
+from flwr.serverapp import strategy as current
+
+class Numbering(FedAvg):
+    def aggregate_fit(self, *arguments):
+        arrays = parameters_to_ndarrays(super().aggregate_fit(*arguments)[0])
+        return ndarrays_to_parameters([np.full_like(array, place) for place, array in enumerate(arrays)]), {}
+
+class Scheduled(FedAvg):
+    def __init__(self):
+        super().__init__(on_fit_config_fn=lambda number: {"proximal_mu": [0.1, 0.2][number - 1]})
+
+class Halving(FedAvg):
+    def configure_fit(self, server_round, parameters, client_manager):
+        halved = ndarrays_to_parameters([array / 2 for array in parameters_to_ndarrays(parameters)])
+        return super().configure_fit(server_round, halved, client_manager)
+
+class Controlling(current.FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        for message in super().configure_train(server_round, arrays, config, grid):
+            message.content["control"] = arrays
+            yield message
+"""
+
+
+def test_a_strategy_sees_the_weights_in_the_state_dicts_order_even_when_resumed(tmp_path):
+    job, options = write_job(tmp_path, POSITIONAL, strategy={"name": "own.py:Numbering"}), {"out": tmp_path / "run"}
+    with pytest.raises(ZeroDivisionError):
+        tabir.simulate(job, SITES[:3], model=net(), on_round=lambda record: 1 / 0, **options)
+    found = tabir.simulate(job, SITES[:3], model=net(), **options).model
+
+    assert [tensor.unique().item() for tensor in found.state_dict().values()] == [0, 1]
+
+
+def test_a_checkpoint_that_names_no_order_goes_on_in_the_order_of_the_names(tmp_path):
+    job = make_job(tmp_path, strategy={"name": "flower:flwr.server.strategy.FedAdam"})
+    strategy, weights = Training(job).strategy, tabir.Tensors(b=torch.ones(2), a=torch.ones(3))
+    aggregate = Aggregate(2, {}, 3, 3, {site: (1, {"delta": weights}) for site in "xyz"})
+    state = strategy.initial_state(tabir.Tensors(sorted(weights.items())))
+    older = {name: part for name, part in state.items() if name != "order"}
+
+    assert_close(strategy.apply(weights, older, aggregate)[0], strategy.apply(weights, state, aggregate)[0])
+
+
+def test_a_strategy_is_not_asked_for_a_round_after_the_last(tmp_path):
+    job = write_job(tmp_path, POSITIONAL, strategy={"name": "own.py:Scheduled"})
+    assert tabir.simulate(job, SITES[:3]).summary.rounds_completed == 2
+
+
+@pytest.mark.parametrize("name", ["Halving", "Controlling"])
+def test_arrays_that_a_strategy_would_send_are_not_dropped_in_silence(tmp_path, name):
+    with pytest.raises(tabir.InputError, match="other arrays than the model"):
+        tabir.simulate(write_job(tmp_path, POSITIONAL, strategy={"name": f"own.py:{name}"}), SITES[:3])
