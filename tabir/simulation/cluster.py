@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,12 +35,13 @@ def ray_workers(population: Population, count: int | None) -> Iterator[Workers]:
         import ray
     except ImportError:
         raise InputError('--transport ray needs Ray. Install Tabir with that extra: pip install ".[ray]".') from None
-    was_running = ray.is_initialized()
+    was_running, on_sigterm = ray.is_initialized(), signal.getsignal(signal.SIGTERM)
     try:
         if not was_running:
             ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(f"Cannot reach the Ray cluster: {error} Check RAY_ADDRESS, or unset it.") from error
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit without marking the run as interrupted
     actors = []
     try:
         unit = "GPU" if population.halves.device.type == "cuda" else "CPU"
@@ -53,7 +55,7 @@ def ray_workers(population: Population, count: int | None) -> Iterator[Workers]:
         nodes = set(ray.get([actor.node.remote() for actor in actors]))
         log.info("Sites run on %d Ray workers, on %d node%s.", count, len(nodes), "s" * (len(nodes) > 1))
         yield _RayWorkers(ray, actors, population.folder)
-    except ray.exceptions.RayActorError as error:
+    except ray.exceptions.RayError as error:
         raise RunError(f"A Ray worker was lost. Run the same command again to resume. Ray says: {error}") from error
     finally:
         for actor in actors:

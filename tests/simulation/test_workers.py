@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -158,3 +159,29 @@ def test_ray_starts_a_cluster_if_there_is_none_and_the_ledgers_come_home(tmp_pat
     with_ray(["-m", "tabir"], *arguments(tmp_path, **tables), "--workers", 1)
 
     assert json.loads(tabir("budget", tmp_path / "run/sites/site-1", "--json").out)["events"][0]["steps"] == 6
+
+
+def test_sigterm_stops_a_run_on_ray_as_it_does_any_other(tmp_path):
+    pytest.importorskip("ray")
+    with processes() as start:
+        simulation = start(*arguments(tmp_path, training={"rounds": 10**6}), "--transport", "ray", "--workers", 1)
+        until(lambda: list(tmp_path.glob("run/checkpoints/round-*[1-9].safetensors")))
+        simulation.terminate()
+        assert simulation.wait(120) == 143
+
+    assert json.loads((tmp_path / "run/summary.json").read_text())["stop_reason"] == "interrupted"
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "status", "message"),
+    [("init", "AuthenticationError", 2, "Check RAY_ADDRESS"), ("get", "OutOfMemoryError", 1, "again to resume")],
+)
+def test_rays_own_errors_become_messages(tmp_path, monkeypatch, call, error, status, message):
+    exceptions = pytest.importorskip("ray.exceptions")
+    ray = Mock(exceptions=exceptions, is_initialized=lambda: False, cluster_resources=lambda: {"CPU": 1})
+    getattr(ray, call).side_effect = getattr(exceptions, error)("as Ray puts it")
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
+    ended = tabir(*arguments(tmp_path), "--transport", "ray")
+
+    assert (ended.status, message in ended.err) == (status, True)
