@@ -8,6 +8,7 @@ from tabir.monitoring.metrics import exporting
 from tabir.monitoring.status import SiteStatus, publishing
 from tabir.tasks.halves import halves_of
 from tabir_client.connection import Connection, UnreachableError
+from tabir_client.sides import Sides
 from tabir_client.site import Site
 from tabir_core.data.records import Records
 from tabir_core.job.job import Job
@@ -53,7 +54,8 @@ def run_site(job: Job, server: str, identity: Identity, records: Records, state:
         if options.held_out:
             halves.try_held_out([options.held_out], [records])
         scoring = halves.scoring_half(options.held_out) if options.held_out else None
-        site = Site(halves.agreement, task, identity, state, options.max_epsilon, options.public_rows, scoring)
+        sides = Sides.of(records, options.held_out) if settings.private and halves.agreement.shapes.scores else None
+        site = Site(halves.agreement, task, identity, state, options.max_epsilon, options.public_rows, scoring, sides)
         earlier, patience = _completed_run(site), settings.federation.patience
         connection = Connection(site, server, patience, min(patience, AFTERWARDS_SECONDS) if earlier else patience)
         try:
