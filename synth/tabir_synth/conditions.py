@@ -35,7 +35,7 @@ class Condition:
     compare: Callable[[Any, Any], Any]
     # On the column's lattice, or between two of its positions.
     position: float
-    gap: int
+    lattice: Lattice
 
     @property
     def edges(self) -> Floats:
@@ -44,8 +44,8 @@ class Condition:
 
     def holds(self, positions: Floats) -> NDArray[np.bool_]:
         """A gap meets no comparison with a value."""
-        is_comparable = (positions != self.gap) | (self.position == self.gap)
-        return np.asarray(self.compare(positions, self.position) & is_comparable)
+        is_comparable = (positions != self.lattice.gap) | (self.position == self.lattice.gap)
+        return np.asarray(self.compare(self.lattice.in_bounds(positions), self.position) & is_comparable)
 
 
 def all_hold(conditions: Sequence[Condition], column: int, positions: Floats) -> NDArray[np.bool_]:
@@ -68,9 +68,9 @@ def parse(text: str, schema: Schema, lattices: Sequence[Lattice]) -> Condition:
     if compare not in (operator.eq, operator.ne) and (np.isnan(value) or not lattice.is_ordered):
         raise InputError(f"In the condition {text!r}, a category or an empty value can only follow = or !=.")
     if np.isnan(value):
-        return Condition(column, compare, lattice.gap, lattice.gap)
-    position = np.clip(round(value / lattice.step, 3), lattice.first - 0.5, lattice.last + 0.5)
-    return Condition(column, compare, float(position), lattice.gap)
+        return Condition(column, compare, lattice.gap, lattice)
+    position = np.clip(lattice.place(value), lattice.first - 0.5, lattice.last + 0.5)
+    return Condition(column, compare, float(position), lattice)
 
 
 def _read(cell: str, schema: Schema, lattice: Lattice, text: str) -> float:

@@ -61,7 +61,19 @@ class Lattice:
         return np.where(np.isnan(values), self.gap, np.rint(values / self.step).clip(self.first, self.last))
 
     def values(self, positions: Floats) -> Floats:
-        return np.where(positions == self.gap, np.nan, (positions * self.step).round(self.decimals))
+        return np.where(positions == self.gap, np.nan, (self.in_bounds(positions) * self.step).round(self.decimals))
+
+    def place(self, value: float) -> float:
+        """Its position, or where it lies between two. Only the rounding of floats is forgiven."""
+        place = value / self.step
+        return float(np.rint(place)) if math.isclose(place, np.rint(place), rel_tol=2**-51) else place
+
+    def in_bounds(self, positions: Floats) -> Floats:
+        """`first` and `last` may lie a hair beyond a bound, and then stand for their neighbours."""
+        if not self.is_ordered:
+            return positions
+        low, high = map(self.place, self.column.bounds)
+        return np.where(positions == self.gap, positions, np.maximum(positions.clip(max=high // 1), math.ceil(low)))
 
     def precisions(self, values: Floats) -> Floats:
         """For each value, which of `steps` is the coarsest that can write it. One more class is for those that say
@@ -80,6 +92,8 @@ class Lattice:
     @property
     def _usual_step(self) -> float:
         """Whole days where the bounds are dates, and otherwise a thousand steps or more."""
+        if not self.is_ordered:
+            return self.step
         low, high = self.column.bounds
         if self.column.type == "datetime" and low % DAY == 0:
             return self.steps[-1]
