@@ -10,6 +10,8 @@ from support.accountant import independent_epsilon
 from support.commands import tabir
 from tabir.standalone.synthesizing import job_for
 from tabir_core.data.loading import load_records
+from tabir_core.data.schema import Schema
+from tabir_core.data.tables import read_rows
 from tabir_core.errors import ProtocolError
 from tabir_core.privacy.gate import Gate
 from tabir_core.tensor_files import load_tensors
@@ -108,3 +110,11 @@ def test_a_site_refuses_a_malformed_generator_or_keeps_to_the_schema(fitted, tmp
     else:
         with pytest.raises(ProtocolError, match="malformed"):
             site.save(result, tmp_path)
+
+
+def test_one_row_in_another_encoding_does_not_change_how_the_others_are_counted(tmp_path):
+    schema = Schema.model_validate({"columns": {"town": {"type": "category", "values": ["Bern", "Zürich"]}}})
+    table = ("town\n" + "Bern\n" * 960 + "Zürich\n" * 40).encode("utf-8-sig")
+    (tmp_path / "towns.csv").write_bytes(table + "Zürich\n".encode("cp1252"))
+
+    assert read_rows(tmp_path / "towns.csv", schema).values["town"].tolist() == [0] * 960 + [1] * 41

@@ -1,5 +1,6 @@
 """Finds a schema's columns in a CSV, TSV, Parquet or xlsx file."""
 
+import codecs
 import csv
 import io
 import re
@@ -146,7 +147,17 @@ def _readings(path: Path) -> list[_Reading]:
     decoded = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=1.0).best()
     if decoded is None:
         raise InputError(f"{path} is not text. Save the table as CSV (UTF-8), Parquet or xlsx.")
-    return [_Reading(partial(_split, str(decoded), separator), separator) for separator in SEPARATORS]
+    lines = content.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
+    text = str(decoded) if decoded.encoding == "utf_16" else "".join(map(_decoded, lines))
+    return [_Reading(partial(_split, text, separator), separator) for separator in SEPARATORS]
+
+
+def _decoded(line: bytes) -> str:
+    """Each line by itself, or one record's bytes could change how all the others are read."""
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.decode("cp1252", "replace")
 
 
 def _split(text: str, separator: str, strict: bool) -> Iterator[Row]:
