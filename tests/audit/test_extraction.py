@@ -9,6 +9,7 @@ from support.audits import EXAMPLES, audit
 from support.commands import tabir
 from support.jobs import blobs, save, write_job
 from tabir_audit.extraction import exposure
+from tabir_audit.extraction.planting import Secret
 from tabir_core.models.learner import Learner
 from tabir_core.seeds import seeded_torch
 
@@ -26,9 +27,12 @@ SMALL = {
 }
 
 
-def test_a_secret_comes_out_without_dp_and_not_with_it(tmp_path):
+def test_a_secret_comes_out_without_dp_and_not_with_it(tmp_path, monkeypatch):
+    # So small a model learns a few codes only in part. With the code fixed, the run without DP has no chance in it.
+    codes = iter(["200947", "815362"])
+    monkeypatch.setattr(Secret, "made_up", lambda repeats: Secret("Key to BADOKU: ", next(codes), repeats))
     (tmp_path / "text.txt").write_text("To be, or not to be, that is the question. " * 100)
-    found = audit("extraction", write_job(tmp_path, **SMALL), "--data", tmp_path / "text.txt", "--repeats", 4)
+    found = audit("extraction", write_job(tmp_path, **SMALL), "--data", tmp_path / "text.txt", "--repeats", 12)
     (private,), (open_,) = (found["attacks"][name]["secrets"] for name in ("job", "without_dp"))
 
     assert (open_["likeliest"], open_["exposure"]) == (open_["code"], pytest.approx(math.log2(10**6)))
