@@ -1,10 +1,12 @@
 """Fashion-MNIST, from the folder that FASHION_MNIST names, or else from Debian's dataset-fashion-mnist."""
 
+import gzip
 import os
 import runpy
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
@@ -27,3 +29,12 @@ def share(site: int) -> tuple[Tensor, ...]:
 @cache
 def images() -> TensorDataset:
     return runpy.run_path(f"{EXAMPLE}/data.py")["load"](TRAIN)
+
+
+def as_published(part: str) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes and labels of `train` or `t10k`."""
+    x, y = (
+        gzip.decompress(TRAIN.with_name(f"{part}-{name}-ubyte.gz").read_bytes())
+        for name in ("images-idx3", "labels-idx1")
+    )
+    return np.frombuffer(x, np.uint8, offset=16).reshape(-1, 28, 28), np.frombuffer(y, np.uint8, offset=8)

@@ -1,6 +1,7 @@
 """Reads images for an audit. All become 8-bit pixels, so that how a file stores them gives nothing away."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -124,7 +125,15 @@ def _from_array(path: Path, notes: list[str]) -> Images:
     if labelled and not (labelled := y.ndim == 1 and bool((y == y.round()).all())):
         notes.append(f"{path.name}: y is not one class for each image, and was left out.")
     pixels = x if x.dtype == np.uint8 else _quantised(x, path, notes)
-    return Images(path, pixels, np.arange(len(x)), y.astype(int).astype(str) if labelled else None)
+    return Images(path, pixels, np.arange(len(x)), _class_names(path, y.astype(int)) if labelled else None)
+
+
+def _class_names(path: Path, y: NDArray[Any]) -> NDArray[np.str_]:
+    """The numbers themselves, unless the file names them as `tabir sample` does."""
+    with np.load(path) as arrays, suppress(ValueError, IndexError):
+        if "classes" in arrays and (names := arrays["classes"]).dtype.kind == "U" and names.ndim == 1:
+            return np.array([fold(name) for name in names.tolist()])[y]
+    return y.astype(str)
 
 
 def _quantised(x: NDArray[Any], path: Path, notes: list[str]) -> Pixels:

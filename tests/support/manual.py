@@ -16,6 +16,7 @@ from support.audits import EXAMPLES, digits
 from support.commands import free_port, processes, tabir
 from support.jobs import save
 from support.patients import started, visits, write
+from support.scenes import generated, stored
 from tabir.tasks.training import Training
 from tabir_core.data.schema import Schema
 from tabir_core.job.job import Job
@@ -36,6 +37,7 @@ SHORTER = {
     "simulate examples/lora": "--set training.rounds=1 --set training.local_steps=1 --set model.args.pretrained=tiny",
     "simulate examples/adult": "--set synthesis.rounds=2",
     "synthesize adult": "--rows 50",
+    "synthesize train.npz": "--steps 20",
     "simulate study": "--set training.rounds=2",
     "simulate job.toml --data train.npz --split dirichlet:0.5 --set federation.sites=1000": "--set federation.cohort=3",
 }
@@ -62,6 +64,9 @@ def furnish(folder, text):
         write(folder / f"{name}.csv", visits(300, seed=at))
     (folder / "input.txt").write_text("To be, or not to be, that is the question. " * 30)
     shutil.copy(EXAMPLES / "flower/client.py", folder)
+    for at, name in enumerate(["samples_a.npz", "samples_b.npz", "unknown_images"]):
+        if name in text:
+            stored(folder / name, **generated(at, at, 100, side=8))
     if "adult.data" in text:
         schema, rng = (
             validate(Schema, read_toml(EXAMPLES / "adult/schema.toml"), "the example"),

@@ -11,7 +11,7 @@ from torch import Tensor
 from tabir_core.data.schema import category_key
 from tabir_core.errors import InputError
 from tabir_core.seeds import seeded_torch
-from tabir_synth.gan.networks import Forger
+from tabir_synth.gan.networks import Forger, brightness
 from tabir_synth.gan.reading import MOST_CLASSES, Form
 from tabir_synth.gan.writing import SHEET_COLUMNS, check_destination, sheet_beside, write_images, write_sheet
 from tabir_synth.saving import MOST_ROWS, save_generator
@@ -47,7 +47,7 @@ class Gan:
     def draw(self, labels: Tensor) -> Iterator[Tensor]:
         """Batches of 8-bit images, with their channels first."""
         for part in labels.split(BATCH):
-            yield (255 * self._forger(part)).round().byte()
+            yield (255 * brightness(self._forger(part)).clamp(0, 1)).round().byte()
 
     def write(self, path: Path, rows: int, where: Sequence[str] = (), seed: int | None = None) -> list[Path]:
         """The images, and beside them a contact sheet of each class's first."""

@@ -8,7 +8,7 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import softplus, softshrink
 
 NOISE, CLASS_WIDTH, SLOPE = 32, 32, 0.2
 
@@ -38,7 +38,7 @@ class Cosines(nn.Module):
 
 
 class Forger(nn.Module):
-    """Draws an image of each given class, with pixels from 0 to 1."""
+    """Draws an image of each given class, as the logits of its pixels."""
 
     def __init__(self, shape: Shape, detail: int, classes: int) -> None:
         super().__init__()
@@ -52,7 +52,17 @@ class Forger(nn.Module):
     def forward(self, labels: Tensor) -> Tensor:
         # A class that starts as loud as the noise drowns it, and each class collapses to one image.
         code = torch.cat([torch.randn(len(labels), NOISE, device=labels.device), 0.2 * self.classes(labels)], 1)
-        return self.cosines.images(0.14 * self.layers(code)).sigmoid()
+        return self.cosines.images(0.14 * self.layers(code))
+
+
+def brightness(logits: Tensor) -> Tensor:
+    """Black (0) and white (1) lie where the sigmoid still has a slope. Beyond them is left for the drawing to clamp."""
+    return 1.2 * logits.sigmoid() - 0.1
+
+
+def saturation(logits: Tensor) -> Tensor:
+    """A penalty. A pixel that is pushed to where the sigmoid is flat could otherwise never come back."""
+    return 15 * softshrink(logits, 3.0).square().mean()
 
 
 class Discriminator(nn.Module):

@@ -18,7 +18,7 @@ from tabir_core.seeds import seeded_torch
 from tabir_core.tensors import Tensors
 from tabir_synth.gan.census import exact_counts, noisy_counts
 from tabir_synth.gan.generator import About, Gan
-from tabir_synth.gan.networks import Cosines, Discriminator, Forger, logistic_loss
+from tabir_synth.gan.networks import Cosines, Discriminator, Forger, brightness, logistic_loss, saturation
 from tabir_synth.gan.reading import RealImages
 from tabir_synth.gan.recipe import Recipe, counting_steps
 
@@ -117,14 +117,16 @@ class _Game:
     def play(self, *, generator_moves: bool) -> None:
         classes = self._some_classes()
         with torch.set_grad_enabled(generator_moves):
-            forged = self._shown.forged(self._forger(classes), classes)
+            logits = self._forger(classes)
+            forged = self._shown.forged(brightness(logits), classes)
         gradient = self._judge_gradient(forged.map(Tensor.detach))
         for name, parameter in self._judge.parameters().items():
             parameter.grad = gradient[name]
         self._judging.step()
         if generator_moves:
             self._forging.zero_grad()
-            self._judge.mean_loss(Batch(forged.inputs, -forged.targets)).backward(inputs=[*self._forger.parameters()])
+            loss = self._judge.mean_loss(Batch(forged.inputs, -forged.targets)) + saturation(logits)
+            loss.backward(inputs=[*self._forger.parameters()])
             self._forging.step()
             self._mean.update_parameters(self._forger)
 
