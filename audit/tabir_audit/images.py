@@ -132,7 +132,7 @@ def _class_names(path: Path, y: NDArray[Any]) -> NDArray[np.str_]:
     """The numbers themselves, unless the file names them as `tabir sample` does."""
     with np.load(path) as arrays, suppress(ValueError, IndexError):
         if "classes" in arrays and (names := arrays["classes"]).dtype.kind == "U" and names.ndim == 1:
-            return np.array([fold(name) for name in names.tolist()])[y]
+            return np.take([fold(name) for name in names.tolist()], y)
     return y.astype(str)
 
 
