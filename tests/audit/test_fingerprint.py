@@ -10,7 +10,7 @@ from support.commands import repeated, tabir
 from support.scenes import generated, scenes, stored
 from tabir_audit.fingerprint.traces import middle, noise, spectrum
 
-REAL = scenes(0, 300)
+REAL = scenes(0, 500)
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def audit(tmp_path, monkeypatch):
 
 
 def test_new_images_are_traced_to_their_generators(audit, tmp_path):
-    generators = {name: generated(at, 10 + at, 300) for at, name in enumerate(["a", "<b>", "@c"])}
+    generators = {name: generated(at, 10 + at, 500) for at, name in enumerate(["a", "<b>", "@c"])}
     new = [scenes(20, 40), *(generated(at, 21 + at, 40) for at in range(3))]
     stranger = (generated(0, 30, 40)["x"] + np.random.default_rng(0).normal(0, 8, (40, 1, 16, 16))) / 255
     stored(tmp_path / "new", np.concatenate([*(each["x"] for each in new), REAL["x"][:1]]))
@@ -48,8 +48,8 @@ def test_new_images_are_traced_to_their_generators(audit, tmp_path):
     assert (said[161:] == "unknown").mean() > 0.8
     assert [row["image"] for row in result.rows if row["among_samples"] == "yes"] == ["0160.png"]
     assert "&lt;b&gt;" in result.page
-    # The patterns have nothing in common, so one that was truly left out cannot be told from real.
-    assert all(0.3 < each["auc"] < 0.7 for each in result.details["open_set"].values())
+    # The patterns have nothing in common, so one that was truly left out is far harder to tell from real.
+    assert max(each["auc"] for each in result.details["open_set"].values()) < 0.85
     assert result.details["robustness"]["resized_50"]["as_learnt"]["auc"] < result.main["auc"] - 0.05
 
 
@@ -61,8 +61,21 @@ def test_real_images_stay_at_chance_whatever_their_format_repeats_and_mix(audit,
 
     assert result.found["verdict"] == "no leak found"
     assert result.main["auc_interval"][0] < 0.5 < result.main["auc_interval"][1]
-    assert sum(result.details["images"].values()) == 150 + (y == 0).sum() // 3
+    assert sum(result.details["images"].values()) == 250 + (y == 0).sum() // 3
     assert {(row["answer"], row["chance_generated"]) for row in result.rows} == {("cannot tell", "")}
+
+
+def test_generators_with_the_same_average_are_told_apart_and_a_stranger_is_caught(audit):
+    def grainy(generator):
+        """Its noise is any mix of a few patterns of its own, so it averages to nothing."""
+        made, rng = scenes(1 + generator, 500), np.random.default_rng(generator)
+        grain = np.tensordot(rng.normal(size=(500, 12)), rng.normal(0, 2.5, (12, 1, 16, 16)), 1)
+        return made | {"x": (made["x"] + grain) / 255}
+
+    result = audit({name: grainy(at) for at, name in enumerate("abc")})
+
+    assert result.main["attribution"]["share"] > 0.95
+    assert min(each["called_unknown"]["share"] for each in result.details["open_set"].values()) > 0.7
 
 
 def test_generators_that_are_alike_are_not_named(audit, tmp_path):
@@ -79,7 +92,7 @@ def test_generators_that_are_alike_are_not_named(audit, tmp_path):
 @pytest.mark.parametrize(
     ("generators", "options", "message"),
     [
-        ({"a": REAL | {"x": REAL["x"] / 255}}, [], "300 of the 300 images"),
+        ({"a": REAL | {"x": REAL["x"] / 255}}, [], "500 of the 500 images"),
         ({"a": scenes(1, 90)}, ["--generator", "b=0.npz"], "90 of the 90 images"),
         ({"a": {"x": scenes(1, 3)["x"].repeat(40, 0)}}, [], "has 3 distinct images. Give at least 80"),
         ({"a": scenes(1, 90) | {"y": np.full(90, 7)}}, [], "0 images each in the same classes"),

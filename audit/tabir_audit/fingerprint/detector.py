@@ -4,20 +4,26 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
-from sklearn.covariance import LedoitWolf
+from scipy import linalg, special
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from tabir_audit.samples import Floats, Positions, Singles
+from tabir_audit.fingerprint.traces import Traces
+from tabir_audit.samples import Floats, Positions
 
-# Of each source's samples, the first shares are learnt and set the limits. The rest are kept for testing.
+# Of each source's samples, the first shares are learnt, and set weights and limits. The rest are kept for testing.
 LEARNT, CALIBRATING = 0.6, 0.15
 # The share of a known generator's images that may be called unknown.
 DISOWNED = 0.05
+# The share of real images that may be called generated on their marks alone.
+SUSPECTED = 0.01
+# Added to the variance of each pixel's noise, as a share of the average, since samples may be fewer than pixels.
+RIDGE = 0.03
 
 
 def parts(count: int) -> tuple[slice, slice, slice]:
@@ -39,53 +45,85 @@ class Answers:
 
 
 class Detector:
-    """`sources` holds as many traces of the real images as of each generator's."""
+    """Weighs two kinds of evidence: a source's average marks, and how its pixels' noise varies together.
 
-    def __init__(self, sources: Sequence[Singles]) -> None:
+    `sources` holds as many traces of the real images as of each generator's.
+    """
+
+    def __init__(self, sources: Sequence[Traces]) -> None:
         learnt, calibrating, self._tested = parts(len(sources[0]))
-        self._sources, self._scaler = sources, StandardScaler()
-        x = self._scaler.fit_transform(np.concatenate([each[learnt] for each in sources]))
-        self._model = LogisticRegression(C=10 / x.shape[1], max_iter=60, tol=1e-3)
-        with warnings.catch_warnings(action="ignore"):  # stopping early is one more guard against learning by heart
-            self._model.fit(x, np.arange(len(sources)).repeat(learnt.stop))
-        self._profiles = [
-            _Profile(each[learnt], each[calibrating], self._logits(each[calibrating])) for each in sources[1:]
-        ]
+        self._sources, self._profiles = sources, [_Profile(each[learnt]) for each in sources]
+        self._linear = _fitted([each.marks[learnt] for each in sources], 10 / sources[0].marks.shape[1])
+        # Both fit what they learnt from too well, so other samples say how far each is to be trusted.
+        evidence, strangeness = zip(*(self._examine(each[calibrating]) for each in sources), strict=True)
+        self._weigher = _fitted(evidence, 3)
+        self._usual = max(0, np.quantile(_pooled(evidence[0][:, : len(sources) - 1]), 1 - SUSPECTED, method="higher"))
+        self._limits = np.array([_limits(each[:, at]) for at, each in enumerate(strangeness[1:])])
 
     @property
     def knows_strangers(self) -> bool:
         """Whether there were enough samples to say that an image is unlike them."""
-        return bool(np.isfinite(self._profiles[0].limits).all())
+        return bool(np.isfinite(self._limits).all())
 
-    def __call__(self, traces: Singles) -> Answers:
-        logits = self._logits(traces)
-        generator = logits.argmax(1)
-        familiar = np.choose(generator, [profile.fits(traces, logits) for profile in self._profiles])
-        return Answers(special.logsumexp(logits, 1) - math.log(logits.shape[1]), generator, familiar)
+    def __call__(self, traces: Traces) -> Answers:
+        evidence, strangeness = self._examine(traces)
+        odds = _log_odds(self._weigher, evidence)[:, 1:]
+        generator = odds.argmax(1)
+        familiar = np.asarray((strangeness[np.arange(len(traces)), generator] <= self._limits[generator]).all(1))
+        # A stranger's noise fits no known generator, so the weigher takes it for real. Its marks may still tell.
+        suspicion = _pooled(evidence[:, : odds.shape[1]]) - self._usual
+        return Answers(np.maximum(_pooled(odds), suspicion), generator, familiar)
 
     def tested(self) -> list[Answers]:
         """For each source, on the samples that were kept back."""
         return [self(each[self._tested]) for each in self._sources]
 
-    def _logits(self, traces: Singles) -> Floats:
-        """Each generator's log odds against real."""
-        scores = self._model.decision_function(self._scaler.transform(traces)).astype(np.float64)
-        return np.asarray(scores[:, None] if scores.ndim == 1 else scores[:, 1:] - scores[:, :1])
+    def _examine(self, traces: Traces) -> tuple[Floats, Floats]:
+        """For each image, the evidence; and for each generator, three measures of how unlike its samples it is."""
+        odds = _log_odds(self._linear, traces.marks)
+        misfits = np.column_stack([profile.misfit(traces) for profile in self._profiles])
+        misfits = misfits[:, 1:] - misfits[:, :1]  # some images are busier than others, whatever their source
+        doubts = special.logsumexp(odds, 1, keepdims=True) - odds[:, 1:]
+        oddness = np.column_stack([profile.oddness(traces) for profile in self._profiles[1:]])
+        return np.hstack([odds[:, 1:], misfits]), np.dstack([doubts, misfits, oddness])
 
 
 class _Profile:
-    """What one generator's images are like. A stranger falls between the known ones, or is odd in all its traces."""
+    """What one source's images are like."""
 
-    def __init__(self, learnt: Singles, traces: Singles, logits: Floats) -> None:
-        self._mean, self._deviation = learnt.mean(0), learnt.std(0) + 0.1
-        self._spread = LedoitWolf().fit(logits)
-        measures = np.sort(self._strangeness(traces, logits))
-        # Conformal limits: a further sample passes each with at most its part of the chance allowed.
-        beyond = int(DISOWNED / len(measures) * (len(traces) + 1))
-        self.limits = measures[:, -beyond] if beyond else np.full(len(measures), np.inf)
+    def __init__(self, traces: Traces) -> None:
+        self._marks, self._deviations = traces.marks.mean(0), traces.marks.std(0) + 0.1
+        self._grain, covariance = traces.grain.mean(0), np.cov(traces.grain.T, dtype=np.float32)
+        ridge = RIDGE * covariance.diagonal().mean() + 1e-6
+        self._root = linalg.cholesky(covariance + ridge * np.eye(len(covariance), dtype=np.float32), lower=True)
 
-    def fits(self, traces: Singles, logits: Floats) -> NDArray[np.bool_]:
-        return np.asarray((self.limits >= self._strangeness(traces, logits).T).all(1))
+    def misfit(self, traces: Traces) -> Floats:
+        """The log of Mahalanobis's distance. A network can make only some patterns of noise, and each makes others."""
+        whitened = linalg.solve_triangular(self._root, (traces.grain - self._grain).T, lower=True)
+        return np.asarray(np.log1p(np.square(whitened).sum(0, np.float64)))
 
-    def _strangeness(self, traces: Singles, logits: Floats) -> Floats:
-        return np.stack([self._spread.mahalanobis(logits), np.square((traces - self._mean) / self._deviation).mean(1)])
+    def oddness(self, traces: Traces) -> Floats:
+        return np.asarray(np.square((traces.marks - self._marks) / self._deviations).mean(1))
+
+
+def _fitted(sources: Sequence[NDArray[Any]], freedom: float) -> Pipeline:
+    model = make_pipeline(StandardScaler(), LogisticRegression(C=freedom, max_iter=60, tol=1e-3))
+    with warnings.catch_warnings(action="ignore"):  # stopping early is one more guard against learning by heart
+        return model.fit(np.concatenate(sources), np.arange(len(sources)).repeat(len(sources[0])))
+
+
+def _log_odds(model: Pipeline, x: NDArray[Any]) -> Floats:
+    """Of each source against the first."""
+    scores = model.decision_function(x).astype(np.float64)
+    return np.asarray(np.outer(scores, [0, 1]) if scores.ndim == 1 else scores - scores[:, :1])
+
+
+def _pooled(odds: Floats) -> Floats:
+    """From each generator's log odds to those of any."""
+    return np.asarray(special.logsumexp(odds, 1) - math.log(odds.shape[1]))
+
+
+def _limits(measures: Floats) -> Floats:
+    """Conformal: a further sample passes each limit with at most its part of the chance allowed."""
+    beyond = int(DISOWNED / measures.shape[1] * (len(measures) + 1))
+    return np.sort(measures, 0)[-beyond] if beyond else np.full(measures.shape[1], np.inf)

@@ -7,10 +7,9 @@ import numpy as np
 from tabir_audit.findings import Control, Figures
 from tabir_audit.fingerprint.alterations import ALTERATIONS, altered
 from tabir_audit.fingerprint.detector import Answers, Detector, parts
-from tabir_audit.fingerprint.traces import traces
+from tabir_audit.fingerprint.traces import Traces, traces
 from tabir_audit.images import Pixels, as_pixels
 from tabir_audit.rates import Separation, share
-from tabir_audit.samples import Singles
 
 # The grey levels that the control's fingerprint adds to each pixel, or takes from it.
 PLANTED = 3
@@ -32,7 +31,7 @@ def attribution(generated: Sequence[Answers]) -> Figures | None:
     return share([each.generator == at for at, each in enumerate(generated)]) if len(generated) > 1 else None
 
 
-def open_set(real: Singles, generators: Mapping[str, Singles]) -> dict[str, Figures]:
+def open_set(real: Traces, generators: Mapping[str, Traces]) -> dict[str, Figures]:
     """Each generator in turn is left out of the learning, and then met as a stranger."""
     found = {}
     for name, stranger in generators.items() if len(generators) > 1 else ():

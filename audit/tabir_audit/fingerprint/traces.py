@@ -1,5 +1,7 @@
 """Where a generator leaves marks: an image's noise (Marra et al., 2019) and its spectrum (Frank et al., 2020)."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy import fft, ndimage
 
@@ -8,6 +10,8 @@ from tabir_audit.samples import Singles
 
 # The marks repeat as a generator's layers do, so a large image is measured on a few tiles, which are averaged.
 TILE, MOST_TILES = 32, 2
+# Edges between levels of noise. A residual is a multiple of 1/9, so none lies on an edge.
+LEVELS = np.array([-32, -16, -8, -3, -1, 0, 0, 1, 3, 8, 16, 32]) + np.repeat([-0.05, 0.05], 6)
 
 
 def middle(pixels: Pixels) -> Pixels:
@@ -27,17 +31,44 @@ def spectrum(pixels: Pixels) -> Singles:
     return np.asarray(np.log1p(np.abs(fft.fft2(_tiles(pixels.astype(np.float32)), norm="ortho"))).mean(0))
 
 
-def traces(pixels: Pixels) -> Singles:
+@dataclass(frozen=True)
+class Traces:
     """A row of numbers for each image."""
-    return np.concatenate([_traces(part) for part in np.array_split(pixels, 1 + len(pixels) // 200)])
+
+    # The noise, its strength, the spectrum, and which levels of noise lie side by side.
+    marks: Singles
+    # The noise alone, without colour.
+    grain: Singles
+
+    def __len__(self) -> int:
+        return len(self.marks)
+
+    def __getitem__(self, rows: slice) -> "Traces":
+        return Traces(self.marks[rows], self.grain[rows])
 
 
-def _traces(pixels: Pixels) -> Singles:
+def traces(pixels: Pixels) -> Traces:
+    parts = map(_traces, np.array_split(pixels, 1 + len(pixels) // 200))
+    return Traces(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _traces(pixels: Pixels) -> tuple[Singles, Singles]:
     residual, waves = _tiles(_residual(pixels)), spectrum(pixels)
-    # Signed logs, so that the faint noise of flat areas counts beside that of edges.
+    # Logs, so that the faint noise of flat areas counts beside that of edges.
     strength = np.log1p(np.abs(residual))
-    parts = [(np.sign(residual) * strength).mean(0), strength.mean(0), waves[..., : waves.shape[-1] // 2 + 1]]
-    return np.hstack([part.reshape(len(pixels), -1) for part in parts])
+    signed = (np.sign(residual) * strength).mean(0)
+    parts = [signed, strength.mean(0), waves[..., : waves.shape[-1] // 2 + 1], _pairs(residual)]
+    return np.hstack([part.reshape(len(pixels), -1) for part in parts]), signed.mean(1).reshape(len(pixels), -1)
+
+
+def _pairs(tiles: Singles) -> Singles:
+    """Counts of neighbouring levels, wherever they lie. These carry over to generators that were never seen."""
+    levels, kinds = np.digitize(tiles, LEVELS).swapaxes(0, 1), len(LEVELS) + 1
+    across, down = levels[..., 1:] * kinds + levels[..., :-1], levels[..., 1:, :] * kinds + levels[..., :-1, :]
+    counts = [
+        [np.bincount(each.ravel(), minlength=kinds**2) for each in pairs] for pairs in zip(across, down, strict=True)
+    ]
+    return np.asarray(np.sqrt(counts, dtype=np.float32))
 
 
 def _residual(pixels: Pixels) -> Singles:
