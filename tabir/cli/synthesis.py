@@ -82,8 +82,11 @@ def synthesize(
         raise InputError("A table needs --schema. `tabir init` drafts one.")
     if any(out.exists() and own and own.exists() and out.samefile(own) for own in (file, schema)):
         raise InputError(f"--out {out} would replace the records themselves. Choose another file.")
-    if file.resolve() in out.resolve().parents:
+    if file.is_dir() and file.resolve() in out.resolve().parents:
         raise InputError(f"--out {out} would put synthetic images among the real ones. Choose another place.")
+    for option, folder in (("--state", state), ("--save", save)):
+        if folder and folder.resolve().is_relative_to(out.resolve()):
+            raise InputError(f"{option} {folder} would be in the way of --out {out}. Choose separate places.")
     (writing if schema else image_writing).check_destination(out, rows)
     epsilon, delta = EPSILON if epsilon is None else epsilon, DELTA if delta is None else delta
     privacy = {"mode": "off"} if no_privacy else {"epsilon": epsilon, "delta": delta}

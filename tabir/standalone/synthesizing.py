@@ -89,12 +89,13 @@ class Fitting:
         where, real = choose_device(device), read_real(self.data, shape, job.settings.privacy.person_column)
         self._refuse_other_run()
         agreement = Agreement(job.settings, terms_of(job, {}), Shapes({}, {}, {}), Plain())
+        delta = job.settings.privacy.delta
         sampling = Sampling(len(Units(real.records, by_person=job.settings.private)), steps)
         with state_folder(job, self.state) as state:
             spender = Spender(agreement, sampling, state, self.max_epsilon)
             spender.join()
             refuse_unless_affordable(spender, 1, state)
-            generator = spender.spend(lambda gate: train_gan(real, gate, steps, where, seed, self.on_progress))
+            generator = spender.spend(lambda gate: train_gan(real, gate, delta, steps, where, seed, self.on_progress))
         generator.save(self.run)
         return generator
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy import stats
 from scipy.fft import dctn
 from sklearn.linear_model import LogisticRegression
 from torch.nn.utils.rnn import pad_sequence
@@ -15,7 +16,7 @@ from tabir_core.privacy.accounting import Event
 from tabir_core.privacy.gate import Gate
 from tabir_core.tensor_files import load_tensors, save_tensors
 from tabir_core.tensors import Tensors
-from tabir_synth.gan.census import noisy_counts
+from tabir_synth.gan.census import noisy_counts, threshold
 from tabir_synth.gan.networks import Cosines
 from tabir_synth.gan.reading import read_real
 from tabir_synth.gan.training import train
@@ -84,7 +85,7 @@ class Opaque(Gate):
 
 def behind_an_opaque_gate(path, person=None, **arrays):
     gate = Opaque(steps := 12)
-    train(read_real(saved(path / "real.npz", **arrays), person=person), gate, steps, CPU).save(path)
+    train(read_real(saved(path / "real.npz", **arrays), person=person), gate, 1e-6, steps, CPU).save(path)
     assert len(gate.given) == steps
     return pad_sequence(gate.given, batch_first=True), load_tensors(path / "generator.safetensors")
 
@@ -110,7 +111,7 @@ def test_one_unit_more_moves_no_release_beyond_its_sensitivity(tmp_path, person,
 
 def test_the_counts_hide_a_class_that_noise_could_have_made(tmp_path):
     real = read_real(saved(tmp_path / "real.npz", **corners([4000, 1000, 1])))
-    counts = noisy_counts(real.labels, Units(real.records), Gate(Event(10.0, 0.5, 16), 5000), steps=16)
+    counts = noisy_counts(real.labels, Units(real.records), Gate(Event(10.0, 0.5, 16), 5000), 16, 1e-6)
 
     assert counts[:3].tolist() == pytest.approx([32_000, 8000, 0], abs=800)
     assert counts[2] == 0
@@ -216,3 +217,33 @@ def test_bad_input_is_named_before_anything_is_spent(tmp_path):
         assert (result.status, message in result.err) == (2, True), result.err
     assert not (tmp_path / "state").exists()
     assert synthesize(mixed, out, "--shape", "3x6x6", *QUICK)["x"].shape == (2, 3, 6, 6)
+
+
+def test_one_image_in_a_class_of_its_own_does_not_rename_the_other_class(tmp_path):
+    alone, with_one = (as_folder(tmp_path / f"{len(n)}", ["cats", "dogs"], **corners(n)) for n in ([3], [3, 1]))
+
+    assert read_real(alone).names[0] == read_real(with_one).names[0] == "cats"
+    assert read_real(alone / "cats").names == ["0"]
+
+
+@pytest.mark.parametrize(("noise", "rate", "steps", "delta"), [(0.65, 1.0, 1, 1e-6), (0.5, 0.01, 240, 1e-9)])
+def test_a_class_of_one_is_named_far_more_rarely_than_delta(noise, rate, steps, delta):
+    drawn, bar = np.arange(steps + 1), threshold(Event(noise, rate, steps), delta)
+    chance = stats.binom.pmf(drawn, steps, rate) @ stats.norm.sf((bar - drawn) / (noise * steps**0.5))
+
+    assert chance <= delta / 1000
+
+
+def test_images_that_would_be_misread_or_lost_are_refused_before_anything_is_spent(tmp_path):
+    good, out, state = corners([5, 5]), tmp_path / "made", tmp_path / "state"
+    real = saved(tmp_path / "real.npz", **good)
+    cases = [
+        ([saved(tmp_path / "masks.npz", x=good["x"] > 99), "--out", out], "would be black"),
+        ([as_folder(tmp_path / "twice", ["a b", "A  b"], **good), "--out", out], "name the same class"),
+        ([real, "--out", state], "--state"),
+        ([real, "--out", out, "--save", out / "run"], "--save"),
+    ]
+
+    for arguments, message in cases:
+        result = tabir("synthesize", *arguments, *QUICK, "--state", state)
+        assert (result.status, message in result.err, state.exists()) == (2, True, False), result.err

@@ -10,6 +10,7 @@ from torch import Tensor
 from tabir_core.data.images import class_folders, described, image_paths, open_image, read_images
 from tabir_core.data.loading import from_arrays, has_labels
 from tabir_core.data.records import Records
+from tabir_core.data.schema import fold
 from tabir_core.errors import InputError
 from tabir_core.job.keys import DataSettings
 from tabir_synth.gan.networks import Shape
@@ -60,12 +61,17 @@ def read_real(path: Path, shape: Shape | None = None, person: str | None = None)
 
 
 def _from_folder(folder: Path, shape: Shape | None) -> RealImages:
-    form, labelled = _checked(Form(stored=shape or _common_shape(folder)), folder), len(class_folders(folder)) > 1
+    form, classes = _checked(Form(stored=shape or _common_shape(folder)), folder), class_folders(folder)
+    # A class has its own folder's name, whatever others there are. Or one image in a new folder could rename it.
+    spellings: dict[str, str] = {}
+    for name in classes:
+        if (other := spellings.setdefault(fold(name), name)) != name:
+            raise InputError(f"{folder / other} and {folder / name} name the same class. Merge them, or rename one.")
     data = DataSettings(shape=list(form.shape))
-    data = described([folder], data) if labelled else data
+    data = described([folder], data) if len(classes) > 1 else data.model_copy(update={"classes": classes or None})
     if len(names := data.class_names or ["0"]) > MOST_CLASSES:
         raise InputError(f"{folder} has {len(names)} classes, and gan takes {MOST_CLASSES}. Merge some.")
-    records = read_images(folder, data, labelled=labelled)
+    records = read_images(folder, data, labelled=bool(classes))
     return RealImages(records, records.targets, names, form)
 
 
@@ -92,6 +98,8 @@ def _from_arrays(path: Path, person: str | None) -> RealImages:
         raise InputError(
             f"{path}: x runs from {x.min():.3g} to {x.max():.3g}. Store pixels as uint8, or as floats from 0 to 1."
         )
+    if not form.as_floats and x.max() == 1:
+        raise InputError(f"{path}: x holds only 0 and 1, which of 255 would be black. Store it as floats.")
     if y.dim() != 1 or not torch.isin(y, torch.arange(MOST_CLASSES)).all():
         raise InputError(f"{path}: y must hold one class for each image, numbered from 0 to {MOST_CLASSES - 1}.")
     x = (x.permute(0, 3, 1, 2) if form.channels_last else x).reshape(-1, *form.shape)

@@ -30,6 +30,7 @@ CLIP, BETAS, GAIN = 1.0, (0.0, 0.9), 40.0
 def train(
     real: RealImages,
     gate: Gate | None,
+    delta: float,
     steps: int,
     device: torch.device,
     seed: int = 0,
@@ -41,7 +42,7 @@ def train(
         first, recipe, counts = 0, Recipe(), exact_counts(real.labels)
     else:
         first, recipe = counting_steps(steps), Recipe.under_noise(gate.expected_sample_size, gate.used.noise_multiplier)
-        counts = noisy_counts(real.labels, units, gate, first)
+        counts = noisy_counts(real.labels, units, gate, first, delta)
     kept = _classes_to_learn(counts, real)
     shares = (counts[kept] / counts.sum()).float()
     reuse_free_memory()
