@@ -66,7 +66,7 @@ def furnish(folder, text):
     shutil.copy(EXAMPLES / "flower/client.py", folder)
     for at, name in enumerate(["samples_a.npz", "samples_b.npz", "unknown_images"]):
         if name in text:
-            stored(folder / name, **generated(at, at, 100, side=8))
+            stored(folder / name, generated(at, at, 100, side=8)["x"])
     if "adult.data" in text:
         schema, rng = (
             validate(Schema, read_toml(EXAMPLES / "adult/schema.toml"), "the example"),
