@@ -25,7 +25,9 @@ def rng():
 
 
 def tables(synthetic, train, holdout, **columns):
-    files = (Table(Path(), values, np.arange(len(values)), pd.DataFrame(values)) for values in (synthetic, train, holdout))
+    files = (
+        Table(Path(), values, np.arange(len(values)), pd.DataFrame(values)) for values in (synthetic, train, holdout)
+    )
     return Tables(*files, schema=Schema(columns=columns))
 
 
