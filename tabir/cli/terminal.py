@@ -59,7 +59,7 @@ def _stopping() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as stop:
-        log.warning("Stopped. Run the same command again to resume.")
+        log.warning("Stopped. Run the same command again to resume from whatever it had saved.")
         sys.exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
 
 

@@ -85,7 +85,9 @@ def test_a_signal_to_stop_leaves_whole_results_and_one_line(tmp_path, number, st
         for name, process in reversed(parties.running.items()):
             process.send_signal(number)
             assert process.wait(120) == status
-            assert parties.output(name).endswith("Stopped. Run the same command again to resume.\n")
+            assert parties.output(name).endswith(
+                "Stopped. Run the same command again to resume from whatever it had saved.\n"
+            )
             assert "Traceback" not in parties.output(name)
 
     assert "The run was interrupted" in tabir("status", tmp_path / "run").out
