@@ -43,11 +43,41 @@ def generators(folder: Path) -> None:
 
 def fingerprints(folder: Path) -> None:
     seeds = [part for name in CASES if "open" in name for part in ("--generator", folder / f"{name}.npz")]
-    found = audit("fingerprint", folder / "fingerprints", "--real", folder / "t10k.npz", *seeds)
-    print(json.dumps({"attacks": found["attacks"], **found["details"]}))
-    other = ["--generator", folder / "train.npz"]
-    found = audit("fingerprint", folder / "real-against-real", "--real", folder / "t10k.npz", *other)
-    print(f"real against real: AUC {found['attacks']['fingerprint']['auc']:.3f}, {found['verdict']}")
+    x, y = fashion.as_published("t10k")
+    for count in (200, 1000, len(x)):
+        np.savez(real := folder / "real.npz", x=x[:count], y=y[:count])
+        began, found = time.monotonic(), audit("fingerprint", folder / f"fingerprints-{count}", "--real", real, *seeds)
+        details = found["details"]
+        unknown = [own["called_unknown"] and own["called_unknown"]["share"] for own in details["open_set"].values()]
+        print(f"{count} real: {rates(found['attacks']['fingerprint'])}; left out and called unknown {unknown}")
+    print(f"{time.monotonic() - began:.0f} s")
+    for name, own in details["robustness"].items():
+        print(f"  {name}: {rates(own['as_learnt'])}; after learning again {rates(own['relearnt'])}")
+    x, y = fashion.as_published("train")
+    np.savez(floats := folder / "floats.npz", x=x[:10_000] / 255, y=y[:10_000])
+    found = audit("fingerprint", folder / "real-against-real", "--real", real, "--generator", floats)
+    print(f"real against real: AUC {found['attacks']['fingerprint']['auc']:.3f}, {found['verdict']}", flush=True)
+
+
+def rates(found: dict[str, Any]) -> str:
+    accused, right = (found[name] and found[name]["share"] for name in ("real_accused", "attribution"))
+    return f"AUC {found['auc']:.3f}, real called generated {accused}, right generator {right}"
+
+
+def copies(folder: Path) -> None:
+    """Stand-ins for generators: other real images, of which some are replaced by shifted, noisy training images."""
+    (x, y), rng = fashion.as_published("train"), np.random.default_rng(0)
+    np.savez(half := folder / "half.npz", x=x[:30_000], y=y[:30_000])
+    for count in (0, 300, 30_000):
+        made, labels = x[30_000:].copy(), np.concatenate([y[:count], y[30_000 + count :]])
+        for at in range(count):
+            shifted = np.roll(x[at], rng.integers(-2, 3, 2), (0, 1))
+            made[at] = (shifted + rng.normal(0, 0.03 * 255, shifted.shape)).clip(0, 255)
+        np.savez(path := folder / "copies.npz", x=made, y=labels)
+        files = ["--synthetic", path, "--train", half, "--holdout", folder / "t10k.npz"]
+        found = audit("synthetic", folder / f"copies-{count}", *files)
+        aucs = {name: round(attack["auc"], 3) for name, attack in found["attacks"].items()}
+        print(f"{count} copies: {found['verdict']}, {aucs}, {found['details']['near_copies']}", flush=True)
 
 
 def main() -> None:
@@ -58,6 +88,7 @@ def main() -> None:
             np.savez(folder / f"{part}.npz", x=x, y=y)
         generators(folder)
         fingerprints(folder)
+        copies(folder)
 
 
 if __name__ == "__main__":
