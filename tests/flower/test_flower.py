@@ -94,6 +94,7 @@ def in_legacy_flower(kind, options):
     for site in range(5):
         clients.register(Client(site))
     server = Server(client_manager=clients, strategy=kind(fraction_evaluate=0.0, initial_parameters=start, **options))
+    server.set_max_workers(1)  # on several threads a client fails now and then, and Flower quietly goes on without it
     server.fit(num_rounds=3, timeout=None)
     return parameters_to_ndarrays(server.parameters)
 
