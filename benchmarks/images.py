@@ -77,7 +77,8 @@ def copies(folder: Path) -> None:
         files = ["--synthetic", path, "--train", half, "--holdout", folder / "t10k.npz"]
         found = audit("synthetic", folder / f"copies-{count}", *files)
         aucs = {name: round(attack["auc"], 3) for name, attack in found["attacks"].items()}
-        print(f"{count} copies: {found['verdict']}, {aucs}, {found['details']['near_copies']}", flush=True)
+        near = [found["details"]["near_copies"][f"{side}_rows"] for side in ("train", "holdout")]
+        print(f"{count} copies: {found['verdict']}, {aucs}, near copies {near}", flush=True)
 
 
 def main() -> None:
