@@ -1,5 +1,6 @@
 """Workers on this machine's cores."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -10,6 +11,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -45,35 +47,48 @@ def useful_workers(population: Population) -> int:
 def local_workers(population: Population, count: int) -> Iterator[Workers]:
     method = START_METHOD if population.halves.device.type == "cpu" else "spawn"
     context: Any = multiprocessing.get_context(method)
-    given, lines = population if method == "fork" else population.packed(), []
+    given, processes, lines = population if method == "fork" else population.packed(), [], []
     with ExitStack() as started:
         started.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # the cores are the workers'
         for _ in range(count):
             ours, theirs = socket.socketpair()
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # or as much as the system allows
-            with theirs:
+            with theirs, _garbage_kept():
                 process = context.Process(target=_work, args=(given, theirs), daemon=True)
                 process.start()
             started.callback(process.join)
             started.callback(process.kill)
+            processes.append(process)
             lines.append(started.enter_context(ours))
-        yield _LocalWorkers(lines, started.enter_context(selectors.DefaultSelector()))
+        yield _LocalWorkers(processes, lines, started.enter_context(selectors.DefaultSelector()))
+
+
+@contextmanager
+def _garbage_kept() -> Iterator[None]:
+    """A fork must not collect what it inherits: ending a stopped gRPC server there joins a thread that is gone."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class _LocalWorkers(Workers):
-    def __init__(self, lines: list[socket.socket], selector: selectors.BaseSelector) -> None:
-        self._lines, self._selector, self.count = lines, selector, len(lines)
+    def __init__(
+        self, processes: list[BaseProcess], lines: list[socket.socket], selector: selectors.BaseSelector
+    ) -> None:
+        self._processes, self._lines, self._selector, self.count = processes, lines, selector, len(lines)
         for worker, line in enumerate(lines):
             selector.register(line, selectors.EVENT_READ, worker)
 
     def send(self, worker: int, site: str, request: Parcel) -> None:
-        with _expecting_life():
+        with _expecting_life(self._processes[worker]):
             _put(self._lines[worker], (site, request))
 
     def receive(self) -> tuple[int, Parcel]:
         worker = self._selector.select()[0][0].data
-        with _expecting_life():
+        with _expecting_life(self._processes[worker]):
             outcome = _get(self._lines[worker])
         if isinstance(outcome, Exception):
             raise outcome
@@ -81,11 +96,15 @@ class _LocalWorkers(Workers):
 
 
 @contextmanager
-def _expecting_life() -> Iterator[None]:
+def _expecting_life(worker: BaseProcess) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, pickle.UnpicklingError):
-        raise RunError("A worker was killed, perhaps for lack of memory. Run again with fewer --workers.") from None
+        worker.join(5)
+        if (code := worker.exitcode or 0) == -signal.SIGKILL:
+            raise RunError("A worker was killed, perhaps for lack of memory. Run again with fewer --workers.") from None
+        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        raise RunError(f"A worker crashed ({cause}). With --workers 1 the sites run in this process.") from None
 
 
 def _work(population: Population | bytes, line: socket.socket) -> None:

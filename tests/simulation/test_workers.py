@@ -1,5 +1,7 @@
+import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 from unittest.mock import Mock
@@ -14,7 +16,7 @@ from support.jobs import MASKED, PRIVATE, blobs, save, write_job
 from tabir.simulation import cores
 
 OWN = """
-import os
+import gc, os
 from beside import WIDTH
 
 class Net(nn.Module):
@@ -34,8 +36,10 @@ class Telling(tabir.Strategy):
             open(f"{self.folder}/{os.getpid()}.pid", "w").close()
             if self.fault == "raise":
                 raise KeyError("oops")
-            if self.fault == "die" and os.getpid() != self.parent:
-                os.kill(os.getpid(), 9)
+            if self.fault.isdigit() and os.getpid() != self.parent:
+                os.kill(os.getpid(), int(self.fault))
+            if self.fault == "collect":
+                gc.collect()
             if self.fault == "nan":
                 result = tabir.LocalResult(result.weights * float("nan"), 1, {})
         return super().contribute(local, result)
@@ -99,10 +103,32 @@ def test_what_goes_wrong_in_a_worker_reaches_the_user(tmp_path):
         return tabir(*arguments(tmp_path, fault, strategy=telling(tmp_path, fault)), "--workers", 2)
 
     assert "declines: strategy/delta/layers.0.weight is not finite" in run("nan").err
-    killed = run("die")
-    assert (killed.status, "A worker was killed" in killed.err) == (1, True)
+    killed, crashed = run(f"{signal.SIGKILL:d}"), run(f"{signal.SIGUSR1:d}")
+    assert (killed.status, "A worker was killed, perhaps for lack of memory" in killed.err) == (1, True)
+    assert (crashed.status, "A worker crashed (User defined signal 1" in crashed.err) == (1, True)
     with pytest.raises(RuntimeError, match=r"(?s)With --workers 1 a debugger.*own.py.*KeyError: 'oops'"):
         run("raise")
+
+
+def test_a_worker_leaves_alone_the_garbage_that_it_was_forked_with(tmp_path):
+    class Server:
+        """Like a stopped one of gRPC's: a cycle, whose end joins a thread that a fork does not have."""
+
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            (tmp_path / f"{os.getpid()}.ended").touch()
+
+    gc.disable()
+    try:
+        Server()
+        model_after(tmp_path, "run", "--workers", 2, strategy=telling(tmp_path, "collect"))
+    finally:
+        gc.enable()
+    gc.collect()
+
+    assert [int(path.stem) for path in tmp_path.glob("*.ended")] == [os.getpid()]
 
 
 def test_workers_leave_with_a_simulation_that_is_killed(tmp_path):
