@@ -21,7 +21,7 @@ SITES, COHORT, ROUNDS, BATCH, RATE = 1000, 50, 20, 20, 0.05
 cnn = runpy.run_path(f"{EXAMPLE}/model.py")["build"]
 
 
-def share(site: int) -> tuple[Tensor, ...]:
+def partition(site: int) -> tuple[Tensor, ...]:
     rows = len(images()) // SITES
     return images()[site * rows : (site + 1) * rows]
 

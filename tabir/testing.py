@@ -66,7 +66,7 @@ def check_strategy(strategy: Strategy) -> list[str]:
     return [*held, claim]
 
 
-def _apart(job: Job, shares: list[TensorRecords]) -> Mapping[str, Any]:
+def _apart(job: Job, partitions: list[TensorRecords]) -> Mapping[str, Any]:
     authority = Authority.create()
     with tempfile.TemporaryDirectory(prefix="tabir-") as scratch:
         folder = RunFolder(Path(scratch, "run"))
@@ -76,7 +76,7 @@ def _apart(job: Job, shares: list[TensorRecords]) -> Mapping[str, Any]:
                 own.agreement, own.coordinator_half(None), folder, authority.server(["127.0.0.1"])
             )
             sites = {}
-            for name, records in ((f"site-{index}", share) for index, share in enumerate(shares)):
+            for name, records in ((f"site-{index}", partition) for index, partition in enumerate(partitions)):
                 own = Training(job)
                 sites[name] = Site(
                     own.agreement, own.site_half(name, records), authority.site(name), Path(scratch, name)

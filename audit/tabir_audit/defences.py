@@ -52,17 +52,17 @@ def _defences(settings: Settings) -> dict[str, Defence]:
     }
 
 
-def audit_defences(subject: Subject, shares: Sequence[Records], run: Runner, records: int, effort: Effort) -> Audit:
+def audit_defences(subject: Subject, partitions: Sequence[Records], run: Runner, records: int, effort: Effort) -> Audit:
     job, settings = subject.job, subject.job.settings
     defences, method = _defences(settings), settings.aggregation.method
     own = next((name for name, d in defences.items() if (d.private, d.method) == (settings.private, method)), None)
     if own is None:
         raise InputError("This audit knows plain, masked and ckks aggregation. Add --set aggregation.method=plain.")
-    space_of(job, subject.learner, shares[0])  # which refuses records that cannot be rebuilt
-    few = _few(shares, max(MIN_MASKED_QUORUM, min(settings.cohort, MOST_SITES)), records)
+    space_of(job, subject.learner, partitions[0])  # which refuses records that cannot be rebuilt
+    few = _few(partitions, max(MIN_MASKED_QUORUM, min(settings.cohort, MOST_SITES)), records)
     bench = Bench(subject, Joined(few), effort)
     # The largest site has the least noise.
-    rows = max(len(Units(share)) for share in shares)
+    rows = max(len(Units(partition)) for partition in partitions)
     scores: dict[str, Score] = {}
     for name, defence in defences.items():
         log.info("Attacking round 1. %s.", defence.caption)
@@ -117,14 +117,14 @@ def audit_defences(subject: Subject, shares: Sequence[Records], run: Runner, rec
     return Audit(findings, page, {"defences.png": exhibit.picture} if exhibit.picture else {})
 
 
-def _few(shares: Sequence[Records], sites: int, records: int) -> list[Records]:
+def _few(partitions: Sequence[Records], sites: int, records: int) -> list[Records]:
     """That many records for each of that many sites. Masking needs three, which a smaller job must make up."""
-    if len(shares) < sites:
-        whole = Joined(shares)
-        shares = [Subset(whole, part) for part in torch.randperm(len(whole)).tensor_split(sites)]
-    if not (records := min(records, *(len(shares[at]) for at in range(sites)))):
+    if len(partitions) < sites:
+        whole = Joined(partitions)
+        partitions = [Subset(whole, part) for part in torch.randperm(len(whole)).tensor_split(sites)]
+    if not (records := min(records, *(len(partitions[at]) for at in range(sites)))):
         raise InputError(f"Masking needs {sites} sites, so --data must hold at least {sites} records.")
-    chosen = (shares[at].take(torch.randperm(len(shares[at]))[:records]) for at in range(sites))
+    chosen = (partitions[at].take(torch.randperm(len(partitions[at]))[:records]) for at in range(sites))
     return [TensorRecords(batch.inputs, batch.targets, scales_bytes=False) for batch in chosen]  # each its own person
 
 

@@ -22,7 +22,9 @@ class Subject:
 
 
 class Runner(Protocol):
-    def __call__(self, job: Job, shares: Sequence[Records], watch: Callable[[Capture], None] | None = None) -> Subject:
+    def __call__(
+        self, job: Job, partitions: Sequence[Records], watch: Callable[[Capture], None] | None = None
+    ) -> Subject:
         """Runs the job with the real coordinator and sites. `watch` is shown what the coordinator saw in each round."""
 
 

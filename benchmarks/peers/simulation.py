@@ -11,14 +11,14 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from benchmarks.fashion import BATCH, COHORT, RATE, ROUNDS, SITES, share
+from benchmarks.fashion import BATCH, COHORT, RATE, ROUNDS, SITES, partition
 from benchmarks.models import mlp
 
 Tick = Callable[[], None]
 
 
 def train(module: nn.Module, site: int) -> None:
-    (x, y), sgd = share(site), torch.optim.SGD(module.parameters(), RATE)
+    (x, y), sgd = partition(site), torch.optim.SGD(module.parameters(), RATE)
     for batch in torch.randperm(len(y)).split(BATCH):
         sgd.zero_grad()
         nn.functional.cross_entropy(module(x[batch]), y[batch]).backward()
@@ -77,14 +77,14 @@ def pfl(tick: Tick) -> None:
     module, sites = mlp(), list(range(SITES))
     module.loss = lambda x, y, eval=False: nn.functional.cross_entropy(module(x), y)
     module.metrics = lambda x, y, eval=True: {}
-    shares = data.FederatedDataset.from_slices(
-        {i: list(share(i)) for i in sites}, data.get_user_sampler("random", sites)
+    partitions = data.FederatedDataset.from_slices(
+        {i: list(partition(i)) for i in sites}, data.get_user_sampler("random", sites)
     )
     algorithm.FederatedAveraging().run(
         algorithm.NNAlgorithmParams(
             ROUNDS, evaluation_frequency=ROUNDS + 1, train_cohort_size=COHORT, val_cohort_size=0
         ),
-        SimulatedBackend(shares, None),
+        SimulatedBackend(partitions, None),
         PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), 1.0)),
         hyperparam.NNTrainHyperParams(local_num_epochs=1, local_learning_rate=RATE, local_batch_size=BATCH),
         hyperparam.NNEvalHyperParams(local_batch_size=None),

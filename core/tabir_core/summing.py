@@ -20,8 +20,8 @@ class Summing(SiteTask):
         self.rows = len(self._units)
 
     @abstractmethod
-    def sums(self, broadcast: Mapping[str, Tensor], shares: Tensor) -> Tensors:
-        """A record moves them by at most its share of the sensitivity."""
+    def sums(self, broadcast: Mapping[str, Tensor], portions: Tensor) -> Tensors:
+        """A record moves them by at most its portion of the sensitivity."""
 
     def releases(self, public_rows: int) -> tuple[float, int]:
         return 1.0, 1
@@ -29,5 +29,5 @@ class Summing(SiteTask):
     def contribute(
         self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None
     ) -> tuple[Tensors, Tensors]:
-        sums = self.sums(broadcast, self._units.shares)
+        sums = self.sums(broadcast, self._units.portions)
         return gate.release(sums, self._sensitivity) if gate else sums, Tensors()

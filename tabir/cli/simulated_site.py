@@ -25,8 +25,8 @@ def main() -> None:
     scenario = assignment.scenario
     job = Job.load(scenario.job, scenario.overrides).with_data(assignment.facts)
     logging.getLogger("tabir_core.data").setLevel(logging.ERROR)  # the simulation has read these files and said it all
-    records = scenario.share(job, assignment.index)
-    held_out = scenario.share(job, assignment.index, held_out=True) if scenario.held_out else None
+    records = scenario.partition(job, assignment.index)
+    held_out = scenario.partition(job, assignment.index, held_out=True) if scenario.held_out else None
     run_site(
         job,
         assignment.server,

@@ -15,7 +15,7 @@ from tabir.simulation.scenario import Scenario, site_name
 from tabir.tasks.halves import halves_of
 from tabir_core.data.loading import load_records
 from tabir_core.data.records import Records, TensorRecords
-from tabir_core.data.splits import Shares
+from tabir_core.data.splits import Partitions
 from tabir_core.errors import InputError
 from tabir_core.job.code import FILE_KEYS, is_reference, own_modules
 from tabir_core.job.job import Job
@@ -50,7 +50,7 @@ def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
                 "Give one --data for each site."
             )
         files = [out / "data" / f"{site}.{'parquet' if job.schema else 'npz'}" for site in sites]
-    shares = sources.deal(job)
+    partitions = sources.deal(job)
 
     data = dict(zip(sites, files, strict=True)) | ({COORDINATOR: test} if test else {})
     inputs = Inputs("./job", {party: _from(out, path) for party, path in data.items()})
@@ -69,7 +69,7 @@ def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
     for name, content in job_files.items():
         write_file(out / "job" / name, content)
     if files is not scenario.data:
-        _divide(job, scenario.data[0], shares, files)
+        _divide(job, scenario.data[0], partitions, files)
     return out / FILE
 
 
@@ -94,27 +94,29 @@ def _job_files(job: Job) -> dict[str, str | bytes]:
     return {**{name: read_file(path) for name, path in copies.items()}, **moved.files()}
 
 
-def _divide(job: Job, source: Path, shares: Sequence[Records], files: list[Path]) -> None:
-    assert isinstance(shares, Shares) and isinstance(shares.whole, TensorRecords)
-    whole = shares.whole
+def _divide(job: Job, source: Path, partitions: Sequence[Records], files: list[Path]) -> None:
+    assert isinstance(partitions, Partitions) and isinstance(partitions.whole, TensorRecords)
+    whole = partitions.whole
     with writing(files[0].parent):
         files[0].parent.mkdir(mode=0o700, exist_ok=True)
     if job.schema is None:
-        for share, file in zip(shares, files, strict=True):
+        for partition, file in zip(partitions, files, strict=True):
             with replacing(file) as partial:
                 arrays = {"x": whole.inputs, "y": whole.targets, job.settings.privacy.person_column: whole.owners}
-                own: dict[str, Any] = {name: a[share.positions] for name, a in arrays.items() if name and a is not None}
+                own: dict[str, Any] = {
+                    name: a[partition.positions] for name, a in arrays.items() if name and a is not None
+                }
                 np.savez(partial, **own)
         return
     from tabir_core.data.tables import read_rows
 
     cells = read_rows(source, job.schema, job.settings.data.labels if job.settings.task == "train" else []).cells
-    for share, file in zip(shares, files, strict=True):
+    for partition, file in zip(partitions, files, strict=True):
         with replacing(file) as partial:
-            cells.iloc[share.positions.numpy()].to_parquet(partial, index=False)
+            cells.iloc[partition.positions.numpy()].to_parquet(partial, index=False)
         # Whether a date or a decimal comma can be read may depend on the other rows.
-        again = load_records(job, file).take(torch.arange(len(share)))
-        if not torch.allclose(again.inputs, whole.inputs[share.positions], 0, 0, equal_nan=True):
+        again = load_records(job, file).take(torch.arange(len(partition)))
+        if not torch.allclose(again.inputs, whole.inputs[partition.positions], 0, 0, equal_nan=True):
             raise InputError(f"Some rows of {source} read differently by themselves. Give one --data for each site.")
 
 

@@ -81,11 +81,11 @@ class Simulation:
             ):
                 return WatchedRun(coordinator, switchboard).run(on_round)
 
-        shares = replace(sources, sets=[records.on(halves.device) for records in sources.sets]).deal(job)
+        partitions = replace(sources, sets=[records.on(halves.device) for records in sources.sets]).deal(job)
         for name, records in zip(sources.names, sources.sets, strict=True):
             halves.try_out(records, name)
         population = Population(
-            halves, shares, authority, out / "sites", self.held_out.deal(job) if self.held_out else ()
+            halves, partitions, authority, out / "sites", self.held_out.deal(job) if self.held_out else ()
         )
         with _hosting(population, transport, workers) as hosted, opened() as coordinator:
             try:

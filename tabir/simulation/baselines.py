@@ -24,13 +24,15 @@ MOST_SITES = 10
 
 
 def add_baselines(simulation: Simulation, kinds: Collection[str], run: Path) -> Baselines:
-    job, shares, found = simulation.job, simulation.sources.deal(simulation.job), Baselines.read(run)
+    job, partitions, found = simulation.job, simulation.sources.deal(simulation.job), Baselines.read(run)
     if "pooled" in kinds and found.pooled is None:
         log.info("Training on all records in one place.")
         found.pooled = _score(simulation, Joined(simulation.sources.sets), job.settings.cohort)
     if "alone" in kinds and not found.alone:
         log.info("Training at each site by itself.")
-        found.alone = {site_name(at): _score(simulation, shares[at], 1) for at in range(min(len(shares), MOST_SITES))}
+        found.alone = {
+            site_name(at): _score(simulation, partitions[at], 1) for at in range(min(len(partitions), MOST_SITES))
+        }
     write_file(run / "baselines.json", found.model_dump_json(indent=2) + "\n")
     return found
 

@@ -16,7 +16,7 @@ from tabir.tasks.training import Training
 from tabir_client.budget import rounded_count
 from tabir_client.site import Site
 from tabir_core.data.records import Records
-from tabir_core.data.splits import Shares
+from tabir_core.data.splits import Partitions
 from tabir_core.data.units import Units
 from tabir_core.job.code import own_modules
 from tabir_core.network.authority import Authority
@@ -35,20 +35,20 @@ class Population:
     def __init__(
         self,
         halves: Halves,
-        shares: Sequence[Records],
+        partitions: Sequence[Records],
         authority: Authority,
         folder: Path,
         held_out: Sequence[Records] = (),
     ) -> None:
-        self.halves, self.folder, self._shares, self._held_out = halves, folder, shares, held_out
+        self.halves, self.folder, self._partitions, self._held_out = halves, folder, partitions, held_out
         # As bytes, which can be handed to a worker.
         self._authority = key_pem(authority.key), certificates_pem([authority.certificate])
         self._shared_key = SharedKey()
         self._attempt, self._in_attempt = "", dict[str, Site]()
-        self.is_small = len(shares) <= MOST_FULL_SITES
-        self._rows = [len(share) for share in shares]
+        self.is_small = len(partitions) <= MOST_FULL_SITES
+        self._rows = [len(partition) for partition in partitions]
         # How many sites train in one call. That takes a whole cohort in one process.
-        self.group = group_size(halves, shares) if isinstance(halves, Training) else 1
+        self.group = group_size(halves, partitions) if isinstance(halves, Training) else 1
         self._company: Company | None = None
 
     def packed(self) -> bytes:
@@ -63,7 +63,7 @@ class Population:
         return population
 
     def __len__(self) -> int:
-        return len(self._shares)
+        return len(self._partitions)
 
     def largest_first(self, names: Iterable[str]) -> list[str]:
         return sorted(sorted(names), key=lambda name: self._rows[site_index(name)], reverse=True)
@@ -73,7 +73,7 @@ class Population:
             if self.is_small:
                 rows = self._site(site_name(index), scores=True).hello().rows
             elif self.halves.job.settings.private:
-                rows = rounded_count(len(Units(self._shares[index])))
+                rows = rounded_count(len(Units(self._partitions[index])))
             roster.enrol(site_name(index), rows, bool(self._held_out))
 
     def answer(self, name: str, request: Message) -> Message:
@@ -83,15 +83,17 @@ class Population:
         if envelope.HasField("open"):
             if envelope.open.attempt != self._attempt:
                 self._attempt, self._in_attempt = envelope.open.attempt, {}
-                if self.group > 1 and isinstance(self._shares, Shares) and isinstance(self.halves, Training):
+                if self.group > 1 and isinstance(self._partitions, Partitions) and isinstance(self.halves, Training):
                     cohort = self.largest_first(envelope.open.cohort)
-                    self._company = Company(self.halves, self._shares, cohort, self.group)
+                    self._company = Company(self.halves, self._partitions, cohort, self.group)
             self._in_attempt[name] = self._site(name, scores=envelope.open.scoring)
         return self._in_attempt[name].answer(request)
 
     def _site(self, name: str, *, scores: bool) -> Site:
         halves, index = self.halves, site_index(name)
-        task: SiteTask = self._company.member(name) if self._company else halves.site_half(name, self._shares[index])
+        task: SiteTask = (
+            self._company.member(name) if self._company else halves.site_half(name, self._partitions[index])
+        )
         scoring = halves.scoring_half(self._held_out[index]) if scores and self._held_out else None
         identity = _Unissued(name, self._authority, self._shared_key)
         return Site(halves.agreement, task, identity, self.folder / name, scoring=scoring)

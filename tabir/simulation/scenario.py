@@ -92,7 +92,7 @@ class Scenario(BaseModel):
         check_count(job, len(self.held_out), "--site-test", None)
         return Sources([load_records(job, path) for path in self.held_out], self.held_out)
 
-    def share(self, job: Job, index: int, *, held_out: bool = False) -> Records:
+    def partition(self, job: Job, index: int, *, held_out: bool = False) -> Records:
         """One site's records, reading no file that is another's alone."""
         paths, how = (self.held_out, None) if held_out else (self.data, self.split)
         if len(paths) > 1:

@@ -15,7 +15,7 @@ from tabir.simulation.scenario import site_index
 from tabir.tasks.training import Training
 from tabir_client.training.local import LocalTraining, batches, local_seed
 from tabir_core.data.records import Records, TensorRecords
-from tabir_core.data.splits import Shares
+from tabir_core.data.splits import Partitions
 from tabir_core.devices import send
 from tabir_core.models.chains import POINTWISE, is_stock_chain
 from tabir_core.models.losses import default_loss
@@ -28,7 +28,7 @@ GROUP_BYTES = 16 << 20
 SMALLEST_GROUP, LARGEST_GROUP, LARGEST_BATCH = 8, 128, 128
 
 
-def group_size(training: Training, shares: Sequence[Records]) -> int:
+def group_size(training: Training, partitions: Sequence[Records]) -> int:
     """How many sites to train at once; 1 if this job cannot be, or would not gain."""
     settings, learner, strategy = training.job.settings, training.learner, training.strategy
     steps = settings.training
@@ -38,7 +38,9 @@ def group_size(training: Training, shares: Sequence[Records]) -> int:
     if settings.private or has_extras or not (is_plain and is_passive and learner.loss is default_loss):
         return 1
     if not (
-        isinstance(shares, Shares) and isinstance(shares.whole, TensorRecords) and _is_chain(training, shares.whole)
+        isinstance(partitions, Partitions)
+        and isinstance(partitions.whole, TensorRecords)
+        and _is_chain(training, partitions.whole)
     ):
         return 1
     size = min(LARGEST_GROUP, settings.cohort, GROUP_BYTES // sum(w.nbytes for w in learner.weights().values()))
@@ -64,15 +66,15 @@ def _is_chain(training: Training, records: TensorRecords) -> bool:
 class Company:
     """An attempt's cohort, in the order in which it will be asked. A group is trained when its first site is."""
 
-    def __init__(self, training: Training, shares: Shares, cohort: list[str], size: int) -> None:
-        self._training, self._shares = training, shares
+    def __init__(self, training: Training, partitions: Partitions, cohort: list[str], size: int) -> None:
+        self._training, self._partitions = training, partitions
         self._groups = {
             site: cohort[at : at + size] for at in range(0, len(cohort), size) for site in cohort[at : at + size]
         }
         self._results: dict[str, LocalResult] = {}
 
     def member(self, site: str) -> LocalTraining:
-        training, records = self._training, self._shares[site_index(site)]
+        training, records = self._training, self._partitions[site_index(site)]
         task = _Member(site, records, training.learner, None, training.strategy, training.job.settings.training, False)
         task.company = self
         return task
@@ -94,14 +96,14 @@ class Company:
 
     def _batches(self, site: str, round_number: int) -> list[Tensor]:
         """As positions among all sites' records."""
-        settings, own = self._training.job.settings.training, self._shares[site_index(site)].positions
+        settings, own = self._training.job.settings.training, self._partitions[site_index(site)].positions
         generator = torch.Generator().manual_seed(local_seed(settings, round_number, site))
         return [own.index_select(0, batch) for batch in batches(len(own), settings, generator)]
 
     def _step(self, weights: Tensors, positions: Sequence[Tensor], rate: float) -> None:
         """Every tensor has one site in each row. A short batch is filled up with blank records, of no weight."""
         learner, padded = self._training.learner, pad_sequence(list(positions), batch_first=True, padding_value=-1)
-        batch = learner.prepare(self._shares.whole.take(padded.flatten().clamp(min=0)))
+        batch = learner.prepare(self._partitions.whole.take(padded.flatten().clamp(min=0)))
         is_real = send(padded >= 0, learner.device)
         x, uses = batch.inputs.view(*padded.shape, -1), list[_Use]()
         if len({len(own) for own in positions}) > 1:

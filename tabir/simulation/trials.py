@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 
 
 def run_trial(
-    job: Job, shares: Sequence[Records], watch: Callable[[Capture], None] | None = None, device: str = "cpu"
+    job: Job, partitions: Sequence[Records], watch: Callable[[Capture], None] | None = None, device: str = "cpu"
 ) -> Subject:
     training, authority = Training(job.changed(training={"early_stopping": None}), device), Authority.create()
-    training.try_out(shares[0], "a trial run")
+    training.try_out(partitions[0], "a trial run")
     rounds, reminded = job.settings.rounds, time.monotonic()
 
     def on_round(record: RoundRecord) -> None:
@@ -42,7 +42,10 @@ def run_trial(
             reminded = time.monotonic()
 
     with tempfile.TemporaryDirectory(prefix="tabir-") as scratch:
-        folder, population = RunFolder(Path(scratch)), Population(training, shares, authority, Path(scratch, "sites"))
+        folder, population = (
+            RunFolder(Path(scratch)),
+            Population(training, partitions, authority, Path(scratch, "sites")),
+        )
         task, identity = training.coordinator_half(None), authority.server(["127.0.0.1"])
         coordinator = Coordinator(training.agreement, task, folder, identity, range(1, rounds + 1) if watch else ())
         population.enrol(coordinator.roster)

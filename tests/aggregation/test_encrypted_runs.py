@@ -19,7 +19,7 @@ from tabir_core.network.message import Message
 from tabir_server.captures import Captures
 
 CKKS = {"method": "ckks"}
-SHARES = blob_sites(20, 30, 50, 70)
+PARTITIONS = blob_sites(20, 30, 50, 70)
 FOUR = {"sites": 4, "quorum": 3}
 DECRYPT = (None, 2)
 
@@ -33,16 +33,16 @@ def jobs(folder, **tables):
 def test_over_grpc_it_gives_the_plain_model(tmp_path, strategy):
     encrypted, plain = jobs(tmp_path, model={"factory": "mlp"}, strategy={"name": strategy}, federation=FOUR)
     with Loopback(encrypted, tmp_path).serving() as loopback:
-        sites = loopback.start_all(SHARES)
+        sites = loopback.start_all(PARTITIONS)
         summary = loopback.run()
 
     assert [site.result(30) for site in sites] == [summary] * 4
-    assert_close(loopback.model(), train(plain, SHARES, tmp_path / "plain").model(), atol=1e-5, rtol=0)
+    assert_close(loopback.model(), train(plain, PARTITIONS, tmp_path / "plain").model(), atol=1e-5, rtol=0)
 
 
 def test_a_run_survives_the_loss_of_decrypting_sites_and_restarts_of_either_side(tmp_path):
     encrypted, plain = jobs(tmp_path, strategy={"name": "scaffold"}, training={"rounds": 3}, federation=FOUR)
-    federation, asked = Federation(encrypted, SHARES, tmp_path), []
+    federation, asked = Federation(encrypted, PARTITIONS, tmp_path), []
 
     def link(name, request):
         if phase_of(request) == DECRYPT:
@@ -63,7 +63,7 @@ def test_a_run_survives_the_loss_of_decrypting_sites_and_restarts_of_either_side
 
     assert asked == [1, 1, 1, 2, 2, 3]
     assert [(len(record["sites"]), record["attempts"]) for record in federation.rounds()] == [(4, 1)] * 3
-    assert_close(federation.model(), train(plain, SHARES, tmp_path / "plain").model(), atol=1e-6, rtol=0)
+    assert_close(federation.model(), train(plain, PARTITIONS, tmp_path / "plain").model(), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_a_run_survives_the_loss_of_decrypting_sites_and_restarts_of_either_side
 def test_a_site_that_uploads_something_else_is_dropped(tmp_path, spoil):
     encrypted, plain = jobs(tmp_path, federation=FOUR, training={"rounds": 1})
     with Loopback(encrypted, tmp_path).serving() as loopback:
-        faulty = loopback.site("site-3", SHARES[3])
+        faulty = loopback.site("site-3", PARTITIONS[3])
         answer = faulty.answer
 
         def spoilt(request):
@@ -82,9 +82,9 @@ def test_a_site_that_uploads_something_else_is_dropped(tmp_path, spoil):
             return Message(reply.envelope, {"0": spoil(reply.tensors["0"])}) if "0" in reply.tensors else reply
 
         faulty.answer = spoilt
-        sites = [*loopback.start_all(SHARES[:3]), loopback.start(faulty)]
+        sites = [*loopback.start_all(PARTITIONS[:3]), loopback.start(faulty)]
         loopback.run()
-    without = Federation(plain, SHARES, tmp_path / "plain")
+    without = Federation(plain, PARTITIONS, tmp_path / "plain")
     without.absent = {"site-3"}
     without.run()
 

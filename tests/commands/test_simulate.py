@@ -98,7 +98,7 @@ def test_real_processes_give_the_model_of_the_simulation_in_memory(tmp_path, mon
 
 def test_several_files_are_one_site_each(tmp_path):
     write_job(tmp_path)
-    files = [save(f"{index}.npz", share) for index, share in enumerate(blob_sites(5, 6, 7))]
+    files = [save(f"{index}.npz", partition) for index, partition in enumerate(blob_sites(5, 6, 7))]
 
     assert tabir("simulate", "job.toml", *repeated("--data", files), "--out", "run").status == 0
     assert summary_of(tmp_path / "run")["sites"] == {"site-0": 5, "site-1": 6, "site-2": 7}

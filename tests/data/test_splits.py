@@ -12,18 +12,18 @@ RECORDS = blobs(6000, features=10, classes=10)
 
 def class_counts(how, sites, seed=0):
     return np.array(
-        [RECORDS.targets[share.positions].bincount(minlength=10) for share in split(RECORDS, sites, how, seed)]
+        [RECORDS.targets[partition.positions].bincount(minlength=10) for partition in split(RECORDS, sites, how, seed)]
     )
 
 
 @pytest.mark.parametrize("how", ["iid", "dirichlet:0.5", "Dirichlet:0.001", "labels:1", "labels:3"])
 @pytest.mark.parametrize("sites", [10, 37, 1000])
 def test_every_record_goes_to_one_site_and_no_site_is_empty(how, sites):
-    shares = [share.positions.tolist() for share in split(RECORDS, sites, how, 0)]
+    partitions = [partition.positions.tolist() for partition in split(RECORDS, sites, how, 0)]
 
-    assert len(shares) == sites
-    assert all(shares)
-    assert sorted(position for share in shares for position in share) == list(range(6000))
+    assert len(partitions) == sites
+    assert all(partitions)
+    assert sorted(position for partition in partitions for position in partition) == list(range(6000))
 
 
 def test_splits_follow_the_seed():
@@ -49,7 +49,7 @@ def test_by_label_gives_each_site_that_many_classes():
 
 def test_numbers_to_predict_are_split_by_their_deciles():
     records = TensorRecords(torch.zeros(1000, 1), torch.arange(1000.0))
-    assert all(len((share.positions // 100).unique()) == 1 for share in split(records, 10, "labels:1", 0))
+    assert all(len((partition.positions // 100).unique()) == 1 for partition in split(records, 10, "labels:1", 0))
 
 
 @pytest.mark.parametrize(

@@ -105,9 +105,9 @@ def test_a_single_file_is_divided_as_a_simulation_divides_it(tmp_path, source):
     )
 
     job, sources = scenario.load()
-    for share, file in zip(sources.deal(job), sorted(tmp_path.glob("project/data/*")), strict=True):
-        rows = torch.arange(len(share))
-        assert_close(vars(load_records(copy, file).take(rows)), vars(share.take(rows)))
+    for partition, file in zip(sources.deal(job), sorted(tmp_path.glob("project/data/*")), strict=True):
+        rows = torch.arange(len(partition))
+        assert_close(vars(load_records(copy, file).take(rows)), vars(partition.take(rows)))
     assert copy.schema or copy.settings.data.shape == [4]
 
 

@@ -6,14 +6,14 @@ from support.federation import Federation, train
 from support.jobs import blob_sites, blobs, make_job
 from tabir_core.errors import InputError
 
-SHARES = blob_sites(20, 70, 130)
+PARTITIONS = blob_sites(20, 70, 130)
 
 
 def overfitting(folder, **training):
     """A third of the test labels disagree with the sites', so its loss falls and then rises."""
     test = blobs(300, seed=9)
     test.targets[:100] = (test.targets[:100] + 1) % 3
-    return Federation(make_job(folder, training={"rounds": 40} | training), SHARES, folder, test=test)
+    return Federation(make_job(folder, training={"rounds": 40} | training), PARTITIONS, folder, test=test)
 
 
 @pytest.mark.parametrize("every", [1, 2])
@@ -32,7 +32,7 @@ def test_the_run_stops_after_so_many_worse_scores_and_keeps_the_best_model(tmp_p
         best + 3 * every,
     )
     assert summary.metrics["loss"] == losses[best]
-    assert_close(stopped.model(), train(make_job(tmp_path, training={"rounds": best}), SHARES, tmp_path).model())
+    assert_close(stopped.model(), train(make_job(tmp_path, training={"rounds": best}), PARTITIONS, tmp_path).model())
     assert all(site.summary == summary for site in stopped.sites.values())
 
 
@@ -62,7 +62,7 @@ def test_accuracy_is_better_when_higher(tmp_path):
 
 def test_it_needs_a_test_set_that_gives_the_metric(tmp_path):
     with pytest.raises(InputError, match="Give one with --test"):
-        Federation(make_job(tmp_path, training={"early_stopping": 2}), SHARES, tmp_path)
+        Federation(make_job(tmp_path, training={"early_stopping": 2}), PARTITIONS, tmp_path)
     with pytest.raises(InputError, match="is rmse, but this model is scored by accuracy, loss"):
         overfitting(tmp_path, early_stopping=2, early_stopping_metric="rmse")
 

@@ -46,11 +46,11 @@ def traffic(federation):
 @pytest.mark.parametrize("method", ["plain", "masked"])
 @pytest.mark.parametrize("strategy", [{"name": "fedadam"}, {"server_learning_rate": 3.0}, {"name": "scaffold"}])
 def test_buffers_are_averaged_and_never_stepped(tmp_path, strategy, method):
-    shares = [TensorRecords(share.inputs * 1000 + 5, share.targets) for share in blob_sites(10, 20, 50)]
+    partitions = [TensorRecords(partition.inputs * 1000 + 5, partition.targets) for partition in blob_sites(10, 20, 50)]
     job = make_job(tmp_path, NORMALISED, model=OWN, strategy=strategy, aggregation={"method": method})
-    model = train(job, shares, tmp_path).model()
+    model = train(job, partitions, tmp_path).model()
 
-    assert_close(model["0.running_var"], sum(len(share) * share.inputs.var(0) for share in shares) / 80)
+    assert_close(model["0.running_var"], sum(len(partition) * partition.inputs.var(0) for partition in partitions) / 80)
     assert_close(model["0.num_batches_tracked"], torch.tensor(2))
     assert model["table"].tolist() == [2**60 + 1, -7]
     assert (model["mask"].tolist(), model["flags"].tolist()) == ([0, -torch.inf], [True, False])
@@ -152,7 +152,7 @@ def test_the_server_control_is_always_the_weighted_mean_of_all_sites_controls(tm
             if not receipt:
                 continue
             (path,) = (tmp_path / name).rglob(f"{receipt}.safetensors")
-            total += unpack(unpack(load_tensors(path)[0])["state"])["c_i"] * len(federation.shares[name])
+            total += unpack(unpack(load_tensors(path)[0])["state"])["c_i"] * len(federation.partitions[name])
         assert_close(dict(unpack(federation.committed()["strategy"])["c_sum"] / 2460), dict(total / 2460))
         checked.append(len(record.sites))
         if record.round == 6:
@@ -176,9 +176,9 @@ def test_a_layer_that_moves_its_weights_as_it_runs_is_still_trained(tmp_path):
     def moving(): return Moving(4, 3)
     def still(): return nn.Linear(4, 3)
     """
-    shares, jobs = (
+    partitions, jobs = (
         blob_sites(20, 70, 130),
         {n: make_job(tmp_path / n, code, model={"factory": f"own.py:{n}"}) for n in ("moving", "still")},
     )
 
-    assert_close(*(train(job, shares, tmp_path / name).model() for name, job in jobs.items()), atol=0, rtol=0)
+    assert_close(*(train(job, partitions, tmp_path / name).model() for name, job in jobs.items()), atol=0, rtol=0)

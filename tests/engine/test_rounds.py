@@ -15,12 +15,12 @@ from tabir_core.errors import InputError, ProtocolError, RunError
 from tabir_core.network.message import Message
 from tabir_protos import federation_pb2 as wire
 
-SHARES = blob_sites(20, 70, 130, 200)
+PARTITIONS = blob_sites(20, 70, 130, 200)
 FOUR = {"sites": 4}
 
 
 def without(folder, absent):
-    federation = Federation(make_job(folder, federation=FOUR), SHARES, folder)
+    federation = Federation(make_job(folder, federation=FOUR), PARTITIONS, folder)
     federation.absent = {absent}
     federation.run()
     return federation.model()
@@ -41,7 +41,7 @@ def test_cohorts_follow_the_seed_and_favour_no_site(tmp_path):
 def test_the_order_of_arrival_does_not_matter(tmp_path):
     code = "def build(): return nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.3), nn.Linear(16, 3))"
     job = make_job(tmp_path, code, model={"factory": "own.py:build"}, federation=FOUR)
-    backwards = Federation(job, SHARES, tmp_path / "b")
+    backwards = Federation(job, PARTITIONS, tmp_path / "b")
 
     def carry(exchange, timeout):
         for name in reversed(list(exchange.requests)):
@@ -49,11 +49,11 @@ def test_the_order_of_arrival_does_not_matter(tmp_path):
 
     backwards.carry = carry
     backwards.run()
-    assert_close(backwards.model(), train(job, SHARES, tmp_path / "a").model(), atol=1e-7, rtol=0)
+    assert_close(backwards.model(), train(job, PARTITIONS, tmp_path / "a").model(), atol=1e-7, rtol=0)
 
 
 def test_late_and_repeated_answers_do_not_count(tmp_path):
-    federation, held, outcomes = Federation(make_job(tmp_path, federation=FOUR), SHARES, tmp_path), [], []
+    federation, held, outcomes = Federation(make_job(tmp_path, federation=FOUR), PARTITIONS, tmp_path), [], []
 
     def carry(exchange, timeout):
         outcomes.extend(exchange.submit("site-3", late) for late in held)
@@ -74,7 +74,7 @@ def test_late_and_repeated_answers_do_not_count(tmp_path):
 
 def test_a_straggler_misses_one_round_and_is_in_the_next(tmp_path):
     federation = Federation(
-        make_job(tmp_path, federation=FOUR | {"round_timeout": 7.0}, training={"rounds": 3}), SHARES, tmp_path
+        make_job(tmp_path, federation=FOUR | {"round_timeout": 7.0}, training={"rounds": 3}), PARTITIONS, tmp_path
     )
     federation.link = lambda name, r: None if (name, phase_of(r)) == ("site-1", (2, 0)) else federation.deliver(name, r)
     federation.run()
@@ -94,7 +94,7 @@ SPOILERS = {
 
 @pytest.mark.parametrize("fault", SPOILERS)
 def test_a_bad_update_is_named_and_left_out_whole(tmp_path, caplog, fault):
-    federation = Federation(make_job(tmp_path, federation=FOUR), SHARES, tmp_path)
+    federation = Federation(make_job(tmp_path, federation=FOUR), PARTITIONS, tmp_path)
 
     def link(name, request):
         answer = federation.deliver(name, request)
@@ -112,9 +112,9 @@ def test_a_bad_update_is_named_and_left_out_whole(tmp_path, caplog, fault):
 
 @pytest.mark.parametrize("method", ["plain", "masked"])
 def test_a_site_whose_update_is_not_finite_keeps_it_to_itself(tmp_path, caplog, method):
-    shares = blob_sites(20, 70, 130, 200)
-    shares[2].inputs.mul_(1e38)
-    federation = train(make_job(tmp_path, federation=FOUR, aggregation={"method": method}), shares, tmp_path)
+    partitions = blob_sites(20, 70, 130, 200)
+    partitions[2].inputs.mul_(1e38)
+    federation = train(make_job(tmp_path, federation=FOUR, aggregation={"method": method}), partitions, tmp_path)
 
     assert "site-2 declines: strategy/delta/1.weight is not finite" in caplog.text
     assert_close(federation.model(), without(tmp_path / "reference", "site-2"))
@@ -125,7 +125,7 @@ def test_a_site_whose_update_is_not_finite_keeps_it_to_itself(tmp_path, caplog, 
     [{"training": {"learning_rate": 1e9}, "aggregation": MASKED}, {"strategy": {"server_learning_rate": 1e45}}],
 )
 def test_a_run_that_diverges_fails_at_once_and_keeps_the_last_good_model(tmp_path, tables):
-    federation = Federation(make_job(tmp_path, federation=FOUR, **tables), SHARES, tmp_path)
+    federation = Federation(make_job(tmp_path, federation=FOUR, **tables), PARTITIONS, tmp_path)
     start = federation.committed()["weights"]
     summary = federation.run()
 
@@ -134,7 +134,7 @@ def test_a_run_that_diverges_fails_at_once_and_keeps_the_last_good_model(tmp_pat
 
 
 def test_below_quorum_the_coordinator_says_who_is_awaited_and_gives_up_after_its_patience(tmp_path, caplog):
-    federation = Federation(make_job(tmp_path, federation=FOUR | {"patience": 100.0}), SHARES, tmp_path)
+    federation = Federation(make_job(tmp_path, federation=FOUR | {"patience": 100.0}), PARTITIONS, tmp_path)
     summary = federation.run(lambda record: federation.absent.update({"site-0", "site-3"}))
 
     assert (summary.stop_reason, summary.rounds_completed, federation.clock) == ("quorum", 1, 100)
@@ -145,7 +145,7 @@ def test_below_quorum_the_coordinator_says_who_is_awaited_and_gives_up_after_its
 
 
 def test_round_one_waits_for_every_site_and_then_settles_for_a_quorum(tmp_path):
-    federation = Federation(make_job(tmp_path, federation=FOUR | {"round_timeout": 50.0}), SHARES, tmp_path)
+    federation = Federation(make_job(tmp_path, federation=FOUR | {"round_timeout": 50.0}), PARTITIONS, tmp_path)
     federation.absent, began = {"site-0"}, []
     federation.run(lambda record: began.append(federation.clock))
 
@@ -162,7 +162,7 @@ def test_round_one_waits_for_every_site_and_then_settles_for_a_quorum(tmp_path):
     ],
 )
 def test_who_may_not_join(tmp_path, name, changes, message):
-    federation = Federation(make_job(tmp_path, federation=FOUR), SHARES, tmp_path)
+    federation = Federation(make_job(tmp_path, federation=FOUR), PARTITIONS, tmp_path)
     fields = {"protocol": 1, "rows": 20, "terms": federation.training.agreement.terms} | changes
     with pytest.raises(ProtocolError, match=message):
         federation.coordinator.roster.admit(name, wire.Hello(**fields))
@@ -171,7 +171,7 @@ def test_who_may_not_join(tmp_path, name, changes, message):
 def test_metrics_match_scikit_learn_and_every_site_gets_the_result(tmp_path):
     test = blobs(700, seed=9)
     job = make_job(tmp_path, federation=FOUR, training={"rounds": 5, "eval_every": 2})
-    federation = train(job, SHARES, tmp_path, test=test)
+    federation = train(job, PARTITIONS, tmp_path, test=test)
     model, summary = federation.model(), json.loads((tmp_path / "run" / "summary.json").read_text())
     chances = (test.inputs @ model["1.weight"].T + model["1.bias"]).double().softmax(1)
 
@@ -188,16 +188,18 @@ def test_metrics_match_scikit_learn_and_every_site_gets_the_result(tmp_path):
 
 def test_a_finished_run_is_scored_on_the_test_set_that_it_is_given_now(tmp_path):
     job, wrong = make_job(tmp_path, federation=FOUR, training={"rounds": 5}), blobs(300, seed=9)
-    first = Federation(job, SHARES, tmp_path, test=blobs(300, seed=9)).run()
+    first = Federation(job, PARTITIONS, tmp_path, test=blobs(300, seed=9)).run()
     wrong.targets.add_(1).remainder_(3)
 
-    assert first.metrics["accuracy"] > 0.8 > 0.2 > Federation(job, SHARES, tmp_path, wrong).run().metrics["accuracy"]
-    assert Federation(job, SHARES, tmp_path).run().metrics == first.metrics
+    assert (
+        first.metrics["accuracy"] > 0.8 > 0.2 > Federation(job, PARTITIONS, tmp_path, wrong).run().metrics["accuracy"]
+    )
+    assert Federation(job, PARTITIONS, tmp_path).run().metrics == first.metrics
 
 
 def resumable(folder):
     tables = {"federation": FOUR | {"cohort": 3}, "training": {"rounds": 6}, "strategy": {"name": "scaffold"}}
-    return Federation(make_job(folder, aggregation=MASKED, **tables), SHARES, folder)
+    return Federation(make_job(folder, aggregation=MASKED, **tables), PARTITIONS, folder)
 
 
 def stop_in_round_four(federation):
@@ -250,7 +252,7 @@ def test_a_folder_that_cannot_be_resumed_is_never_started_afresh(tmp_path):
     with pytest.raises(InputError, match=r"holds a run of another job: .*training.rounds is 6 there and 2 now"):
         Federation(
             make_job(tmp_path, federation=FOUR | {"cohort": 3}, strategy={"name": "scaffold"}, aggregation=MASKED),
-            SHARES,
+            PARTITIONS,
             tmp_path,
         )
     for path in tmp_path.glob("run/checkpoints/round-*"):

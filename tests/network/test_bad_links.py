@@ -17,7 +17,7 @@ from tabir_core.errors import InputError, RunError
 from tabir_core.network import channel
 from tabir_server import limits
 
-SHARES = blob_sites(20, 70, 130)
+PARTITIONS = blob_sites(20, 70, 130)
 LARGE = {"factory": "mlp", "args": {"width": 1000}}
 
 
@@ -37,14 +37,14 @@ def assert_whole(loopback, job, folder):
     assert [(record.attempts, len(record.sites)) for record in loopback.rounds()] == [
         (1, 3)
     ] * job.settings.training.rounds
-    assert_close(loopback.model(), train(job, SHARES, folder / "reference").model(), atol=1e-7, rtol=0)
+    assert_close(loopback.model(), train(job, PARTITIONS, folder / "reference").model(), atol=1e-7, rtol=0)
 
 
 def test_work_outlives_a_link_that_is_dropped_when_idle(tmp_path):
     job = make_job(tmp_path, aggregation=MASKED, training={"rounds": 1})
     with Loopback(job, tmp_path).serving() as loopback, relaying(loopback.port, idle=0.5) as relay:
-        for index, share in enumerate(SHARES):
-            loopback.start(slowed(loopback.site(f"site-{index}", share), lambda _: 1.5), relay.port)
+        for index, partition in enumerate(PARTITIONS):
+            loopback.start(slowed(loopback.site(f"site-{index}", partition), lambda _: 1.5), relay.port)
         loopback.run()
 
     assert relay.cuts >= 6
@@ -55,7 +55,7 @@ def test_work_outlives_a_link_that_is_dropped_when_idle(tmp_path):
 def test_an_upload_that_is_cut_midway_is_sent_again_and_counts_once(tmp_path, method):
     job = make_job(tmp_path, model=LARGE, aggregation={"method": method})
     with Loopback(job, tmp_path).serving() as loopback, relaying(loopback.port, cut_after=2_500_000) as relay:
-        loopback.start_all(SHARES, port=relay.port)
+        loopback.start_all(PARTITIONS, port=relay.port)
         loopback.run()
 
     assert relay.cut_after is None
@@ -77,9 +77,9 @@ def test_an_upload_whose_acknowledgement_is_lost_counts_once(tmp_path, caplog):
             until(lambda: "An answer from site-0 does not count" in caplog.text)
             return 0
 
-        loopback.start(slowed(loopback.site("site-0", SHARES[0]), deafen), relay.port)
-        loopback.start(slowed(loopback.site("site-1", SHARES[1]), until_it_has_tried_again))
-        loopback.start(loopback.site("site-2", SHARES[2]))
+        loopback.start(slowed(loopback.site("site-0", PARTITIONS[0]), deafen), relay.port)
+        loopback.start(slowed(loopback.site("site-1", PARTITIONS[1]), until_it_has_tried_again))
+        loopback.start(loopback.site("site-2", PARTITIONS[2]))
         loopback.run()
 
     assert_whole(loopback, job, tmp_path)
@@ -96,7 +96,7 @@ def test_a_site_that_is_sent_away_for_pinging_comes_back(tmp_path, monkeypatch):
         monkeypatch.setattr(channel, "OPTIONS", [*(dict(channel.OPTIONS) | {"grpc.keepalive_time_ms": 50}).items()])
         obstacles, diagnose = [], dialling.Diagnosis.obstacle
         monkeypatch.setattr(dialling.Diagnosis, "obstacle", lambda *a: obstacles.append(a[1].details()) or diagnose(*a))
-        loopback.start_all(SHARES)
+        loopback.start_all(PARTITIONS)
         until(lambda: any("ping" in details.lower() for details in obstacles), 30)
         loopback.run()
 
@@ -105,7 +105,7 @@ def test_a_site_that_is_sent_away_for_pinging_comes_back(tmp_path, monkeypatch):
 
 def test_ten_sites_with_random_delays_and_one_that_answers_a_round_late(tmp_path, caplog):
     job = make_job(tmp_path, federation={"sites": 10, "round_timeout": 8.0}, training={"rounds": 3})
-    shares, rng = blob_sites(*range(10, 20)), random.Random(0)
+    partitions, rng = blob_sites(*range(10, 20)), random.Random(0)
 
     def late_for_round_one(number):
         if number == 1:
@@ -114,7 +114,7 @@ def test_ten_sites_with_random_delays_and_one_that_answers_a_round_late(tmp_path
 
     with Loopback(job, tmp_path).serving() as loopback:
         delays = [late_for_round_one, *[lambda _: rng.uniform(0, 0.2)] * 9]
-        sites = [loopback.start(slowed(loopback.site(f"site-{i}", shares[i]), delays[i])) for i in range(10)]
+        sites = [loopback.start(slowed(loopback.site(f"site-{i}", partitions[i]), delays[i])) for i in range(10)]
         until(lambda: len(loopback.switchboard.connected()) == 10)
         loopback.run()
 
@@ -126,12 +126,12 @@ def test_ten_sites_with_random_delays_and_one_that_answers_a_round_late(tmp_path
 def test_sites_behind_one_address_are_told_apart_by_their_certificates(tmp_path):
     job = make_job(tmp_path)
     with Loopback(job, tmp_path).serving() as loopback, relaying(loopback.port) as relay:
-        first, *_ = loopback.start_all(SHARES, port=relay.port)
+        first, *_ = loopback.start_all(PARTITIONS, port=relay.port)
         until(lambda: len(loopback.switchboard.connected()) == 3)
-        twin = loopback.start(loopback.site("site-0", SHARES[0], state="elsewhere"), relay.port)
+        twin = loopback.start(loopback.site("site-0", PARTITIONS[0], state="elsewhere"), relay.port)
         with pytest.raises(InputError, match="another site is connected as site-0"):
             twin.result(30)
-        restarted = loopback.start(loopback.site("site-0", SHARES[0]), relay.port)
+        restarted = loopback.start(loopback.site("site-0", PARTITIONS[0]), relay.port)
         with pytest.raises(RunError, match="another process has connected as site-0"):
             first.result(30)
         loopback.run()
@@ -143,7 +143,7 @@ def test_sites_behind_one_address_are_told_apart_by_their_certificates(tmp_path)
 def test_sites_outlast_their_coordinator(tmp_path):
     job = make_job(tmp_path, aggregation=MASKED, strategy={"name": "scaffold"}, training={"rounds": 3})
     loopback = Loopback(job, tmp_path)
-    sites = loopback.start_all(SHARES)
+    sites = loopback.start_all(PARTITIONS)
     with loopback.serving(), pytest.raises(ZeroDivisionError):
         loopback.run(lambda record: 1 / (record.round - 2))
     with loopback.serving():

@@ -15,7 +15,7 @@ from tabir_core.network.identity import Identity
 from tabir_core.network.pem import certificates_pem
 from tabir_strategies import STRATEGIES
 
-SHARES = blob_sites(20, 70, 130)
+PARTITIONS = blob_sites(20, 70, 130)
 OWN = """
 class Signs(tabir.Strategy):
     def correct(self, gradient, weights, local):
@@ -26,11 +26,11 @@ def wide():
 """
 
 
-def over_grpc(job, folder, shares=SHARES):
+def over_grpc(job, folder, partitions=PARTITIONS):
     with Loopback(job, folder).serving() as loopback:
-        sites = loopback.start_all(shares)
+        sites = loopback.start_all(partitions)
         summary = loopback.run()
-    assert [site.result(30) for site in sites] == [summary] * len(shares)
+    assert [site.result(30) for site in sites] == [summary] * len(partitions)
     return loopback.model()
 
 
@@ -40,7 +40,7 @@ def test_memory_and_grpc_give_the_same_model(tmp_path, strategy):
     is_robust = strategy in STRATEGIES and STRATEGIES[strategy].is_robust
     job = make_job(tmp_path, OWN, aggregation={} if is_robust else MASKED, **tables)
 
-    assert_close(over_grpc(job, tmp_path / "grpc"), train(job, SHARES, tmp_path).model(), atol=0, rtol=0)
+    assert_close(over_grpc(job, tmp_path / "grpc"), train(job, PARTITIONS, tmp_path).model(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("method", ["plain", "masked"])
@@ -48,10 +48,12 @@ def test_a_tensor_of_twenty_mebibytes_passes_a_cap_of_one(tmp_path, method):
     job = make_job(
         tmp_path, OWN, model={"factory": "own.py:wide"}, training={"rounds": 1}, aggregation={"method": method}
     )
-    shares = blob_sites(2, 3, 4)
+    partitions = blob_sites(2, 3, 4)
 
     assert dict(channel.OPTIONS)["grpc.max_receive_message_length"] == 1 << 20
-    assert_close(over_grpc(job, tmp_path / "grpc", shares), train(job, shares, tmp_path).model(), atol=1e-9, rtol=0)
+    assert_close(
+        over_grpc(job, tmp_path / "grpc", partitions), train(job, partitions, tmp_path).model(), atol=1e-9, rtol=0
+    )
 
 
 @pytest.fixture
@@ -62,7 +64,7 @@ def loopback(tmp_path):
 
 def test_sites_may_start_before_the_coordinator(tmp_path, caplog):
     loopback = Loopback(make_job(tmp_path), tmp_path)
-    sites = loopback.start_all(SHARES)
+    sites = loopback.start_all(PARTITIONS)
     until(lambda: caplog.text.count("Waiting for the coordinator") == 3)
     with loopback.serving():
         loopback.run()
@@ -80,7 +82,7 @@ def test_a_site_with_another_job_is_told_what_differs_and_the_run_goes_on(loopba
     other = make_job(tmp_path / "other", training={"learning_rate": 0.2})
     with pytest.raises(InputError, match=r"training.learning_rate is 0.1 at the coordinator and 0.2 at the site"):
         loopback.start(loopback.site("odd", blobs(5), other)).result(30)
-    loopback.start_all(SHARES)
+    loopback.start_all(PARTITIONS)
 
     assert list(loopback.run().sites) == ["site-0", "site-1", "site-2"]
 

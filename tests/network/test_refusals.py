@@ -24,7 +24,7 @@ from tabir_core.network.peer import fingerprint_of
 from tabir_protos import federation_pb2 as wire
 from tabir_server import limits, service
 
-SHARES = blob_sites(20, 70, 130, 200)
+PARTITIONS = blob_sites(20, 70, 130, 200)
 FOUR = {"sites": 4}
 WEIGHT, BIAS = "strategy/delta/1.weight", "strategy/delta/1.bias"
 
@@ -33,7 +33,7 @@ class ByHand:
     """The fourth site, with each call made by the test."""
 
     def __init__(self, loopback, own=None):
-        self.site = loopback.site("site-3", SHARES[3])
+        self.site = loopback.site("site-3", PARTITIONS[3])
         self.link, _ = dialling.open_channel(f"127.0.0.1:{loopback.port}", own or identity("site-3"))
 
     def attend(self, hello=None):
@@ -54,7 +54,7 @@ class ByHand:
 @pytest.fixture(scope="module")
 def model_of_three(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
-    federation = Federation(make_job(folder, federation=FOUR, training={"rounds": 1}), SHARES, folder)
+    federation = Federation(make_job(folder, federation=FOUR, training={"rounds": 1}), PARTITIONS, folder)
     federation.absent = {"site-3"}
     federation.run()
     return federation.model()
@@ -97,7 +97,7 @@ UPLOADS = {
 def test_a_bad_upload(tmp_path, caplog, model_of_three, message):
     job = make_job(tmp_path, federation=FOUR, training={"rounds": 1})
     with Loopback(job, tmp_path).serving() as loopback:
-        loopback.start_all(SHARES[:3])
+        loopback.start_all(PARTITIONS[:3])
         (fourth := ByHand(loopback)).attend()
         run = in_thread(loopback.run)
         with pytest.raises(grpc.RpcError, match=message) as refusal:
@@ -160,7 +160,7 @@ def test_calls_past_the_rate_are_refused_for_that_site_alone(tmp_path):
             for calls in range(10_000):  # noqa: B007
                 eager.upload([])
         assert limits.BURST_OF_CALLS - 1 <= calls <= limits.BURST_OF_CALLS + 2 * (time.monotonic() - began)
-        loopback.start_all(SHARES[:3])
+        loopback.start_all(PARTITIONS[:3])
         assert loopback.run().stop_reason == "completed"
 
 
@@ -178,7 +178,7 @@ def test_a_certificate_that_tls_rejects(tmp_path, monkeypatch, own):
     with Loopback(make_job(tmp_path), tmp_path).serving() as loopback:
         with pytest.raises(InputError, match="does not accept this site's certificate"):
             loopback.start(loopback.site("site-3", blobs(5), own=own)).result(30)
-        loopback.start_all(SHARES[:3])
+        loopback.start_all(PARTITIONS[:3])
         assert list(loopback.run().sites) == ["site-0", "site-1", "site-2"]
 
 
@@ -196,14 +196,14 @@ def test_with_pins_the_authority_can_neither_replace_a_site_nor_add_one(tmp_path
     with Loopback(make_job(tmp_path), tmp_path).serving(replace(SERVER, pins=PINS)) as loopback:
         with pytest.raises(InputError, match=message):
             loopback.start(loopback.site(own.name, blobs(5), own=own, state="odd")).result(30)
-        loopback.start_all(SHARES[:3])
+        loopback.start_all(PARTITIONS[:3])
         assert list(loopback.run().sites) == list(PINS)
 
 
 @pytest.mark.parametrize("how", ["pins", "revoked"])
 def test_a_site_does_not_mask_with_a_peer_that_it_rejects_whatever_the_coordinator_admits(tmp_path, caplog, how):
     job = make_job(tmp_path, federation=FOUR, aggregation=MASKED, training={"rounds": 1})
-    federation, fourth = Federation(job, SHARES, tmp_path), identity("site-3").chain[0]
+    federation, fourth = Federation(job, PARTITIONS, tmp_path), identity("site-3").chain[0]
     doubts = {"pins": PINS, "revoked": frozenset([(fourth.issuer, fourth.serial_number)])}
     federation.sites["site-0"].identity = replace(identity("site-0"), **{how: doubts[how]})
     federation.run()
@@ -217,10 +217,10 @@ def test_a_site_that_is_revoked_is_out_at_once_and_for_good(tmp_path, caplog):
     listed = AUTHORITY.revoke([identity("site-3").chain[0]], []).public_bytes(pem.PEM)
     changes = {1: listed, 2: b"half a file"}
     with Loopback(job, tmp_path).serving() as loopback:
-        *_, fourth = loopback.start_all(SHARES)
+        *_, fourth = loopback.start_all(PARTITIONS)
         until(lambda: len(loopback.switchboard.connected()) == 4)
         loopback.run(lambda record: (tmp_path / "revoked.pem").write_bytes(changes.get(record.round, b"")))
-        again = loopback.start(loopback.site("site-3", SHARES[3]))
+        again = loopback.start(loopback.site("site-3", PARTITIONS[3]))
         assert "has been revoked" in str(again.exception(30))
 
     assert [len(record.sites) for record in loopback.rounds()] == [4, 3, 3]

@@ -33,8 +33,8 @@ def openssl(folder, *arguments, feed=None):
 def federate(folder, pins=None):
     job = make_job(folder, aggregation=MASKED)
     with Loopback(job, folder).serving(Identity.load(folder / "hub", "server", pins)) as loopback:
-        for name, share in zip(NAMES, blob_sites(5, 6, 7), strict=True):
-            loopback.start(loopback.site(name, share, own=Identity.load(folder / name, "site", pins)))
+        for name, partition in zip(NAMES, blob_sites(5, 6, 7), strict=True):
+            loopback.start(loopback.site(name, partition, own=Identity.load(folder / name, "site", pins)))
         return loopback.run()
 
 

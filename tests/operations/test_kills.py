@@ -15,7 +15,7 @@ from support.jobs import MASKED, PRIVATE, blob_sites, write_job
 from tabir_client.statement import statement
 from tabir_core.job.job import Job
 
-SHARES = blob_sites(20, 70, 130)
+PARTITIONS = blob_sites(20, 70, 130)
 # It forks, which is safe only because a site reads its records before it dials.
 LOADER = """
 import numpy as np
@@ -54,10 +54,10 @@ def kill_and_restart(parties, victims):
 def test_sigkill_changes_nothing_in_the_model(tmp_path):
     job = write_job(tmp_path, LOADER + PACED, data={"loader": "own.py:load"}, aggregation=MASKED, **FORTY_ROUNDS)
     with processes() as start:
-        parties = Parties(start, job, SHARES).start_all()
+        parties = Parties(start, job, PARTITIONS).start_all()
         kill_and_restart(parties, ["server", "site-1", "server"])
         parties.finish()
-    unbroken = Federation(Job.load(job), SHARES, tmp_path / "unbroken")
+    unbroken = Federation(Job.load(job), PARTITIONS, tmp_path / "unbroken")
     unbroken.run()
 
     assert [record["round"] for record in parties.rounds()] == list(range(1, 41))
@@ -67,7 +67,7 @@ def test_sigkill_changes_nothing_in_the_model(tmp_path):
 def test_sigkill_costs_no_budget_and_hides_none(tmp_path):
     job = write_job(tmp_path, PACED, privacy=PRIVATE, federation={"sites": 1}, **FORTY_ROUNDS)
     with processes() as start:
-        parties = Parties(start, job, SHARES[:1]).start_all()
+        parties = Parties(start, job, PARTITIONS[:1]).start_all()
         kill_and_restart(parties, ["site-0", "server", "site-0"])
         parties.finish()
     spent = statement(tmp_path / "site-0")
@@ -80,7 +80,7 @@ def test_sigkill_costs_no_budget_and_hides_none(tmp_path):
 def test_a_signal_to_stop_leaves_whole_results_and_one_line(tmp_path, number, status):
     job = write_job(tmp_path, federation={"sites": 1}, training={"rounds": 10**6})
     with processes() as start:
-        parties = Parties(start, job, SHARES[:1]).start_all()
+        parties = Parties(start, job, PARTITIONS[:1]).start_all()
         until(parties.rounds)
         for name, process in reversed(parties.running.items()):
             process.send_signal(number)

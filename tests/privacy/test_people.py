@@ -58,7 +58,7 @@ def test_a_persons_rows_are_sampled_together_at_the_rate():
 
 @pytest.mark.parametrize("how", ["iid", "dirichlet:0.5"])
 def test_a_split_keeps_each_person_at_one_site(how):
-    people = [set(share.people().tolist()) for share in split(RECORDS, 4, how, seed=0)]
+    people = [set(partition.people().tolist()) for partition in split(RECORDS, 4, how, seed=0)]
 
     assert sum(map(len, people)) == len(set().union(*people)) == len(Units(RECORDS))
 

@@ -23,7 +23,7 @@ from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.privacy.gate import Gate
 
-SHARES = blob_sites(23, 71, 134, 205)
+PARTITIONS = blob_sites(23, 71, 134, 205)
 # No record moves `idle`, so whatever does is noise.
 IDLE = """
 def build():
@@ -88,7 +88,7 @@ def test_the_noise_left_in_the_sum_is_never_less_than_the_ledger_claims(
 def test_without_its_noise_it_is_central_clipped_descent_even_across_a_restart(tmp_path, no_noise, training, kind):
     job = shared_job(tmp_path, None, {"sample_rate": 1.0, "clip": 0.5}, training={"rounds": 4} | training)
     federation, model = (
-        Federation(job, SHARES, tmp_path),
+        Federation(job, PARTITIONS, tmp_path),
         torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 3)),
     )
     model.load_state_dict(federation.committed()["weights"])
@@ -100,7 +100,9 @@ def test_without_its_noise_it_is_central_clipped_descent_even_across_a_restart(t
     central = kind(model.parameters(), 0.1, **{key: value for key, value in training.items() if key != "optimizer"})
     for _ in range(4):
         total = [torch.zeros_like(parameter) for parameter in model.parameters()]
-        for x, y in (pair for share in SHARES for pair in zip(share.inputs, share.targets, strict=True)):
+        for x, y in (
+            pair for partition in PARTITIONS for pair in zip(partition.inputs, partition.targets, strict=True)
+        ):
             gradient = torch.autograd.grad(
                 torch.nn.functional.cross_entropy(model(x[None]), y[None]), model.parameters()
             )
@@ -115,7 +117,9 @@ def test_without_its_noise_it_is_central_clipped_descent_even_across_a_restart(t
 def test_a_server_optimiser_takes_the_step_as_its_update(tmp_path, no_noise):
     def model(name, **tables):
         tables["training"] = {"rounds": 4} | tables.get("training", {})
-        return train(shared_job(tmp_path / name, None, {"sample_rate": 1.0}, **tables), SHARES, tmp_path / name).model()
+        return train(
+            shared_job(tmp_path / name, None, {"sample_rate": 1.0}, **tables), PARTITIONS, tmp_path / name
+        ).model()
 
     assert_close(model("a", strategy={"name": "fedavgm"}), model("b", training={"momentum": 0.9}))
 
@@ -158,7 +162,7 @@ def failing_attempts(federation, count):
 def test_every_attempt_is_fresh_and_charged_and_the_spare_ones_are_a_twentieth(
     tmp_path, monkeypatch, failures, ending, rounds
 ):
-    federation = Federation(shared_job(tmp_path, training={"rounds": 21}), SHARES, tmp_path)
+    federation = Federation(shared_job(tmp_path, training={"rounds": 21}), PARTITIONS, tmp_path)
     masked, protect = set(), Masked.protect
     monkeypatch.setattr(
         Masked, "protect", lambda *a: masked.add(tuple(a[2]["1.weight"].flatten().tolist())) or protect(*a)
@@ -175,9 +179,11 @@ def test_every_attempt_is_fresh_and_charged_and_the_spare_ones_are_a_twentieth(
 
 
 def test_noise_and_rate_come_from_the_job_alone_and_a_small_cohort_earns_nothing(tmp_path):
-    shares = blob_sites(5, 50, 500, 900, 2000)
-    train(shared_job(tmp_path / "all", federation={"sites": 5}, training={"rounds": 12}), shares, tmp_path / "all")
-    some = train(shared_job(tmp_path, federation={"sites": 5, "cohort": 4}, training={"rounds": 12}), shares, tmp_path)
+    partitions = blob_sites(5, 50, 500, 900, 2000)
+    train(shared_job(tmp_path / "all", federation={"sites": 5}, training={"rounds": 12}), partitions, tmp_path / "all")
+    some = train(
+        shared_job(tmp_path, federation={"sites": 5, "cohort": 4}, training={"rounds": 12}), partitions, tmp_path
+    )
     claims = {folder: statement(folder).events[0] for folder in tmp_path.glob("**/site-?")}
 
     assert len(claims) == 10
@@ -186,7 +192,7 @@ def test_noise_and_rate_come_from_the_job_alone_and_a_small_cohort_earns_nothing
 
 
 def test_a_site_cannot_rejoin_with_a_new_ledger(tmp_path):
-    federation = Federation(shared_job(tmp_path), SHARES, tmp_path)
+    federation = Federation(shared_job(tmp_path), PARTITIONS, tmp_path)
 
     def lose_state(record):
         shutil.rmtree(tmp_path / "site-1")
@@ -209,13 +215,13 @@ def test_a_site_cannot_rejoin_with_a_new_ledger(tmp_path):
 )
 def test_what_it_cannot_be_combined_with(tmp_path, tables, message):
     with pytest.raises(InputError, match=message):
-        Federation(shared_job(tmp_path, **tables), SHARES, tmp_path)
+        Federation(shared_job(tmp_path, **tables), PARTITIONS, tmp_path)
 
 
 def test_a_key_of_the_other_mode_is_pointed_out_and_is_no_term(tmp_path):
     plain, with_key = shared_job(tmp_path / "a"), shared_job(tmp_path / "b", training={"batch_size": 7})
     (tmp_path / "kept.toml").write_text(with_key.files()["job.toml"])
-    digests = {Federation(job, SHARES, job.path.parent).training.agreement.digest for job in (plain, with_key)}
+    digests = {Federation(job, PARTITIONS, job.path.parent).training.agreement.digest for job in (plain, with_key)}
 
     assert (plain.ignored_keys(), with_key.ignored_keys(), len(digests)) == ([], ["training.batch_size"], 1)
     assert Job.load(tmp_path / "kept.toml").ignored_keys() == []

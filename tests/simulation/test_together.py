@@ -60,7 +60,7 @@ def groups(monkeypatch):
 )
 def test_unequal_sites_trained_in_one_call_reach_what_they_reach_one_by_one(tmp_path, monkeypatch, groups, tables):
     batched = model_of(tmp_path, "batched", **tables)
-    monkeypatch.setattr(population, "group_size", lambda training, shares: 1)
+    monkeypatch.setattr(population, "group_size", lambda training, partitions: 1)
 
     assert_close(batched, model_of(tmp_path, "one by one", **tables), atol=2e-6, rtol=0)
     assert groups == [8, 3] * 3

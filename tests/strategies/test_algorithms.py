@@ -28,18 +28,21 @@ def least_squares_job(folder, features, **tables):
 
 @pytest.mark.parametrize("method", ["plain", "masked"])
 def test_fedavg_with_one_full_batch_step_is_pooled_gradient_descent(tmp_path, method):
-    shares = blob_sites(7, 60, 400)
+    partitions = blob_sites(7, 60, 400)
     training = {"rounds": 5, "local_steps": 1, "batch_size": FULL_BATCH, "learning_rate": 0.5}
     job = make_job(tmp_path, model={"factory": "mlp"}, training=training, aggregation={"method": method})
     pooled = Learner.of(job).module
-    x, y = torch.cat([share.inputs for share in shares]), torch.cat([share.targets for share in shares])
+    x, y = (
+        torch.cat([partition.inputs for partition in partitions]),
+        torch.cat([partition.targets for partition in partitions]),
+    )
     optimizer = torch.optim.SGD(pooled.parameters(), lr=0.5)
     for _ in range(5):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(pooled(x), y).backward()
         optimizer.step()
 
-    assert_close(train(job, shares, tmp_path).model(), dict(pooled.state_dict()), atol=1e-6, rtol=0)
+    assert_close(train(job, partitions, tmp_path).model(), dict(pooled.state_dict()), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -76,32 +79,32 @@ def test_fedprox_matches_a_hand_calculation(tmp_path, mu, after_one):
 
 def conflicting_sites():
     """Each has its own curvature and its own optimum, far from the others'."""
-    rng, shares = np.random.default_rng(0), []
+    rng, partitions = np.random.default_rng(0), []
     for rows in (20, 35, 50, 80, 200):
         x = rng.normal(size=(rows, 3)) * rng.uniform(0.5, 1.5, 3)
-        shares.append(TensorRecords(torch.tensor(x), torch.tensor(x @ rng.normal(0, 3, 3))))
-    return shares
+        partitions.append(TensorRecords(torch.tensor(x), torch.tensor(x @ rng.normal(0, 3, 3))))
+    return partitions
 
 
 @pytest.mark.parametrize("momentum", [0.0, 0.5])
 def test_scaffold_reaches_the_pooled_optimum_where_fedavg_stalls(tmp_path, momentum):
-    shares = conflicting_sites()
-    optimum = np.linalg.lstsq(np.vstack([s.inputs for s in shares]), np.hstack([s.targets for s in shares]))[0]
+    partitions = conflicting_sites()
+    optimum = np.linalg.lstsq(np.vstack([s.inputs for s in partitions]), np.hstack([s.targets for s in partitions]))[0]
     training = {"rounds": 150, "local_steps": 5, "learning_rate": 0.02 * (1 - momentum), "momentum": momentum}
     distance = {}
     for name in ("fedavg", "scaffold"):
         job = least_squares_job(
             tmp_path / name, 3, training=training, strategy={"name": name}, federation={"sites": 5, "cohort": 2}
         )
-        distance[name] = np.linalg.norm(train(job, shares, tmp_path / name).model()["weight"].numpy() - optimum)
+        distance[name] = np.linalg.norm(train(job, partitions, tmp_path / name).model()["weight"].numpy() - optimum)
 
     assert distance["scaffold"] < 1e-4
     assert distance["fedavg"] > 0.1
 
 
 def test_scaffold_follows_the_papers_option_two(tmp_path):
-    shares, steps, eta = conflicting_sites(), 3, 0.03
-    x, c, controls, rows = np.zeros(3), np.zeros(3), np.zeros((5, 3)), np.array([len(s) for s in shares])
+    partitions, steps, eta = conflicting_sites(), 3, 0.03
+    x, c, controls, rows = np.zeros(3), np.zeros(3), np.zeros((5, 3)), np.array([len(s) for s in partitions])
     job = least_squares_job(
         tmp_path,
         3,
@@ -110,11 +113,11 @@ def test_scaffold_follows_the_papers_option_two(tmp_path):
         federation={"sites": 5, "cohort": 3},
         aggregation=MASKED,
     )
-    federation = train(job, shares, tmp_path)
+    federation = train(job, partitions, tmp_path)
     for record in federation.rounds():
         cohort, ends = [int(name[-1]) for name in record["sites"]], []
         for i in cohort:
-            a, b, y = shares[i].inputs.numpy(), shares[i].targets.numpy(), x
+            a, b, y = partitions[i].inputs.numpy(), partitions[i].targets.numpy(), x
             for _ in range(steps):
                 y = y - eta * (2 * a.T @ (a @ y - b) / len(b) - controls[i] + c)
             controls[i] += -c + (x - y) / (steps * eta)

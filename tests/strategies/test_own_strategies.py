@@ -45,9 +45,9 @@ class Counter(tabir.Strategy):
 def test_a_users_class_takes_options_and_equals_its_built_in_twin(tmp_path):
     own = make_job(tmp_path / "a", HALF, strategy={"name": "own.py:Half", "share": 0.25}, aggregation=MASKED)
     twin = make_job(tmp_path / "b", strategy={"server_learning_rate": 0.25})
-    shares = blob_sites(10, 100, 200)
+    partitions = blob_sites(10, 100, 200)
 
-    assert_close(train(own, shares, tmp_path / "a").model(), train(twin, shares, tmp_path / "b").model())
+    assert_close(train(own, partitions, tmp_path / "a").model(), train(twin, partitions, tmp_path / "b").model())
 
 
 def test_each_site_keeps_its_own_state_and_its_real_step_count(tmp_path):
@@ -66,13 +66,15 @@ def test_each_site_keeps_its_own_state_and_its_real_step_count(tmp_path):
 
 def test_single_updates_are_given_under_plain(tmp_path):
     training = {"rounds": 1, "batch_size": 100}
-    shares = blob_sites(10, 20, 30)
-    median = train(make_job(tmp_path, MEDIAN, strategy={"name": "own.py:Median"}, training=training), shares, tmp_path)
+    partitions = blob_sites(10, 20, 30)
+    median = train(
+        make_job(tmp_path, MEDIAN, strategy={"name": "own.py:Median"}, training=training), partitions, tmp_path
+    )
     alone = [
         train(
-            make_job(tmp_path / str(i), training=training, federation={"sites": 1}), [share], tmp_path / str(i)
+            make_job(tmp_path / str(i), training=training, federation={"sites": 1}), [partition], tmp_path / str(i)
         ).model()
-        for i, share in enumerate(shares)
+        for i, partition in enumerate(partitions)
     ]
 
     for name, tensor in median.model().items():
@@ -125,10 +127,10 @@ def test_the_site_half_sees_gradients_only_after_noise(tmp_path):
             return {"delta": result.mean_gradient}, {}
     """
     job = make_job(tmp_path, code, strategy={"name": "own.py:Spy"}, privacy=PRIVATE, training={"rounds": 1})
-    shares = blob_sites(100, 100, 100)
-    for share in shares:
-        share.inputs.zero_()
-    federation = Federation(job, shares, tmp_path)
+    partitions = blob_sites(100, 100, 100)
+    for partition in partitions:
+        partition.inputs.zero_()
+    federation = Federation(job, partitions, tmp_path)
     start = federation.committed()["weights"]["1.weight"]
     federation.run()
 

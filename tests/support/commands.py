@@ -67,12 +67,12 @@ def processes():
 class Parties:
     """A server and its clients beside a job file, with every option given by environment variable."""
 
-    def __init__(self, start, job, shares):
+    def __init__(self, start, job, partitions):
         self._start, self.job, self.folder, self.running = start, job, job.parent, {}
-        self.address, self.names = f"127.0.0.1:{free_port()}", [f"site-{index}" for index in range(len(shares))]
+        self.address, self.names = f"127.0.0.1:{free_port()}", [f"site-{index}" for index in range(len(partitions))]
         issue(self.folder / "certs", ["127.0.0.1"], self.names)
-        for name, share in zip(self.names, shares, strict=True):
-            save(self.folder / f"{name}.npz", share)
+        for name, partition in zip(self.names, partitions, strict=True):
+            save(self.folder / f"{name}.npz", partition)
 
     def variables(self, party):
         server = {"IDENTITY": "certs/server", "OUT": "run"}

@@ -39,13 +39,13 @@ def phase_of(request):
 class Federation(Transport):
     """It is its own transport. `link(name, request)` returns a site's answer, or None if there is to be none."""
 
-    def __init__(self, job, shares, folder, test=None, device="cpu"):
+    def __init__(self, job, partitions, folder, test=None, device="cpu"):
         self.folder, self.test, self.training = folder, test, Training(job, device)
-        self.shares = {f"site-{index}": share for index, share in enumerate(shares)}
+        self.partitions = {f"site-{index}": partition for index, partition in enumerate(partitions)}
         self.sites, self.absent, self.clock, self.round = {}, set(), 0.0, 0
         self.link = self.deliver
         self.restart_coordinator()
-        for name in self.shares:
+        for name in self.partitions:
             self.restart_site(name)
 
     def restart_coordinator(self, run="run"):
@@ -56,8 +56,8 @@ class Federation(Transport):
             self.coordinator.roster.admit(name, site.hello())
 
     def restart_site(self, name, **options):
-        self.training.try_out(self.shares[name], name)
-        task = self.training.site_half(name, self.shares[name].on(self.training.device))
+        self.training.try_out(self.partitions[name], name)
+        task = self.training.site_half(name, self.partitions[name].on(self.training.device))
         self.sites[name] = Site(self.training.agreement, task, identity(name), self.folder / name, **options)
         self.coordinator.roster.admit(name, self.sites[name].hello())
 
@@ -96,7 +96,7 @@ class Federation(Transport):
             self.clock += timeout
 
 
-def train(job, shares, folder, **options):
-    federation = Federation(job, shares, folder, **options)
+def train(job, partitions, folder, **options):
+    federation = Federation(job, partitions, folder, **options)
     federation.run()
     return federation

@@ -69,8 +69,10 @@ class Loopback:
     def start(self, site, port=None, host="127.0.0.1", patience=60):
         return in_thread(Connection(site, f"{host}:{port or self.port}", patience, patience).work)
 
-    def start_all(self, shares, **options):
-        return [self.start(self.site(f"site-{index}", share), **options) for index, share in enumerate(shares)]
+    def start_all(self, partitions, **options):
+        return [
+            self.start(self.site(f"site-{index}", partition), **options) for index, partition in enumerate(partitions)
+        ]
 
     def model(self):
         return load_file(self.folder / "run" / "model.safetensors")

@@ -65,7 +65,7 @@ class Scoring(Summing):
         self._exact_sums: dict[str, Tensors] = {}
 
     @torch.no_grad()
-    def sums(self, broadcast: Mapping[str, Tensor], shares: Tensor) -> Tensors:
+    def sums(self, broadcast: Mapping[str, Tensor], portions: Tensor) -> Tensors:
         self._learner.write(unpack(broadcast))
         self._learner.module.eval()
         released, exact = self._scorecard.zeros(), self._exact.zeros()
@@ -75,7 +75,7 @@ class Scoring(Summing):
                     None if part[0] is None else torch.cat(part) for part in zip(*parts, strict=True)
                 )
                 assert targets is not None and losses is not None
-                released += self._scorecard.sums(outputs, targets, losses, shares[positions])
+                released += self._scorecard.sums(outputs, targets, losses, portions[positions])
                 exact += self._exact.sums(outputs, targets, losses, torch.ones(len(targets)).double())
         self._exact_sums = {fingerprint(broadcast): exact}
         return released
@@ -86,7 +86,7 @@ class Scoring(Summing):
         if kept and kept.scored == scored:
             return
         if model not in self._exact_sums:
-            self.sums(result, self._units.shares)
+            self.sums(result, self._units.portions)
         sums = self._exact_sums[model]
         own = OwnScores(
             rows=int(sums["count"]),

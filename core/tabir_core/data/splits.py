@@ -19,7 +19,7 @@ REGRESSION_BINS = 10
 
 
 @dataclass(frozen=True)
-class Shares(Sequence[Subset]):
+class Partitions(Sequence[Subset]):
     """Each site's records, made when they are asked for."""
 
     whole: Records
@@ -35,7 +35,7 @@ class Shares(Sequence[Subset]):
         return Subset(self.whole, self.order[self.starts[site] : self.starts[site + 1]])
 
 
-def split(records: Records, sites: int, how: str, seed: int) -> Shares:
+def split(records: Records, sites: int, how: str, seed: int) -> Partitions:
     """`how` is `iid`, `dirichlet:A` or `labels:K`. Every record goes to one site, and every site gets some."""
     units = Units(records)
     if len(units) < sites:
@@ -56,7 +56,7 @@ def split(records: Records, sites: int, how: str, seed: int) -> Shares:
             raise InputError(f"--split is iid, dirichlet:A with A above 0, or labels:K with K from 1; not {how!r}.")
     owners = owners[of_record]
     starts = [0, *np.bincount(owners, minlength=sites).cumsum().tolist()]
-    return Shares(records, torch.from_numpy(np.argsort(owners, kind="stable")), starts)
+    return Partitions(records, torch.from_numpy(np.argsort(owners, kind="stable")), starts)
 
 
 def _dirichlet(labels: Positions, sites: int, alpha: float, rng: np.random.Generator) -> Positions:

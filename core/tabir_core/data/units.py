@@ -9,7 +9,7 @@ from tabir_core.data.records import Records
 
 
 class Units:
-    """A person's records share that person's allowance equally, so that all of them together weigh as one would."""
+    """A person's records divide that person's allowance equally, so that all of them together weigh as one would."""
 
     def __init__(self, records: Records, *, by_person: bool = True) -> None:
         people, self._rows = records.people() if by_person else None, len(records)
@@ -22,13 +22,13 @@ class Units:
         return self._rows if self.owners is None else len(self._sizes)
 
     @cached_property
-    def shares(self) -> Tensor:
-        """Of each record."""
+    def portions(self) -> Tensor:
+        """Each record's part of its unit's allowance."""
         return torch.ones(self._rows).double() if self.owners is None else 1 / self._sizes[self.owners].double()
 
     def records_of(self, sample: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The positions of these units' records, and their shares unless all are whole."""
+        """The positions of these units' records, and their portions unless all are whole."""
         if self.owners is None:
             return sample, None
         positions = torch.zeros(len(self), dtype=torch.bool).index_fill_(0, sample, True)[self.owners].nonzero()[:, 0]
-        return positions, self.shares[positions]
+        return positions, self.portions[positions]

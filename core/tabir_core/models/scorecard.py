@@ -60,10 +60,10 @@ class Scorecard:
     def zeros(self) -> Tensors:
         return Tensors({name: torch.zeros(spec.shape, dtype=spec.dtype) for name, spec in self.layout.items()})
 
-    def sums(self, outputs: Tensor | None, targets: Tensor, losses: Tensor, shares: Tensor) -> Tensors:
+    def sums(self, outputs: Tensor | None, targets: Tensor, losses: Tensor, portions: Tensor) -> Tensors:
         """What lies from 0 to 1 is spread over -1 to 1, where the same noise matters half as much."""
         sums = self.zeros()
-        sums["count"] += shares.sum()
+        sums["count"] += portions.sum()
         if "absolute" not in sums:
             means = {"loss": losses.double()[:, None] / self.bound}
         elif outputs is None or outputs.numel() != targets.numel():  # only the job's own loss knows what they mean
@@ -74,26 +74,26 @@ class Scorecard:
         for name, values in means.items():
             low, high = (0.0, 1.0) if self.private else (-UNBOUNDED / 4, UNBOUNDED / 4)
             held = values.nan_to_num(high).clamp(low, high)
-            sums[name] += shares @ (2 * held.mean(1) - 1)
-            sums["capped"] = shares @ (held != values).double().mean(1)
+            sums[name] += portions @ (2 * held.mean(1) - 1)
+            sums["capped"] = portions @ (held != values).double().mean(1)
         if self._classes and outputs is not None:
-            self._count_classes(sums, outputs.double().nan_to_num(0, 1e9, -1e9), targets, shares)
+            self._count_classes(sums, outputs.double().nan_to_num(0, 1e9, -1e9), targets, portions)
         return sums
 
-    def _count_classes(self, sums: Tensors, outputs: Tensor, targets: Tensor, shares: Tensor) -> None:
-        """A record of many labels, such as a segmentation, divides its share among them."""
+    def _count_classes(self, sums: Tensors, outputs: Tensor, targets: Tensor, portions: Tensor) -> None:
+        """A record of many labels, such as a segmentation, divides its portion among them."""
         if is_yes_or_no(outputs, targets):
             outputs = functional.pad(outputs.reshape(-1, 1), (1, 0))
         chances, true = outputs.movedim(1, -1).flatten(0, -2)[:, : self._classes].softmax(1), targets.flatten()
-        guessed, shares = chances.argmax(1), shares.repeat_interleave(labels := targets[0].numel()) / labels
-        sums["right"] += shares @ (2.0 * (guessed == true).double() - 1)
+        guessed, portions = chances.argmax(1), portions.repeat_interleave(labels := targets[0].numel()) / labels
+        sums["right"] += portions @ (2.0 * (guessed == true).double() - 1)
         if "confusion" in sums:
-            sums["confusion"].index_put_((true, guessed), shares, accumulate=True)
+            sums["confusion"].index_put_((true, guessed), portions, accumulate=True)
         # Each class against the rest. Of two, the second says it all.
         first, bins = int(self._classes == 2), sums["scores"].shape[1]
         is_own = (true[:, None] == torch.arange(first, chances.shape[1])).long()
         place = ((chances[:, first:].logit().asinh() / WIDEST + 1) / 2 * bins).clamp(0, bins - 1).long()
-        weights = shares[:, None] * math.sqrt(1 + first) / torch.where(is_own == 1, 1, chances.shape[1] - 1)
+        weights = portions[:, None] * math.sqrt(1 + first) / torch.where(is_own == 1, 1, chances.shape[1] - 1)
         sums["scores"].index_put_((is_own, place), weights, accumulate=True)
 
     def metrics(self, sums: Mapping[str, Tensor]) -> dict[str, float]:

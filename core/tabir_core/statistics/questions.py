@@ -92,15 +92,15 @@ class Questions:
             )
         self.sensitivity = len(self.shapes) ** (1 if settings.mechanism == "laplace" else 0.5)
 
-    def sums(self, rows: Tensor, shares: Tensor) -> Tensors:
-        sums = Tensors(rows=shares.sum())
+    def sums(self, rows: Tensor, portions: Tensor) -> Tensors:
+        sums = Tensors(rows=portions.sum())
         for at, axis in enumerate(self.columns):
-            sums[f"counts/{at}"] = axis.cells(rows).bincount(shares, axis.size)
+            sums[f"counts/{at}"] = axis.cells(rows).bincount(portions, axis.size)
             if axis.edges is not None:
                 # Both from -1 to 1, with nothing for a gap.
                 x = axis.scaled(rows)
-                sums[f"sum/{at}"], sums[f"squares/{at}"] = (shares * x).nansum(), (shares * (2 * x**2 - 1)).nansum()
+                sums[f"sum/{at}"], sums[f"squares/{at}"] = (portions * x).nansum(), (portions * (2 * x**2 - 1)).nansum()
         for at, table in enumerate(self.cross_tables):
             counts = torch.zeros(self.shapes[f"table/{at}"], dtype=torch.float64)
-            sums[f"table/{at}"] = counts.index_put_([axis.cells(rows) for axis in table], shares, accumulate=True)
+            sums[f"table/{at}"] = counts.index_put_([axis.cells(rows) for axis in table], portions, accumulate=True)
         return sums

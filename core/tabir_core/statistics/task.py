@@ -72,8 +72,8 @@ class _AtSite(Summing):
         super().__init__(records, task.questions.sensitivity, private=private)
         self._task = task
 
-    def sums(self, broadcast: Mapping[str, Tensor], shares: Tensor) -> Tensors:
-        return self._task.questions.sums(self._records.take(torch.arange(len(self._records))).inputs, shares)
+    def sums(self, broadcast: Mapping[str, Tensor], portions: Tensor) -> Tensors:
+        return self._task.questions.sums(self._records.take(torch.arange(len(self._records))).inputs, portions)
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
         self._task.save(result, folder)

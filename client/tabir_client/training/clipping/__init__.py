@@ -41,22 +41,22 @@ class Clipper:
         self._has_warned = False
 
     def clipped_sum(
-        self, records: Records, positions: Tensor, usual: int | None = None, shares: Tensor | None = None
+        self, records: Records, positions: Tensor, usual: int | None = None, portions: Tensor | None = None
     ) -> Tensors:
-        """`usual` is a size that few samples exceed, from public figures alone. `shares` apply after clipping."""
+        """`usual` is a size that few samples exceed, from public figures alone. `portions` apply after clipping."""
         total, size = Tensors(), self._pass_size(usual or self.micro_batch)
         for start in range(0, len(positions), size):
             part = slice(start, start + size)
             for clipped in self._clipped_parts(
-                records, positions[part], size, None if shares is None else shares[part]
+                records, positions[part], size, None if portions is None else portions[part]
             ):
                 total.update({name: total[name].add_(t) if name in total else t for name, t in clipped.items()})
         return self.completed(total)
 
     def release(self, records: Records, units: Units, gate: Gate) -> Tensors:
         """The noised sum over a fresh sample. A person adds the mean of their records' clipped gradients."""
-        positions, shares = units.records_of(gate.sample(len(units)))
-        return gate.release(self.clipped_sum(records, positions, gate.usual_sample_size, shares), self.clip)
+        positions, portions = units.records_of(gate.sample(len(units)))
+        return gate.release(self.clipped_sum(records, positions, gate.usual_sample_size, portions), self.clip)
 
     def _pass_size(self, usual: int) -> int:
         """Every pass has this many rows, however many records there are.
@@ -71,36 +71,36 @@ class Clipper:
         """With zeros for the parameters that no record used."""
         return Tensors({n: total[n] if n in total else torch.zeros_like(widen(p)) for n, p in self._parameters.items()})
 
-    def together(self, batch: Batch, count: int | None = None, shares: Tensor | None = None) -> Tensors:
+    def together(self, batch: Batch, count: int | None = None, portions: Tensor | None = None) -> Tensors:
         """From one pass over the whole batch (book-keeping; Bu et al., 2023), of which the first `count` count."""
         assert self.batched is not None
         with nullcontext() if self.batched.is_stock else forgetting(self.learner.module):
             gradients = self.batched.gradients(batch)
         counted = {name: gradient.first(count) for name, gradient in gradients.items()}
-        return self._clip(counted, self.learner.weights_of(batch.targets[:count]), shares)
+        return self._clip(counted, self.learner.weights_of(batch.targets[:count]), portions)
 
-    def alone(self, record: Batch, share: Tensor | None = None) -> Tensors:
+    def alone(self, record: Batch, portion: Tensor | None = None) -> Tensors:
         """From a pass over a single record: slow, but possible for any model, and the measure of the other way."""
         with forgetting(self.learner.module):
             gradient = self.learner.gradient(self.learner.mean_loss(record))
         explicit = {name: Explicit(widen(tensor)[None]) for name, tensor in gradient.items()}
-        return self._clip(explicit, self.learner.weights_of(record.targets), share)
+        return self._clip(explicit, self.learner.weights_of(record.targets), portion)
 
     def _clipped_parts(
-        self, records: Records, positions: Tensor, size: int, shares: Tensor | None
+        self, records: Records, positions: Tensor, size: int, portions: Tensor | None
     ) -> Iterator[Tensors]:
         """An error that ended the round would show that a certain record was sampled, so that record adds nothing."""
         if self.batched:
             try:
                 padded = torch.cat([positions, positions[:1].expand(size - len(positions))])
-                yield self.together(self.learner.prepare(records.take(padded)), len(positions), shares)
+                yield self.together(self.learner.prepare(records.take(padded)), len(positions), portions)
                 return
             except Exception as error:
                 self._warn("A batch is clipped one record at a time", error)
         for at, position in enumerate(positions.split(1)):
             try:
                 yield self.alone(
-                    self.learner.prepare(records.take(position)), None if shares is None else shares[at, None]
+                    self.learner.prepare(records.take(position)), None if portions is None else portions[at, None]
                 )
             except Exception as error:
                 self._warn("A record is left out of a step", error)
