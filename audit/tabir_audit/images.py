@@ -13,6 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tabir_audit.samples import Positions, Sample
+from tabir_core.data.channels import has_channels_last
 from tabir_core.data.images import SUFFIXES, ImageFiles, class_folders, described, image_paths, open_image
 from tabir_core.data.loading import from_arrays, has_labels
 from tabir_core.data.schema import fold
@@ -115,7 +116,7 @@ def _from_array(path: Path, notes: list[str]) -> Images:
     records = from_arrays(path, labelled=(labelled := has_labels(path)))
     x, y = records.inputs.numpy(), records.targets.numpy()
     shape, x = x.shape, x[:, None] if x.ndim == 3 else x
-    if x.ndim == 4 and x.shape[1] not in CHANNELS:
+    if has_channels_last(shape[1:]):
         x = x.transpose(0, 3, 1, 2)
     if x.ndim != 4 or x.shape[1] not in CHANNELS or not x.size:
         raise InputError(

@@ -61,12 +61,14 @@ class Fitting:
     # Is told how much is done, and of how much.
     on_progress: Callable[[int, int], None]
 
-    def marginals(self, schema: Path, label: str | None) -> Generator | Gan:
+    def marginals(self, schema: Path, label: str | None) -> Generator:
         """An unfinished run is resumed, if the ledger that it was charged to is there."""
         job = job_for(schema, self.privacy, label)
         rounds = job.settings.rounds
         run_alone(job, self.data, self.run, self.state, self.max_epsilon, lambda at: self.on_progress(at.round, rounds))
-        return load_generator(self.run)
+        generator = load_generator(self.run)
+        assert isinstance(generator, Generator)
+        return generator
 
     def ctgan(self, schema: Path, steps: int | None, device: str) -> Generator:
         job = job_for(schema, self.privacy)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -82,7 +83,7 @@ class Scoring(Summing):
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
         model, kept = fingerprint(result), OwnScores.read(folder)
-        scored = f"{model} on {checksum_of(self._records)}"
+        scored = f"{model} on {self._checksum}"
         if kept and kept.scored == scored:
             return
         if model not in self._exact_sums:
@@ -95,6 +96,10 @@ class Scoring(Summing):
             scored=scored,
         )
         write_file(folder / FILE, own.model_dump_json(indent=2, exclude_none=True) + "\n", mode=0o600)
+
+    @cached_property
+    def _checksum(self) -> str:
+        return checksum_of(self._records)
 
     def _answers(self, positions: Tensor) -> Iterator[_Answers]:
         """Under DP each record goes by itself, so that none can change another's score, whatever the weights."""

@@ -5,6 +5,7 @@ from itertools import pairwise
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from tabir_core.data.channels import channels_first, has_channels_last
 from tabir_core.errors import InputError
 
 
@@ -26,8 +27,7 @@ class ChannelsFirst(nn.Module):
 
 def image_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
     """As (channels, height, width), if records of this shape can be images."""
-    found = (shape[2], *shape[:2]) if len(shape) == 3 and shape[2] < 4 else (1, *shape)[-3:]
-    return found if len(shape) in (2, 3) and min(found[1:]) >= 4 else None
+    return found if len(shape) in (2, 3) and min((found := channels_first(shape))[1:]) >= 4 else None
 
 
 def cnn(shape: tuple[int, ...], outputs: int, width: PositiveInt = 16) -> nn.Module:
@@ -36,7 +36,7 @@ def cnn(shape: tuple[int, ...], outputs: int, width: PositiveInt = 16) -> nn.Mod
         raise InputError(f"The built-in cnn needs images of at least 4 by 4, but records have shape {list(shape)}.")
     channels, rows, columns = found
     return nn.Sequential(
-        nn.Flatten() if found[-2:] == shape[-2:] else ChannelsFirst(),
+        ChannelsFirst() if has_channels_last(shape) else nn.Flatten(),
         nn.Unflatten(1, found),
         nn.Conv2d(channels, width, 5, stride=2, padding=2),
         nn.GroupNorm(1, width),

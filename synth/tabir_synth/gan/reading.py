@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from tabir_core.data.channels import channels_first, has_channels_last
 from tabir_core.data.images import class_folders, described, image_paths, open_image, read_images
 from tabir_core.data.loading import from_arrays, has_labels
 from tabir_core.data.records import Records
@@ -25,13 +26,8 @@ class Form(BaseModel, frozen=True):
     as_floats: bool = False
 
     @property
-    def channels_last(self) -> bool:
-        return len(self.stored) == 3 and self.stored[0] not in CHANNELS
-
-    @property
     def shape(self) -> Shape:
-        first, second, third = (1, *self.stored)[-3:]
-        return (third, first, second) if self.channels_last else (first, second, third)
+        return channels_first(self.stored)
 
     @property
     def is_supported(self) -> bool:
@@ -102,7 +98,7 @@ def _from_arrays(path: Path, person: str | None) -> RealImages:
         raise InputError(f"{path}: x holds only 0 and 1, which of 255 would be black. Store it as floats.")
     if y.dim() != 1 or not torch.isin(y, torch.arange(MOST_CLASSES)).all():
         raise InputError(f"{path}: y must hold one class for each image, numbered from 0 to {MOST_CLASSES - 1}.")
-    x = (x.permute(0, 3, 1, 2) if form.channels_last else x).reshape(-1, *form.shape)
+    x = (x.permute(0, 3, 1, 2) if has_channels_last(form.stored) else x).reshape(-1, *form.shape)
     records = replace(records, inputs=(x.float() if form.as_floats else x.byte()).contiguous(), targets=y.long())
     return RealImages(records, records.targets, [str(label) for label in range(MOST_CLASSES)], form)
 

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from tabir_core.data.channels import has_channels_last
 from tabir_core.errors import InputError
 from tabir_core.storage import check_writable, replacing
 from tabir_synth.gan.reading import Form
@@ -69,7 +70,7 @@ def _write_arrays(path: Path, form: Form, classes: Sequence[str], labels: Tensor
         header = {"descr": "<f4" if form.as_floats else "|u1", "fortran_order": False}
         np.lib.format.write_array_header_1_0(x, header | {"shape": (len(labels), *form.stored)})
         for images in batches:
-            images = images.permute(0, 2, 3, 1) if form.channels_last else images
+            images = images.permute(0, 2, 3, 1) if has_channels_last(form.stored) else images
             x.write((images / 255 if form.as_floats else images).numpy().tobytes())
 
 
