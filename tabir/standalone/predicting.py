@@ -69,7 +69,7 @@ def _unlabelled(job: Job, path: Path) -> tuple[Records, Columns]:
 
 
 def _rows(schema: Schema, labels: list[str], path: Path) -> tuple[Records, Columns]:
-    """The file may lack its labels and its ids. The fullest reading that fits it is used."""
+    """The file may lack its labels and its ids. With no header, the fullest layout that fits it is used."""
     inputs = schema.inputs(labels)
     ids = {name: column for name, column in schema.columns.items() if column.type == "id"}
     unread = {name: inputs.get(name) or Column(type="id") for name in schema.columns}
@@ -77,14 +77,14 @@ def _rows(schema: Schema, labels: list[str], path: Path) -> tuple[Records, Colum
     for layout in layouts:
         narrowed = schema.model_copy(update={"columns": layout})
         try:
-            sheet = read_sheet(path, narrowed)
+            sheet = read_sheet(path, narrowed, optional=layout.keys() - inputs.keys())
             break
         except InputError:
             if layout is layouts[-1]:
                 raise
     rows = tables.rows_of(sheet, narrowed)
     encoded = tables.encode(inputs, rows.values)
-    names = {name: rows.cells[name].tolist() for name in ids if name in layout}
+    names = {name: rows.cells[name].tolist() for name in ids if name in rows.cells}
     return TensorRecords(encoded, torch.zeros(len(encoded))), names | {ROW: [str(line) for line in rows.cells.index]}
 
 

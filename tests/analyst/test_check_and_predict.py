@@ -77,6 +77,13 @@ def test_predictions_have_the_labels_names_and_need_no_label_or_id(tmp_path):
     assert unknown.equals(whole)
 
 
+def test_predictions_keep_whichever_ids_the_file_has(tmp_path):
+    table = visits(200)
+    run, _ = trained(tmp_path, table.assign(visit_id=[f"V{at}" for at in range(200)]))
+
+    assert predicted(run, write(tmp_path / "new.csv", table))["Patient ID"].equals(table["Patient ID"])
+
+
 def test_a_number_is_predicted_in_its_own_units(tmp_path):
     run, metrics = trained(tmp_path, table := visits(), "cost")
     errors = predicted(run, tmp_path / "visits.csv")["cost"] - table["cost"].astype(float)

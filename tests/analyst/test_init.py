@@ -138,3 +138,27 @@ def test_of_two_ids_that_repeat_neither_is_taken_for_the_person(tmp_path):
     job = started(tmp_path / "job", data := write(tmp_path / "visits.csv", table))
 
     assert "occurs more than once" in tabir("check", job, "--data", data).err
+
+
+def test_a_draft_keeps_signs_and_dotted_codes_and_knows_a_few_peoples_ids(tmp_path):
+    table = visits(200).drop(columns="Patient ID")
+    own = {
+        "rhesus": ["+", "-"],
+        "icd": ["250.1", "250.10", "V45.81"],
+        "subject_id": ["1", "2", "3"],
+        "subject": ["art", "law"],
+    }
+    path = write(tmp_path / "visits.csv", table.assign(**{name: np.resize(each, 200) for name, each in own.items()}))
+    columns = columns_of(path)
+
+    assert [columns[name].get("values") for name in own] == [own["rhesus"], own["icd"], None, own["subject"]]
+    assert draft_schema(path, "outcome").person == "subject_id"
+
+
+def test_a_draft_puts_two_digit_years_in_the_past(tmp_path):
+    year = date.today().year
+    days = [f"25/03/{(year - ago) % 100:02}" for ago in range(20, 90)]
+    draft = draft_schema(write(tmp_path / "visits.csv", visits(70).assign(born=days)), "outcome")
+
+    assert (draft.schema.columns["born"].min.year, draft.schema.columns["born"].max.year) == (year - 89, year - 19)
+    assert "two digits" in draft.notes["born"]

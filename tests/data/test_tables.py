@@ -172,6 +172,48 @@ def test_a_format_settles_dates(tmp_path):
     assert_close(read(tmp_path, CLEAN.replace("2020-01-16", "201601"), schema=schema).inputs, torch.tensor(INPUTS))
 
 
+def column_of(folder, cells, column, beside="1", separator="\t"):
+    (folder / "t.csv").write_text(
+        "".join(f"{a}{separator}{b}\n" for a, b in [("a", "b"), *((c, beside) for c in cells)])
+    )
+    schema = Schema.model_validate({"columns": {"a": column, "b": {"type": "number", "min": 0, "max": 9}}})
+    return read_rows(folder / "t.csv", schema).values["a"].tolist()
+
+
+@pytest.mark.parametrize("spelling", [{}, {"format": "%d/%m/%y"}])
+def test_the_bounds_decide_the_century_of_a_two_digit_year(tmp_path, spelling):
+    born = {"type": "datetime", "min": "1935-01-01", "max": "2006-01-01"} | spelling
+    full = ["1940-03-25", "1975-02-01", "2000-02-29", "2005-12-31", "2007-01-13"]
+    short = ["25/03/40", "01/02/75", "29/02/00", "31/12/05", "13/01/07"]
+
+    assert column_of(tmp_path, short, born) == column_of(tmp_path, full, born)
+    with pytest.raises(InputError, match="row 5, column 'a': '31/12/05' fits the column's bounds in two centuries"):
+        column_of(tmp_path, short, born | {"min": "1901-01-01"})
+
+
+def test_points_that_group_thousands_are_not_taken_for_decimals_between_tabs(tmp_path):
+    cells, bounds = ["45.221", "850", "7.000", "1.250"], {"min": 0, "max": 90_000}
+
+    assert column_of(tmp_path, cells, bounds | {"type": "integer"}) == [45_221, 850, 7000, 1250]
+    assert column_of(tmp_path, cells, bounds | {"type": "number"}) == [45.221, 850, 7, 1.25]
+    with pytest.raises(InputError, match="can be read in two ways"):
+        column_of(tmp_path, cells, bounds | {"type": "number"}, beside="1,5")
+
+
+def test_one_row_cannot_turn_the_others_decimals_into_thousands(tmp_path):
+    column = {"type": "number", "min": 0, "max": 2000}
+
+    assert column_of(tmp_path, ["1.037"] * 10, column) == [1.037] * 10
+    with pytest.raises(InputError, match="can be read in two ways"):
+        column_of(tmp_path, ["1.037"] * 10 + ["2,500"], column)
+
+
+def test_codes_that_are_equal_as_numbers_stay_apart_if_they_are_listed_apart(tmp_path):
+    column = {"type": "category", "values": ["250.1", "250.10", "3", "V45.81"]}
+
+    assert column_of(tmp_path, ["250.10", "250.1", "3.0", "v45.81"], column) == [1, 0, 2, 3]
+
+
 def test_a_repeated_id_is_refused_under_dp_unless_the_job_accepts_it(tmp_path):
     twice = CLEAN + "A,1,NA,,0\n"
     assert len(read(tmp_path, twice)) == len(read(tmp_path, twice, privacy=PRIVATE | {"unit": "row"})) == 5

@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from dataclasses import dataclass
 from itertools import compress
 
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from tabir_core.data.dates import SEVERAL_CENTURIES, moments
 from tabir_core.data.schema import Column, Schema, category_key
 from tabir_core.data.sheets import Sheet
 from tabir_core.errors import InputError
@@ -33,7 +33,7 @@ def read_column(sheet: Sheet, schema: Schema, name: str, votes: Floats | None = 
     column, cells = schema.columns[name], sheet.cells[name]
     which, distinct = pd.factorize(cells)
     texts = [str(text) for text in distinct]
-    keys = [category_key(text) for text in texts]
+    keys = [column.key(text) for text in texts]
     known = column.codes if column.type == "category" else {}
     gaps = (GAPS - known.keys()) | {category_key(spelling) for spelling in (*schema.missing, *column.missing)}
     is_gap = np.array([key in gaps for key in keys])
@@ -49,10 +49,9 @@ def read_column(sheet: Sheet, schema: Schema, name: str, votes: Floats | None = 
         one, other = readings(texts, column)
         one[is_gap] = other[is_gap] = np.nan
         disputed = np.isfinite(one) & np.isfinite(other) & (one != other)
-        is_usual = not (
-            is_date or sheet.may_use_decimal_commas or any("," in text for text in compress(texts, disputed))
-        )
-        chosen = _settle(one[which], other[which], column, is_usual, votes) if disputed.any() else 0
+        is_usual = not (is_date or sheet.may_use_decimal_commas)
+        is_doubted = sheet.shows_decimal_commas or any("," in text for text in compress(texts, disputed))
+        chosen = _settle(one[which], other[which], column, is_usual, is_doubted, votes) if disputed.any() else 0
         if chosen is None:
             fix = (
                 'give the column a format in the schema, such as format = "%d/%m/%Y"'
@@ -61,6 +60,11 @@ def read_column(sheet: Sheet, schema: Schema, name: str, votes: Floats | None = 
             )
             raise InputError(f"{locate(int(np.argmax(disputed)))} can be read in two ways. To settle it, {fix}.")
         values = np.where(disputed, (one, other)[chosen], np.fmax(one, other))
+        if (is_open := values == SEVERAL_CENTURIES).any():
+            raise InputError(
+                f"{locate(int(np.argmax(is_open)))} fits the column's bounds in two centuries. "
+                "Write years with four digits, or narrow the bounds to a hundred years."
+            )
     values[is_gap] = np.nan
     unreadable = np.isnan(values) & ~is_gap
     count = int(unreadable[which].sum())
@@ -77,20 +81,24 @@ def read_column(sheet: Sheet, schema: Schema, name: str, votes: Floats | None = 
 
 def readings(texts: list[str], column: Column) -> list[Floats]:
     """The two ways in which a number or a date can be meant."""
-    return _moments(texts, column) if column.type == "datetime" else [_numbers_with(mark, texts) for mark in ".,"]
+    return moments(texts, column) if column.type == "datetime" else [_numbers_with(mark, texts) for mark in ".,"]
 
 
-def _settle(one: Floats, other: Floats, column: Column, one_is_usual: bool, votes: Floats | None) -> int | None:
+def _settle(
+    one: Floats, other: Floats, column: Column, one_is_usual: bool, is_doubted: bool, votes: Floats | None
+) -> int | None:
     """Which reading holds for the cells that have two, going by the rows that make sense in only one.
 
     Between the two verdicts lies None, so no single row or person can change how the others are read.
     """
     low, high = column.bounds
-    fits_one, fits_other = ((reading >= low) & (reading <= high) for reading in (one, other))
+    disputed = np.isfinite(one + other) & (one != other)
+    must_be_whole = disputed & (column.type == "integer")
+    fits_one, fits_other = ((x >= low) & (x <= high) & ~(must_be_whole & (x != x.round())) for x in (one, other))
     votes = np.ones(len(one)) if votes is None else votes
     for_one, for_other = (round(float(votes @ fit), 6) for fit in (fits_one & ~fits_other, fits_other & ~fits_one))
-    enough = MOST_UNREADABLE * (votes @ (np.isfinite(one + other) & (one != other)))
-    if for_other <= MOST_UNREADABLE * for_one and (one_is_usual or for_one > enough):
+    enough = MOST_UNREADABLE * (votes @ disputed)
+    if for_other <= MOST_UNREADABLE * for_one and ((one_is_usual and not is_doubted) or for_one > enough):
         return 0
     if for_one <= MOST_UNREADABLE * for_other and for_other > max(enough, one_is_usual):
         return 1
@@ -105,26 +113,3 @@ def _numbers_with(mark: str, texts: list[str]) -> Floats:
     signed = (text.translate(PLAIN_SIGNS) for text in texts)
     values = [float(re.sub(group, "", t).replace(mark, ".")) if number.fullmatch(t) else math.nan for t in signed]
     return np.array([value if math.isfinite(value) else math.nan for value in values])
-
-
-def _moments(texts: list[str], column: Column) -> list[Floats]:
-    """Read month first, and day first."""
-
-    def seconds(spelling: str, *, dayfirst: bool = False) -> Floats:
-        with warnings.catch_warnings(action="ignore"):
-            moments = pd.to_datetime(pd.Series(texts), format=spelling, dayfirst=dayfirst, errors="coerce", utc=True)
-        since = moments.dt.tz_localize(None).to_numpy().astype("datetime64[us]") - np.datetime64(0, "us")
-        return np.asarray(since / np.timedelta64(1, "s"), np.float64)
-
-    iso = seconds("ISO8601")
-    if column.format:
-        return [np.where(np.isnan(given := seconds(column.format)), iso, given)] * 2
-    if np.isfinite(iso).all():
-        return [iso.copy()] * 2
-    # pandas swaps day and month where the order asked for is impossible, which here is evidence against that order.
-    parts = pd.Series(texts).str.extract(r"^(\d{1,2})[./-](\d{1,2})[./-]").astype(float).to_numpy()
-    has_date = np.array([len(re.findall(r"\d+|[^\W\d]{3,}", text)) >= 3 for text in texts])
-    return [
-        np.where(np.isfinite(iso), iso, np.where(has_date & ~(month > 12), seconds("mixed", dayfirst=dayfirst), np.nan))
-        for dayfirst, month in ((False, parts[:, 0]), (True, parts[:, 1]))
-    ]

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -13,7 +14,8 @@ import numpy as np
 import pandas as pd
 
 from tabir_core.data.cells import GAPS, MOST_UNREADABLE, Floats, read_column, readings
-from tabir_core.data.schema import Column, Schema, category_key
+from tabir_core.data.dates import SEVERAL_CENTURIES
+from tabir_core.data.schema import Column, Schema, category_key, fold
 from tabir_core.data.sheets import Sheet, find_header, read_sheet
 from tabir_core.errors import InputError
 from tabir_core.job.toml import toml_text
@@ -25,6 +27,8 @@ PEOPLE = (
     "pat|patient|subj|subject|person|participant|cust|customer|client|user|account|member|case|nhs|employee|student"
 )
 ID_NAME = re.compile(rf"(^|_)(id|uuid|guid|key|mrn|ssn)$|^id_|^({PEOPLE})(_?(id|no|nr|num|number|code|ref))?$")
+# Such a column is an id however few values it has, where `subject` alone might be maths or music.
+PERSON_ID = re.compile(rf"({PEOPLE})_?(id|no|nr|number)|mrn|ssn")
 IF_A_PERSON = "If it names a person, give it type id and set privacy.unit."
 ANY_NUMBER = Column(type="number", min=-1e300, max=1e300)
 ANY_DATE = Column(type="datetime", min=date(1700, 1, 1), max=date(2200, 1, 1))
@@ -84,9 +88,10 @@ def _words(name: str) -> str:
 def _without_gaps(cells: "pd.Series[str]") -> "pd.Series[str]":
     keys = cells.map({text: category_key(text) for text in cells.unique()})
     words = cells[~keys.isin(GAPS)]
-    # Among words, None is an answer; and among two-letter codes, NA is one more.
+    # Among words, None is an answer; among two-letter codes, NA is one more; and beside a plus, so is a minus.
     are_words = len(words) and not words.str.contains(r"\d").any()
     meant = {"none", *["na"] * bool(words.str.fullmatch("[A-Z]{2}").any())} if are_words else set()
+    meant |= {"-"} if words.str.fullmatch(r"'?\d?\++").any() else set()
     return cells[~keys.isin(GAPS - meant)]
 
 
@@ -101,7 +106,8 @@ def _column(
     which, distinct = pd.factorize(cells)
     texts, count = [str(text) for text in distinct], len(cells)
     is_unique = len(texts) == count >= 20
-    if not is_label and ID_NAME.search(_words(name)) and len(texts) > min(20, count / 10):
+    is_named_id = ID_NAME.search(_words(name)) and len(texts) > min(20, count / 10)
+    if not is_label and (is_named_id or PERSON_ID.fullmatch(_words(name))):
         return {"type": "id"}, ""
 
     def reads_as(column: Column) -> bool:
@@ -146,19 +152,25 @@ def _numbers(values: Floats, is_whole: bool) -> dict[str, Any]:
 
 
 def _dates(sheet: Sheet, name: str, texts: list[str]) -> tuple[dict[str, Any], str]:
+    column, note = ANY_DATE, ""
+    if (np.fmax(*readings(texts, column)) == SEVERAL_CENTURIES).any():
+        end = datetime.now(UTC).year + 2
+        column = Column(type="datetime", min=date(end - 100, 1, 1), max=date(end, 1, 1))
+        note = "Its years have two digits, so the bounds decide their century. "
     try:
-        moments, note = _read(sheet, name, ANY_DATE), ""
+        moments = _read(sheet, name, column)
     except InputError:
-        moments, note = np.concatenate(readings(texts, ANY_DATE)), 'Day or month first? Say so: format = "%d/%m/%Y".'
+        moments = np.concatenate(readings(texts, column))
+        note += 'Day or month first? Say so: format = "%d/%m/%Y".'
     first, last = (datetime.fromtimestamp(moment, UTC).year for moment in (np.nanmin(moments), np.nanmax(moments)))
-    return {"type": "datetime", "min": date(first, 1, 1), "max": date(last + 1, 1, 1)}, note
+    return {"type": "datetime", "min": date(first, 1, 1), "max": date(last + 1, 1, 1)}, note.strip()
 
 
 def _categories(
     sheet: Sheet, name: str, cells: "pd.Series[str]", fewest: int, *, is_label: bool
 ) -> tuple[dict[str, Any], str]:
     spellings = cells.value_counts()
-    by_key = spellings.groupby([category_key(str(text)) for text in spellings.index], sort=False)
+    by_key = spellings.groupby(_keys([str(text) for text in spellings.index]), sort=False)
     counts, usual = by_key.sum().sort_values(ascending=False, kind="stable"), by_key.idxmax()
     kept = counts[counts >= fewest][:MOST_CATEGORIES]
     if is_label and len(kept) < 2:
@@ -175,3 +187,12 @@ def _categories(
         return column, ""
     column |= {"others": True} if kept.sum() < (1 - MOST_UNREADABLE / 2) * len(cells) else {}
     return column, f"Rarer values are not listed, and count as missing{': such rows are left out' * is_label}."
+
+
+def _keys(texts: list[str]) -> list[str]:
+    """Unless all are whole numbers, 250.1 and 250.10 are two codes."""
+    keys = [category_key(text) for text in texts]
+    if all(re.fullmatch(r"-?\d+", key) for key in keys):
+        return keys
+    dotted = Counter(category_key(text) for text in set(map(fold, texts)) if "." in text)
+    return [fold(text) if dotted[key] > 1 else key for text, key in zip(texts, keys, strict=True)]

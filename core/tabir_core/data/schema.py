@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -107,14 +108,27 @@ class Column(Table):
 
     @cached_property
     def codes(self) -> dict[str, int]:
-        """The position of the category that each spelling stands for."""
-        groups = self.values.values() if isinstance(self.values, dict) else ([value] for value in self.values)
+        """The position of the category that each spelling's `key` stands for."""
         codes: dict[str, int] = {}
-        for code, spellings in enumerate(groups):
-            for spelling in spellings:
-                if codes.setdefault(category_key(spelling), code) != code:
-                    raise ValueError(f"{spelling!r} stands for two categories")
-        return {category_key(name): code for code, name in enumerate(self.categories)} | codes
+        for code, spelling in self._spellings_by_code:
+            if codes.setdefault(self.key(spelling), code) != code:
+                raise ValueError(f"{spelling!r} stands for two categories")
+        return {self.key(name): code for code, name in enumerate(self.categories)} | codes
+
+    def key(self, spelling: Spelling) -> str:
+        """As `category_key`, but codes such as "250.1" and "250.10" stay apart if they are listed apart."""
+        key = category_key(spelling)
+        return fold(str(spelling)) if key in self._equal_as_numbers else key
+
+    @property
+    def _spellings_by_code(self) -> list[tuple[int, Spelling]]:
+        groups = self.values.values() if isinstance(self.values, dict) else ([value] for value in self.values or ())
+        return [(code, spelling) for code, spellings in enumerate(groups) for spelling in spellings]
+
+    @cached_property
+    def _equal_as_numbers(self) -> set[str]:
+        listed = {(category_key(text), code) for code, text in self._spellings_by_code if isinstance(text, str)}
+        return {key for key, count in Counter(key for key, _ in listed).items() if count > 1}
 
     @property
     def width(self) -> int:

@@ -7,7 +7,7 @@ import re
 import statistics
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +26,7 @@ SEPARATORS = ",;\t|"
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 HEADER_WITHIN = 50
 TOTALS = {"total", "totals", "grand_total", "sum"}
+DECIMAL_COMMA = re.compile(r"^[+-]?[\d.]+,(\d\d?|\d{4,})$", re.MULTILINE)
 
 Row = Sequence[str]
 
@@ -38,6 +39,8 @@ class Sheet:
     cells: pd.DataFrame
     # Semicolons separate cells where the comma is a decimal mark, so there `1.250` may be over a thousand.
     may_use_decimal_commas: bool
+    # Whether a cell such as `1,5` casts the same doubt.
+    shows_decimal_commas: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,18 +52,20 @@ class _Reading:
     separator: str | None = None
 
 
-def read_sheet(path: Path, schema: Schema) -> Sheet:
+def read_sheet(path: Path, schema: Schema, optional: Collection[str] = ()) -> Sheet:
+    """A file with a header may lack the `optional` columns."""
     with _reading(path):
         matches = [(*_best_start(reading, schema), reading) for reading in _readings(path)]
         score, start, reading = max(matches, key=lambda match: match[0])
-        if reading.separator is None and sum(match[0] == len(schema.columns) for match in matches) > 1:
+        is_whole = score >= len(schema.columns) - len(optional) * schema.header
+        if reading.separator is None and is_whole and sum(match[0] == score for match in matches) > 1:
             raise InputError(f"{path}: several worksheets hold the schema's columns. Keep one.")
         rows = [(line, row) for line, row in enumerate(reading.rows(True), 1) if line > start and "".join(row).strip()]
     if not rows:
         raise InputError(f"{path} has no rows.")
     first = rows[0][1]
     if schema.header or {column_key(cell) for cell in first} >= {column_key(name) for name in schema.columns}:
-        positions = _positions(path, first, schema)
+        positions = _positions(path, first, schema, optional)
         rows = [(line, row) for line, row in rows if row != first]  # files joined end to end repeat their header
     elif score < len(schema.columns):
         raise InputError(
@@ -76,7 +81,9 @@ def read_sheet(path: Path, schema: Schema) -> Sheet:
         raise InputError(f"{path}, row {rows[-1][0]} looks like a total, not a record. Remove it.")
     _check_widths(path, rows, max(positions.values()) + 1, len(first) if schema.header else len(positions))
     columns = {name: [row[position].strip() for _, row in rows] for name, position in positions.items()}
-    return Sheet(path, pd.DataFrame(columns, index=[line for line, _ in rows], dtype=object), reading.separator == ";")
+    cells = pd.DataFrame(columns, index=[line for line, _ in rows], dtype=object)
+    numbers = (own for name, own in columns.items() if reading.separator and schema.columns[name].type != "category")
+    return Sheet(path, cells, reading.separator == ";", any(DECIMAL_COMMA.search("\n".join(own)) for own in numbers))
 
 
 def find_header(path: Path, label: str | None) -> tuple[list[str], bool, str | None]:
@@ -193,14 +200,15 @@ def _best_start(reading: _Reading, schema: Schema) -> tuple[int, int]:
     return max(scores), scores.index(max(scores))
 
 
-def _positions(path: Path, header: Row, schema: Schema) -> dict[str, int]:
+def _positions(path: Path, header: Row, schema: Schema, optional: Collection[str]) -> dict[str, int]:
     keys = [column_key(cell) for cell in header]
-    if lacking := [name for name in schema.columns if column_key(name) not in keys]:
-        hint = " If the file has no header, put header = false in the schema." * (len(lacking) == len(schema.columns))
+    present = [name for name in schema.columns if column_key(name) in keys]
+    if lacking := [name for name in schema.columns if name not in present and name not in optional]:
+        hint = " If the file has no header, put header = false in the schema." * (not present)
         raise InputError(f"{path} lacks the schema's column {', '.join(map(repr, lacking[:10]))}.{hint}")
     if twice := [name for name in schema.columns if keys.count(column_key(name)) > 1]:
         raise InputError(f"{path} has more than one column named {twice[0]!r}. Rename or remove one.")
-    return {name: keys.index(column_key(name)) for name in schema.columns}
+    return {name: keys.index(column_key(name)) for name in present}
 
 
 def _check_widths(path: Path, rows: list[tuple[int, Row]], fewest: int, most: int) -> None:

@@ -118,6 +118,6 @@ def _checked_ids(sheet: Sheet, schema: Schema, name: str, *, is_person: bool) ->
         raise InputError(
             f"{sheet.path}, row {repeated.index[0]}: the id in column {name!r} occurs more than once, and the privacy "
             f'guarantee covers one row, not one person\'s several. Cover each person with privacy.unit = "{name}", '
-            'or accept that with privacy.unit = "row".'
+            'or accept that with privacy.unit = "row". With no job file, the option is --unit.'
         )
     return set(ids[~is_gap])
