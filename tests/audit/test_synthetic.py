@@ -102,6 +102,26 @@ def test_rows_that_repeat_in_the_training_file_do_not_hide_a_leak(audit):
     assert audit(TRAIN, train=pd.concat([TRAIN, TRAIN])).found["verdict"] == "leaks"
 
 
+def with_emails(table):
+    return table.assign(email=[f"siti{number}@example.org" for number in table.id])
+
+
+@pytest.mark.parametrize(
+    "schema", [SCHEMA, SCHEMA + 'email = { type = "id" }', None], ids=["left out", "an id", "no schema"]
+)
+def test_copied_emails_are_a_leak_in_any_letter_case_whatever_other_ids_are_absent(audit, schema):
+    synthetic = FRESH.drop(columns="id").assign(email=with_emails(TRAIN).email.str.upper())
+    result = audit(synthetic, train=with_emails(TRAIN), holdout=with_emails(HOLDOUT).drop(columns="id"), schema=schema)
+
+    assert (result.found["verdict"], result.details["echoes"]["email"]["train_rows"]) == ("leaks", 200)
+
+
+def test_copied_values_that_the_holdout_cannot_judge_are_refused(audit):
+    result = audit(FRESH.assign(email=with_emails(TRAIN).email), train=with_emails(TRAIN))
+
+    assert (result.status, "repeats the 'email' of 200 training rows" in result.err) == (2, True)
+
+
 def test_without_a_schema_copied_names_are_a_leak_and_no_column_is_dropped_in_silence(audit):
     def named(table):
         return table.assign(name=[f"Siti {number} Rahma" for number in table.id], insured=table.id % 2)

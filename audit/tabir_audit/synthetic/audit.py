@@ -26,8 +26,7 @@ def audit_synthetic(tables: Tables, targets: int, delta: float) -> Audit:
     echoed = {name: each["train_rows"] for name, each in echoes.items() if each["beyond_chance"]}
     exposed, exhibit = _most_exposed(tables, trial)
     findings = trial.findings(
-        # Ids do not count, since two tables that number their rows alike share them innocently.
-        copies["beyond_chance"] or any(name in echoed for name in tables.texts),
+        copies["beyond_chance"] or any(not echoes[name]["row_numbers"] for name in echoed),
         _in_words(copies, echoed),
         {
             "most_exposed": exposed,

@@ -3,14 +3,18 @@
 import math
 
 import numpy as np
+import pandas as pd
 
-from tabir_audit.findings import Figures
+from tabir_audit.findings import Figures, counted
 from tabir_audit.rates import FALSE_ALARMS, LEAST_EPSILON, share_interval
 from tabir_audit.samples import Floats, S
 from tabir_audit.synthetic.encoding import Encoding
 from tabir_audit.synthetic.files import Files
 from tabir_audit.synthetic.geometry import nearest
-from tabir_audit.synthetic.tables import Tables
+from tabir_audit.synthetic.tables import Table, Tables
+from tabir_core.data.cells import GAPS
+from tabir_core.data.schema import category_key
+from tabir_core.errors import InputError
 
 MOST_MEASURED, MOST_LISTED = 5_000, 1_000
 
@@ -29,12 +33,30 @@ def copies(files: Files[S], tests: int) -> Figures:
 def echoes(tables: Tables, tests: int) -> dict[str, Figures]:
     """For each column of ids or free text, the real rows whose value the synthetic table holds."""
     found = {}
-    for name in (*tables.ids, *tables.texts):
-        if all(name in table.cells for table in (tables.synthetic, tables.train, tables.holdout)):
-            made = set(tables.synthetic.cells[name]) - {""}
-            train, holdout = (int(table.cells[name].isin(made).sum()) for table in (tables.train, tables.holdout))
-            found[name] = against_chance(tables, train, holdout, tests)
+    for name in tables.texts:
+        made, train = _keys(tables.synthetic, name), _keys(tables.train, name)
+        repeated, are_row_numbers = int(train.isin(made).sum()), _count_up(made) or _count_up(train)
+        if name in tables.holdout.cells:
+            by_chance = int(_keys(tables.holdout, name).isin(made).sum())
+            found[name] = against_chance(tables, repeated, by_chance, tests) | {"row_numbers": are_row_numbers}
+        elif repeated and not are_row_numbers:
+            raise InputError(
+                f"{tables.synthetic.path} repeats the {name!r} of {counted(repeated, 'training row')}, and "
+                f"{tables.holdout.path} lacks that column, so chance cannot be ruled out. Add it there."
+            )
     return found
+
+
+def _keys(table: Table, name: str) -> "pd.Series[str]":
+    keys = table.cells[name].map(category_key)
+    return keys[~keys.isin(GAPS)]
+
+
+def _count_up(keys: "pd.Series[str]") -> bool:
+    """Whether they run as 1, 2, 3 or P01, P02, P03 do. Two tables that are numbered alike share those innocently."""
+    parts = keys.drop_duplicates().str.extract(r"^(\D*)([0-9]{1,15})$")
+    is_numbered = parts[0].nunique() == 1 and parts[1].notna().all()
+    return bool(is_numbered and np.ptp(parts[1].astype(int)) < 1.05 * len(parts))
 
 
 def against_chance(files: Files[S], train: int, holdout: int, tests: int) -> Figures:

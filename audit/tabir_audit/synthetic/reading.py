@@ -29,16 +29,16 @@ def read_tables(
 ) -> Tables:
     """Without a schema, the columns and their types are those of the training rows."""
     notes: list[str] = []
-    schema, texts, label = (given, [], label) if given else _drafted(synthetic, train, label, notes)
-    ids = [name for name, column in schema.columns.items() if column.type == "id" and name not in texts]
+    schema, label = (given, label) if given else _drafted(synthetic, train, label, notes)
     if not (columns := schema.inputs()):
         raise InputError(f"{synthetic} and {train} have no column of numbers, dates or categories to compare.")
     if label is not None and (label := schema.name_of(label) or label) not in columns:
         raise InputError(f"--label {label!r} is not among the audited columns ({', '.join(columns):.500}).")
-    if ids or texts:
-        notes.append(f"Ids and free text are only searched for values of the training rows: {', '.join(ids + texts)}.")
 
+    schema = _with_all_columns(schema, train)
     sheets = [_sheet(path, schema) for path in (synthetic, train, holdout, reference) if path]
+    if texts := [name for name in sheets[0].cells.columns if name in sheets[1].cells and name not in columns]:
+        notes.append(f"Only searched for values of the training rows, as ids and free text are: {', '.join(texts)}.")
     for name, column in columns.items():
         if column.type == "category" and not given and _is_blurred(column, sheets[0].cells[name]):
             columns[name] = ANY_NUMBER
@@ -52,32 +52,32 @@ def read_tables(
     for note in notes:
         log.warning("%s", note)
     own = real[2] if reference else None
-    return Tables(made, real[0], real[1], own, notes, schema=schema, label=label, ids=ids, texts=texts)
+    return Tables(made, real[0], real[1], own, notes, schema=schema, label=label, texts=texts)
 
 
-def _drafted(synthetic: Path, train: Path, label: str | None, notes: list[str]) -> tuple[Schema, list[str], str | None]:
-    """A schema of the columns that both files have, those of them that are free text, and the label's name in it."""
+def _drafted(synthetic: Path, train: Path, label: str | None, notes: list[str]) -> tuple[Schema, str | None]:
+    """A schema of the columns that both files have, and the label's name in it."""
     draft = draft_schema(train, label, keep_rare=True)
     if not draft.schema.header:
-        return draft.schema, [], draft.label
-    texts = [name for name in draft.notes if name not in draft.schema.columns]
-    columns = draft.schema.columns | dict.fromkeys(texts, Column(type="id"))
+        return draft.schema, draft.label
+    columns = _with_all_columns(draft.schema, train).columns
     made = {column_key(name): name for name in find_header(synthetic, None)[0]}
     shared = {name: column for name, column in columns.items() if made.pop(column_key(name), None)}
     if not shared:
         raise InputError(f"{synthetic} has none of the columns of {train}. Give both the same header.")
     if alone := [name for name in draft.schema.inputs() if name not in shared] + list(made.values()):
         notes.append(f"Not audited, since only one of {synthetic.name} and {train.name} has it: {', '.join(alone)}.")
-    return draft.schema.model_copy(update={"columns": shared}), [name for name in texts if name in shared], draft.label
+    return draft.schema.model_copy(update={"columns": shared}), draft.label
+
+
+def _with_all_columns(schema: Schema, train: Path) -> Schema:
+    """A column that the schema leaves out, such as one of names, can be copied like any other."""
+    others = [name for name in find_header(train, None)[0] if not schema.name_of(name)] if schema.header else []
+    return schema.model_copy(update={"columns": schema.columns | dict.fromkeys(others, Column(type="id"))})
 
 
 def _sheet(path: Path, schema: Schema) -> Sheet:
-    try:
-        return read_sheet(path, schema)
-    except InputError:
-        if not schema.header or len(schema.inputs()) == len(schema.columns):
-            raise
-    return read_sheet(path, schema.model_copy(update={"columns": schema.inputs()}))  # many tools leave the ids out
+    return read_sheet(path, schema, optional=schema.columns.keys() - schema.inputs().keys())  # many tools drop ids
 
 
 def _is_blurred(column: Column, synthetic: "pd.Series[str]") -> bool:
@@ -95,10 +95,10 @@ def _widened(column: Column, schema: Schema, files: Iterable["pd.Series[str]"]) 
     gaps = GAPS | {category_key(spelling) for spelling in (*schema.missing, *column.missing)}
     owners = {key: name for name, keys in spellings.items() for key in keys}
     for text in dict.fromkeys(text for cells in files for text in cells.unique()):
-        if (key := category_key(text)) not in owners and key not in gaps:
+        if (key := column.key(text)) not in owners and key not in gaps:
             # An apostrophe may have been put there to keep a spreadsheet from running the cell.
             bare = text[1:] if as_text(text[1:]) == text else text
-            owners[key] = owners.setdefault(category_key(bare), bare)
+            owners[key] = owners.setdefault(column.key(bare), bare)
             spellings.setdefault(owners[key], []).append(text)
     return Column(type="category", values=spellings, missing=column.missing)
 

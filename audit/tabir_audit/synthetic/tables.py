@@ -39,8 +39,7 @@ class Table(Sample):
 class Tables(Files[Table]):
     schema: Schema
     label: str | None = None
-    # Columns that have no part in `values`.
-    ids: Sequence[str] = ()
+    # Ids, free text and other columns of both the synthetic and the training rows that have no part in `values`.
     texts: Sequence[str] = ()
 
     @property
