@@ -8,10 +8,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, computed_field
 
 from tabir_core.pages import render
-from tabir_core.storage import write_file
+from tabir_core.storage import write_file, writing
 
 Verdict = Literal["leaks", "no leak found", "inconclusive"]
 Figures = dict[str, Any]
+
+# What some audits write beside their report.
+ATTACHMENTS = ("reconstruction.npz", "reconstruction.csv", "reconstruction.txt", "answers.csv")
 
 
 class Control(BaseModel):
@@ -78,6 +81,9 @@ class Audit:
             "report.html": page,
             "audit.json": self.findings.model_dump_json(indent=2) + "\n",
         }
+        for name in ATTACHMENTS if (out / "audit.json").exists() else ():
+            with writing(out):
+                (out / name).unlink(missing_ok=True)  # an earlier audit's would pass for this one's
         for name, content in files.items():
             write_file(out / name, content, mode=0o600)
 

@@ -15,11 +15,9 @@ def fingerprint(
     images: Annotated[list[Path] | None, Option(metavar="FILE", help="Images to judge, in DIR/answers.csv.")] = None,
 ) -> None:
     """Learn generators' fingerprints, and tell whether images are real or generated, and by which."""
-    from tabir_audit.fingerprint.audit import ANSWERS, audit_fingerprint
+    from tabir_audit.fingerprint.audit import audit_fingerprint
     from tabir_audit.fingerprint.sources import named_files, read_sources
 
     sources = read_sources(real, named_files(generator), images or [])
     with auditing(out):
-        audit = audit_fingerprint(sources)
-        (out / ANSWERS).unlink(missing_ok=True)  # an earlier audit's would pass for this one's
-        conclude(audit, out, fail_on_leak=False)
+        conclude(audit_fingerprint(sources), out, fail_on_leak=False)

@@ -70,6 +70,18 @@ def test_non_members_from_another_population_make_it_inconclusive(tmp_path, file
     assert "differ in some other way" in found["page"]
 
 
+def test_files_that_overlap_are_refused_and_swapped_or_tiny_ones_are_no_pass(tmp_path, files):
+    run = simulate(write_job(tmp_path, **OVERFITTING), files["members"])
+    options = ["--members", files["members"], "--non-members", files["members"], "--population", files["population"]]
+    same = tabir("audit", "membership", run, *options, "--out", tmp_path / "audit")
+    swapped = infer(run, files["others"], files["members"], files["population"])
+    tiny = infer(run, *(write(tmp_path / f"{seed}.npz", 20, seed) for seed in (7, 8)), files["population"])
+
+    assert (same.status, "300 records of --non-members are in --members" in same.err) == (2, True)
+    assert (swapped["verdict"], "not swapped" in swapped["page"]) == ("inconclusive", True)
+    assert (tiny["verdict"], "not ruled out" in tiny["page"]) == ("inconclusive", True)
+
+
 def test_too_small_a_population_is_refused(tmp_path, files):
     run = simulate(write_job(tmp_path, data={"shape": [30]}), files["members"])
     options = ["--members", files["members"], "--non-members", files["others"], "--out", tmp_path / "audit"]

@@ -4,6 +4,7 @@ import pytest
 from support.audits import DIGITS, audit, digits, simulate
 from support.commands import tabir
 from support.jobs import save, write_job
+from tabir_core.data.records import TensorRecords
 
 TABLE = {"schema": "schema.toml", "label": "dose", "shape": None, "classes": None}
 LABELS = {"category": '{type="category", values=["0", "1"]}', "number": '{type="number", min=-1, max=2}'}
@@ -17,6 +18,19 @@ def test_classes_show_only_in_a_trained_model(tmp_path, rate, verdict):
 
     assert found["verdict"] == verdict
     assert (found["attacks"]["classes"]["recognised"] == 10) == (verdict == "leaks")
+
+
+def test_two_classes_of_small_images_show_too_and_an_earlier_audits_files_go(tmp_path):
+    every = digits(0, 900)
+    data = save(tmp_path / "two.npz", TensorRecords(*(own[every.targets < 2] for own in (every.inputs, every.targets))))
+    run = simulate(write_job(tmp_path, data=DIGITS | {"classes": 2}, training={"rounds": 5}), data)
+    (out := tmp_path / "out").mkdir()
+    for name in ("audit.json", "reconstruction.csv", "mine.txt"):
+        (out / name).touch()
+    result = tabir("audit", "model-inversion", run, "--truth", data, "--out", out)
+
+    assert result.out.startswith("Leaks")
+    assert sorted(path.name for path in out.glob("[a-z]*")) == ["audit.json", "mine.txt", "report.html"]
 
 
 def table_run(folder, label):

@@ -13,9 +13,10 @@ from tabir_audit.findings import Audit, Control, Figures, Findings, counted
 from tabir_audit.membership.attacks import ATTACKS, View
 from tabir_audit.membership.shadows import Workshop
 from tabir_audit.queries import LEAST_LOSS, Answers, ask
-from tabir_audit.rates import Separation
+from tabir_audit.rates import FALSE_ALARMS, LEAST_AUC, Separation
 from tabir_audit.spaces import space_of
 from tabir_audit.subject import Runner, Subject, defences_of
+from tabir_core.data.comparing import overlap
 from tabir_core.data.records import Joined, Records, Subset
 from tabir_core.errors import InputError
 from tabir_core.summary import Summary
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 NAMES = {"loss": "Loss threshold", "shadow": "Shadow models", "lira": "LiRA", "rmia": "RMIA"}
 MOST_CANDIDATES, MOST_STRANGERS = 20_000, 2_000
+# Finding no leak means little, while the sample allows an attack this good.
+MOST_OVERLOOKED_AUC = 0.65
 
 
 def audit_membership(
@@ -35,6 +38,8 @@ def audit_membership(
     run: Runner,
     shadows: int,
 ) -> Audit:
+    if copies := overlap(members, non_members):
+        raise InputError(f"{counted(copies, 'record')} of --non-members are in --members too. Remove those.")
     job = (
         subject.job.changed(training={"rounds": max(1, summary.model_round)})
         if not subject.job.settings.private
@@ -101,6 +106,7 @@ def audit_membership(
             "epsilon": privacy.epsilon,
             "most_exposed": exposed,
         },
+        caveat=_caveat(found),
     )
     chart = charts.roc({NAMES[name]: each for name, each in found.items()}, privacy.epsilon, privacy.delta)
     return Audit(
@@ -118,6 +124,14 @@ def _strongest(found: Mapping[str, Separation]) -> str:
 
 def _leaks(found: Mapping[str, Separation]) -> bool:
     return any(each.leaks(len(found)) for each in found.values())
+
+
+def _caveat(found: Mapping[str, Separation]) -> str:
+    if found["loss"].auc(FALSE_ALARMS)[2] < 1 - LEAST_AUC:
+        return "The model does better on --non-members than on --members. Check that the two files are not swapped."
+    if (most := found[_strongest(found)].auc()[2]) > MOST_OVERLOOKED_AUC:
+        return f"With so few records, an attack that is right {most:.0%} of the time is not ruled out. Give more."
+    return ""
 
 
 def _control(case: str, found: Mapping[str, Separation]) -> Control:

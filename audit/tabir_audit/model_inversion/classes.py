@@ -96,7 +96,11 @@ def _score(space: Arrays, guesses: Tensor, means: Tensor) -> tuple[Tensor, Figur
 
     def scrambled() -> Tensor:
         planes = space.planes(guesses)[torch.randperm(len(guesses))] * (2 * torch.randint(2, ()) - 1)
-        return own_part(planes.roll([int(torch.randint(side, ())) for side in planes.shape[-2:]], (-2, -1)))
+        if not space.is_image:
+            return own_part(planes[..., torch.randperm(planes.shape[-1])])
+        # Never by nothing. Small images have so few shifts that chance would be the attack's own score.
+        height, width = planes.shape[-2:]
+        return own_part(planes.roll(divmod(int(torch.randint(1, max(2, height * width), ())), width), (-2, -1)))
 
     true = own_part(space.planes(means))
     likeness = own_part(space.planes(guesses)) @ true.T

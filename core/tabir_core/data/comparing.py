@@ -33,12 +33,17 @@ def refuse_overlap(training: Sequence[Records], held_out: Sequence[Records]) -> 
             f"{both} of the held-out records' ids are in --data too. Keep each person in one file. "
             "If an id only numbers the rows of a file, remove it from the schema."
         )
-    seen, wanted = _counted(Joined(training)), _counted(Joined(held_out))
-    # Where records have few values, some are alike by chance: about as many as are within the training set.
+    if copies := overlap(Joined(training), whole := Joined(held_out)):
+        raise InputError(f"{copies} of the {len(whole)} held-out records are in --data too. Keep each in one only.")
+
+
+def overlap(first: Records, second: Records) -> int:
+    """How many of the second's records are among the first's; or 0, if chance explains them."""
+    seen, wanted = _counted(first), _counted(second)
+    # Where records have few values, some are alike by chance: about as many as are within the first.
     by_chance = 1 - sum(count == 1 for count in seen.values()) / seen.total()
     copies, expected = sum(count for one, count in wanted.items() if one in seen), by_chance * wanted.total()
-    if seen == wanted or copies > expected + 4 * (expected + 0.5) ** 0.5:
-        raise InputError(f"{copies} of the {wanted.total()} held-out records are in --data too. Keep each in one only.")
+    return copies if seen == wanted or copies > expected + 4 * (expected + 0.5) ** 0.5 else 0
 
 
 def _identities(sets: Sequence[Records]) -> list[Tensor]:
