@@ -34,7 +34,9 @@ def job_for_one(task: str, **tables: dict[str, Any]) -> Job:
 
 
 @contextmanager
-def state_folder(job: Job, state: Path | None) -> Iterator[Path]:
+def state_folder(job: Job, state: Path | None, max_epsilon: float | None) -> Iterator[Path]:
+    if state is None and max_epsilon is not None:
+        raise InputError("--max-epsilon caps a ledger's total. Say where that is kept, with --state.")
     if job.settings.private and state is None:
         log.info("Each run on these records spends its epsilon anew. --state keeps a ledger that adds them up.")
     with tempfile.TemporaryDirectory(prefix="tabir-") as scratch, locked(folder := state or Path(scratch), mode=0o700):
@@ -60,7 +62,7 @@ def run_alone(
     """The task's result is left in the run folder `out`."""
     halves, records, authority = halves_of(job), load_records(job, data), Authority.create()
     halves.try_out(records, data)
-    with state_folder(job, state) as state:
+    with state_folder(job, state, max_epsilon) as state:
         site = Site(halves.agreement, halves.site_half(NAME, records), authority.site(NAME), state, max_epsilon)
         hello, task = site.hello(), halves.coordinator_half(None)
         coordinator = Coordinator(halves.agreement, task, RunFolder(out), authority.server(["127.0.0.1"]))

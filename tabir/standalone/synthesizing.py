@@ -75,7 +75,7 @@ class Fitting:
         assert job.schema is not None and not job.settings.private
         halves, where, records = halves_of(job), choose_device(device), load_records(job, self.data)
         self._refuse_other_run()
-        with state_folder(job, self.state) as state:
+        with state_folder(job, self.state, self.max_epsilon) as state:
             # The ledger must learn that its total is now unbounded, and may refuse.
             Spender(halves.agreement, halves.site_half(NAME, records), state, self.max_epsilon).join()
         values = records.take(torch.arange(len(records))).inputs.numpy()
@@ -93,7 +93,7 @@ class Fitting:
         agreement = Agreement(job.settings, terms_of(job, {}), Shapes({}, {}, {}), Plain())
         delta = job.settings.privacy.delta
         sampling = Sampling(len(Units(real.records, by_person=job.settings.private)), steps)
-        with state_folder(job, self.state) as state:
+        with state_folder(job, self.state, self.max_epsilon) as state:
             spender = Spender(agreement, sampling, state, self.max_epsilon)
             spender.join()
             refuse_unless_affordable(spender, 1, state)
