@@ -6,6 +6,7 @@ from itertools import islice
 
 import torch
 
+from tabir.tasks.fit import refuse_broadcasting, refuse_too_few_outputs
 from tabir.tasks.plugins import load_aggregation, load_strategy
 from tabir.tasks.rehearsal import rehearse, shared_shapes
 from tabir_client.training.clipping import Clipper, forgetting
@@ -72,6 +73,7 @@ class Training:
         """`alone` if no site's half will be built, so that the module need not be kept in memory."""
         settings, kind = self.job.settings, SharedTraining if self.job.settings.shares_noise else GlobalTraining
         if test is not None:
+            self._refuse_misfit(test, "--test")
             _try_on(self.learner, islice(in_order(test, 2), 1), "--test")
         task = kind(self.learner, self.strategy, settings, test, self._scorecard, alone=alone)
         if settings.training.early_stopping:
@@ -90,6 +92,7 @@ class Training:
         if self.job.settings.private:
             refuse_overlap(records, held_out)
         for own in held_out:  # all of them, since scoring leaves out a record that the model fails on
+            self._refuse_misfit(own, "the held-out file")
             _try_on(self.learner, in_order(own, CHUNK), "the held-out file")
         with blaming("Scoring the model on a held-out record"):
             Scoring(Subset(held_out[0], torch.arange(1)), self.learner, self._scorecard).contribute(
@@ -109,8 +112,10 @@ class Training:
                 client_for(self._make_client, records)
             return  # how the model is called is the client's business
         first = records.take(torch.arange(1))
+        refuse_broadcasting(learner, records, source)  # before the preflight, which would blame the loss's reduction
         if settings.private and self._clipper is None:
             self._clipper = preflight(learner, first, settings.privacy.clip)
+        refuse_too_few_outputs(learner, self._scorecard.facts, records, source)
         # DP-SGD leaves out a record that the model fails on. Better to hear of it now, so all are tried.
         _try_on(learner, in_order(records) if self._clipper else islice(in_order(records, 2), 1), source)
         if self._augment:
@@ -142,6 +147,10 @@ class Training:
         task = FlowerTraining(*parts)
         task.make_client = self._make_client
         return task
+
+    def _refuse_misfit(self, records: Records, source: object) -> None:
+        refuse_broadcasting(self.learner, records, source)
+        refuse_too_few_outputs(self.learner, self._scorecard.facts, records, source)
 
     def _refuse_local_strategy(self) -> None:
         if self.strategy.corrects_gradients or self.keeps_site_state:

@@ -22,7 +22,7 @@ from tabir_core.errors import InputError
 from tabir_core.job.code import blaming, is_reference, load_object, resolve_options
 from tabir_core.job.job import Job
 from tabir_core.models.builtin import MODELS
-from tabir_core.models.losses import Loss, default_loss, default_mean_loss, per_record
+from tabir_core.models.losses import Loss, default_loss, default_mean_loss, fitted, per_record
 from tabir_core.models.manifest import Manifest, widen
 from tabir_core.seeds import seeded_torch
 from tabir_core.tensor_files import save_tensors
@@ -71,7 +71,7 @@ class Learner:
         autocast = torch.bfloat16 if job.settings.training.precision == "bf16" else None
         return cls(
             module,
-            loss() if isinstance(loss, type) else loss,
+            fitted(loss() if isinstance(loss, type) else loss),
             private=job.settings.private,
             autocast=autocast,
             class_weights=_class_weights(job),

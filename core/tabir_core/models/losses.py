@@ -1,12 +1,24 @@
 """The default loss, which follows the label's type, and the metrics that go with it."""
 
 from collections.abc import Callable
+from functools import partial
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 # Returns one loss for each record, or their mean.
 Loss = Callable[[Tensor, Tensor], Tensor]
+
+# Torch's losses that take a target for each output.
+ELEMENTWISE: dict[type, Loss] = {
+    nn.MSELoss: functional.mse_loss,
+    nn.L1Loss: functional.l1_loss,
+    nn.SmoothL1Loss: functional.smooth_l1_loss,
+    nn.HuberLoss: functional.huber_loss,
+    nn.PoissonNLLLoss: functional.poisson_nll_loss,
+    nn.BCELoss: functional.binary_cross_entropy,
+    nn.BCEWithLogitsLoss: functional.binary_cross_entropy_with_logits,
+}
 
 
 def default_loss(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -23,6 +35,21 @@ def default_mean_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     if targets.is_floating_point() or is_yes_or_no(outputs, targets):
         return default_loss(outputs, targets).mean()
     return functional.cross_entropy(outputs, targets)
+
+
+def fitted(loss: Loss) -> Loss:
+    """A record's single label comes as (n,), which those of `ELEMENTWISE` would broadcast against outputs of (n, 1)."""
+    plain = loss.func if isinstance(loss, partial) else loss
+    function = ELEMENTWISE.get(type(plain), plain)
+    if function not in ELEMENTWISE.values():
+        return loss
+    return partial(_in_one_shape, loss, function is functional.binary_cross_entropy_with_logits)
+
+
+def _in_one_shape(loss: Loss, takes_classes: bool, outputs: Tensor, targets: Tensor) -> Tensor:
+    if outputs.squeeze().shape == targets.squeeze().shape:
+        outputs = outputs.reshape(targets.shape)
+    return loss(outputs, targets.to(outputs.dtype) if takes_classes else targets)
 
 
 def is_yes_or_no(outputs: Tensor, targets: Tensor) -> bool:

@@ -30,8 +30,13 @@ class Manifest:
         """Buffers hold statistics that no noise protects, so under DP they are not shared."""
         trainable, buffers, frozen, seen = list[str](), list[str](), list[str](), set[int]()
         for name, tensor in module.state_dict(keep_vars=True).items():
-            if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor) or tensor.is_complex():
-                raise InputError(f"The model's {name} is lazy, complex or not a tensor. Use a real one of fixed shape.")
+            if nn.parameter.is_lazy(tensor):
+                layer = type(module.get_submodule(name.rpartition(".")[0])).__name__
+                raise InputError(
+                    f"The model's {name} has no shape yet, since {layer} is lazy. Use a layer with its sizes given."
+                )
+            if not isinstance(tensor, Tensor) or tensor.is_complex():
+                raise InputError(f"The model's {name} is complex or not a tensor. Use a real one.")
             if id(tensor) in seen:
                 continue
             seen.add(id(tensor))
