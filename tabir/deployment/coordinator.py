@@ -17,6 +17,7 @@ from tabir_core.data.loading import load_records
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.settings import Settings
+from tabir_core.job.toml import read_toml
 from tabir_core.network.channel import split_address
 from tabir_core.network.identity import Identity
 from tabir_core.network.pem import REVOKED
@@ -24,7 +25,7 @@ from tabir_core.storage import locked, write_file
 from tabir_core.summary import Summary
 from tabir_core.task import CoordinatorTask
 from tabir_server.captures import spans
-from tabir_server.checkpoints import RoundRecord
+from tabir_server.checkpoints import Progress, RoundRecord
 from tabir_server.coordinator import Coordinator
 from tabir_server.doorkeeper import Doorkeeper
 from tabir_server.listener import serving
@@ -82,14 +83,23 @@ def _allow_a_descriptor_for_every_site() -> None:
 
 @contextmanager
 def coordinating(
-    halves: Halves, task: CoordinatorTask, identity: Identity, out: Path, capture: Collection[int] = ()
+    halves: Halves,
+    task: CoordinatorTask,
+    identity: Identity,
+    out: Path,
+    capture: Collection[int] = (),
+    check: Callable[[Progress], None] = lambda progress: None,
 ) -> Iterator[Coordinator]:
-    """Locks the run folder and resumes or starts the run in it. Whatever the run comes to, it gets a report."""
+    """Locks the run folder and resumes or starts the run in it. Whatever the run comes to, it gets a report.
+
+    `check` may refuse to go on, before the folder's copy of the job is replaced.
+    """
     if (out / "job.toml").exists() and not (out / "checkpoints").exists():
         raise InputError(f"{out} holds a job.toml, which the run's own copy would replace. Choose another --out.")
     with locked(out):
         coordinator = Coordinator(halves.agreement, task, RunFolder(out), identity, capture)
-        for name, content in halves.job.files().items():
+        check(coordinator.progress)
+        for name, content in _as_run(halves.job, coordinator.progress, out).files().items():
             write_file(out / name, content)
         log.info("%s", describe(halves.job.settings))
         for key in halves.job.ignored_keys():
@@ -105,6 +115,31 @@ def coordinating(
                 write_report(out)
             raise
         write_report(out)
+
+
+def stored_job(run: Path) -> Job | None:
+    """The run folder's copy, if that is whole."""
+    try:
+        return Job.of(read_toml(run / "job.toml"), run / "job.toml", allow_draft=True)
+    except InputError:
+        return None
+
+
+def _as_run(job: Job, progress: Progress, out: Path) -> Job:
+    """The job to put on record. With no round left, what it changes outside the digest never took effect."""
+    now = job.settings.training
+    has_ended = progress.round >= job.settings.rounds or 0 < (now.early_stopping or 0) <= progress.worse
+    if not has_ended or (stored := stored_job(out)) is None:
+        return job
+    then = stored.settings.training
+    if now.early_stopping is None:  # which does take effect: the last round's model replaces the best
+        return stored.changed(training={"early_stopping": None}) if then.early_stopping else stored
+    if (now.early_stopping, now.early_stopping_metric) != (then.early_stopping, then.early_stopping_metric):
+        raise InputError(
+            f"{out} holds a run with no round left, so another training.early_stopping or early_stopping_metric "
+            f"cannot apply. Set them as in {stored.path}, or choose another folder."
+        )
+    return stored
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A whole federation on one machine, with the engine and the site code of a deployment."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from tabir.simulation.cores import local_workers, useful_workers
 from tabir.simulation.memory import MemoryTransport
 from tabir.simulation.population import Population
 from tabir.simulation.processes import site_processes
-from tabir.simulation.resuming import hold_to_records
+from tabir.simulation.resuming import hold_to_inputs
 from tabir.simulation.scenario import Scenario, Sources
 from tabir.simulation.workers import WorkerTransport
 from tabir.tasks.halves import halves_of
@@ -22,6 +22,7 @@ from tabir_core.errors import InputError, ProtocolError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
 from tabir_core.summary import Summary
+from tabir_server.checkpoints import Progress
 from tabir_server.coordinator import Coordinator
 
 LOOPBACK = "127.0.0.1"
@@ -63,13 +64,13 @@ class Simulation:
         if self.held_out:
             halves.try_held_out(self.held_out.sets, sources.sets)
 
-        @contextmanager
-        def opened() -> Iterator[Coordinator]:
-            with coordinating(halves, task, identity, out, capture) as coordinator:
-                test = Sources([self.test], ["--test"]) if self.test else None
-                given = {"--data or --split": sources, "--test": test, "--site-test": self.held_out}
-                hold_to_records(out, given, has_begun=coordinator.progress.round > 0)
-                yield coordinator
+        def check(progress: Progress) -> None:
+            test = Sources([self.test], ["--test"]) if self.test else None
+            given = {"--data or --split": sources, "--test": test, "--site-test": self.held_out}
+            hold_to_inputs(out, job, given, has_begun=progress.round > 0)
+
+        def opened() -> AbstractContextManager[Coordinator]:
+            return coordinating(halves, task, identity, out, capture, check)
 
         if alone:
             assert self.scenario is not None

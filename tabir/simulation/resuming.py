@@ -1,41 +1,66 @@
-"""Keeps a simulation from being resumed with other records, which would pass old results off as theirs."""
+"""Keeps a simulation from being resumed with other inputs, which would pass old results off as theirs."""
 
+import hashlib
 from collections.abc import Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Literal
 
 import torch
 from pydantic import BaseModel, ValidationError
 
+from tabir.deployment.coordinator import stored_job
 from tabir.simulation.scenario import Sources, site_name
 from tabir_core.data.comparing import checksum_of
 from tabir_core.data.records import Records, Subset
 from tabir_core.errors import InputError
-from tabir_core.storage import write_file, writing
+from tabir_core.job.code import identify, is_reference
+from tabir_core.job.job import Job
+from tabir_core.storage import read_file, write_file, writing
+
+# These shape the model, but are not in the digest, since in a deployment each party has its own.
+HELD_KEYS = ("data.augment", "training.flower_client", "model.weights")
 
 
 class _Given(BaseModel):
     format: Literal[1] = 1
-    # By option.
+    # By option or key.
     checksums: dict[str, list[str]] = {}
 
 
-def hold_to_records(run: Path, given: Mapping[str, Sources | None], *, has_begun: bool) -> None:
-    """An option may be added or left out later, but not changed."""
+def hold_to_inputs(run: Path, job: Job, given: Mapping[str, Sources | None], *, has_begun: bool) -> None:
+    """An option may be added or left out later, but not changed. Nor may the files of `HELD_KEYS` change."""
     # With a site's state, and not among the results, since it is as private as the records.
     path = run / "sites" / site_name(0) / "given.json"
     # A site may have stored, and paid for, a contribution to a round that was never committed.
-    before = _read(path) if has_begun or any(run.glob("sites/*/updates")) else {}
+    is_held = has_begun or any(run.glob("sites/*/updates"))
+    before = _read(path) if is_held else {}
     now = {option: _checksums(sources) for option, sources in given.items() if sources}
     if changed := [option for option in now if before.get(option, now[option]) != now[option]]:
         raise InputError(
             f"{run} holds a run on other records: {' and '.join(changed)} changed. "
             "Give the same again, or choose another folder."
         )
+    stored = stored_job(run) if is_held else None
+    for key in HELD_KEYS:
+        now[key] = _content(job, key)
+        # A run from before these were kept still says which it had.
+        is_added_or_removed = stored and bool(attrgetter(key)(stored.settings)) != bool(now[key])
+        if is_added_or_removed or before.get(key, now[key]) != now[key]:
+            raise InputError(
+                f"{run} holds a run of another job: {key} or its file changed. "
+                "Give the same again, or choose another folder."
+            )
     if before | now != before:
         with writing(path):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_file(path, _Given(checksums=before | now).model_dump_json(), mode=0o600)
+
+
+def _content(job: Job, key: str) -> list[str]:
+    if not (name := attrgetter(key)(job.settings)):
+        return []
+    return [identify(job, key, name) if is_reference(name) else hashlib.sha256(read_file(job.locate(name))).hexdigest()]
 
 
 def _checksums(sources: Sources) -> list[str]:
