@@ -2,21 +2,24 @@
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from tabir.simulation import Simulation
 from tabir.simulation.scenario import Sources, check_count, with_images_described
 from tabir.tasks.objects import job_with
-from tabir_core.data.loading import check_records, from_dataset, from_numbers, load_records
+from tabir_core.data.loading import check_records, from_dataset, from_numbers, from_sheet, load_records
 from tabir_core.data.records import Records
+from tabir_core.data.schema import Schema
+from tabir_core.data.sheets import Sheet, read_sheet
 from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
 from tabir_core.models.learner import Learner
@@ -45,6 +48,9 @@ class Result:
         )
 
 
+# The caller may have switched gradients off.
+@torch.inference_mode(False)
+@torch.enable_grad()
 def simulate(
     job: str | PathLike[str] | Mapping[str, Any],
     data: Data | list[Data],
@@ -65,12 +71,17 @@ def simulate(
 
     `job` is a job file or its tables as a dict, and `overrides` sets keys such as "training.rounds". `data` is a list
     with each site's records, or one set to split. `model`, `loss` and `strategy` take the place of the job's own. With
-    `out`, the run folder is kept, and a run in it is resumed if it had the same job and records.
+    `out`, the run folder is kept, and a run in it is resumed if it had the same job and records. One that has ended is
+    refused if any of those three is given.
     """
+    if not isinstance(workers, int | np.integer) or workers < 1:
+        raise InputError(f"workers is a number of processes, 1 or more, not {workers!r}.")
     given = {"model.factory": model, "model.loss": loss, "strategy.name": strategy}
     loaded = job_with(job, overrides or {}, {key: value for key, value in given.items() if value is not None})
     if loaded.settings.task != "train":
         raise InputError(f'tabir.simulate trains a model. Run task = "{loaded.settings.task}" from the command line.')
+    if out and loaded.objects:
+        _refuse_ended(Path(out))
     sets, held_out = _listed(data), _listed(site_test)
     check_count(loaded, len(sets), "data", split)
     check_count(loaded, len(held_out) or 1, "site_test", None)
@@ -86,13 +97,24 @@ def simulate(
         sources, folder = read(sets, "data", split), Path(out or Path(scratch, "run"))
         loaded = sources.complete(loaded)
         scored = None if test is None else _records(loaded, test, Path(scratch, "test"), for_training=False)
-        simulation = Simulation(loaded, sources, scored, read(held_out, "site_test") if held_out else None, device)
-        summary = simulation.run(folder, workers=workers, on_round=on_round or (lambda record: None))
+        own_tests = read(held_out, "site_test") if held_out else None
+        simulation = Simulation(loaded, sources, scored, own_tests, str(device))
+        summary = simulation.run(folder, workers=int(workers), on_round=on_round or (lambda record: None))
         if summary.failed:
             raise RunError(MEANINGS[summary.stop_reason])
         module = Learner.of(loaded).module
         module.load_state_dict(RunFolder(folder).model())
         return Result(module.eval(), RunFolder(folder).records(), summary)
+
+
+def _refuse_ended(run: Path) -> None:
+    """No fingerprint sees all that an object depends on, and a miss here would pass the old result off as new."""
+    if (summary := Summary.read(run)) and summary.stop_reason not in ("interrupted", "quorum"):
+        raise InputError(
+            f"{run} holds a run that has ended, and Tabir cannot be sure that a model, loss or strategy given as an "
+            f"object is unchanged. Choose another out. The old run's weights are in {run / 'model.safetensors'}, "
+            "and its scores in summary.json and report.html."
+        )
 
 
 def _listed(data: Data | list[Data] | None) -> list[Data]:
@@ -103,15 +125,36 @@ def _records(job: Job, data: Data, scratch: Path, *, for_training: bool = True) 
     if isinstance(data, pd.DataFrame):
         if job.schema is None:
             raise InputError(f"{scratch.name} is a table, so the job needs data.schema and data.label.")
-        data.astype("string").to_parquet(data := scratch.with_name(f"{scratch.name}.parquet"))
+        return from_sheet(job, _sheet(data, job.schema, scratch), for_training=for_training)
     if isinstance(data, str | PathLike):
         return load_records(job, Path(data), for_training=for_training)
     if job.settings.privacy.person_column:
         raise InputError(f"privacy.unit names a column, so {scratch.name} must be a table or an .npz file.")
     if isinstance(data, tuple) and len(data) == 2 and all(isinstance(part, Tensor | np.ndarray) for part in data):
-        x, y = (part.detach().cpu().numpy() if isinstance(part, Tensor) else part for part in data)
+        x, y = map(_array, data)
         records: Records = from_numbers(x, y, scratch.name)
     else:
         records = from_dataset(data, job, f"{scratch.name} is")
     check_records(records, job.settings.data, scratch.name)
     return records
+
+
+def _array(part: Array) -> np.ndarray[Any, Any]:
+    if not isinstance(part, Tensor):
+        return part
+    return (part.float() if part.dtype == torch.bfloat16 else part).numpy(force=True)  # NumPy has no bfloat16
+
+
+def _sheet(frame: pd.DataFrame, schema: Schema, scratch: Path) -> Sheet:
+    """Read by way of a file, so that it is read as one is. Messages name the argument, and rows by position."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = (frame.reset_index(levels) if levels else frame).rename(columns=str)
+    name, file = scratch.name, scratch.with_name(f"{scratch.name}.parquet")
+    if len(twice := frame.columns[frame.columns.duplicated()]):
+        raise InputError(f"{name} has more than one column named {twice[0]!r}. Rename or remove one.")
+    frame.astype("string").to_parquet(file, index=False)
+    try:
+        sheet = read_sheet(file, schema)
+    except InputError as error:
+        raise InputError(str(error).replace(str(file), name)) from None
+    return replace(sheet, path=Path(name), cells=sheet.cells.set_axis(sheet.cells.index - 2))  # a file's first is row 2

@@ -11,6 +11,8 @@ _C_LIBRARY = ctypes.CDLL(None)
 
 
 def choose_device(name: str) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise InputError(f'device is "auto", "cpu" or "cuda", not {name!r}. To choose a GPU, set CUDA_VISIBLE_DEVICES.')
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda: this build of PyTorch finds no CUDA device. Use --device cpu or auto.")
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")

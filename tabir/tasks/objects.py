@@ -1,25 +1,19 @@
 """A job whose model, loss or strategy is a program's own object, and so is in no file."""
 
-import copy
-import hashlib
-import inspect
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from itertools import chain
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from torch import Tensor, nn
 
+from tabir.tasks.fingerprints import fingerprint_of
 from tabir_core.job.code import IN_MEMORY
 from tabir_core.job.job import Job, set_key
 from tabir_core.job.toml import read_toml
-from tabir_core.tensors import fingerprint
-from tabir_strategies.strategy import Strategy
 
 
 def job_with(
@@ -27,7 +21,7 @@ def job_with(
 ) -> Job:
     """`objects` are by the key that would name them in a file."""
     path = Path("the job") if isinstance(job, Mapping) else Path(job)
-    content = copy.deepcopy(dict(job)) if isinstance(job, Mapping) else read_toml(path)
+    content = _plain(job) if isinstance(job, Mapping) else read_toml(path)
     if "strategy.name" in objects:
         content.pop("strategy", None)  # the options were another strategy's
     if isinstance(objects.get("model.factory"), nn.Module):
@@ -38,32 +32,22 @@ def job_with(
         held[reference := _reference(value)] = (lambda module=value: module) if is_built else value
         set_key(content, key, reference)
     for key, value in overrides.items():
-        set_key(content, key, value.item() if isinstance(value, np.generic) else value)
+        set_key(content, key, _plain(value))
     return replace(Job.of(content, path), objects=held)
 
 
 def _reference(value: Any) -> str:
     """A name that changes with the code and the starting weights, so that a run is not resumed with others."""
     kind = value if hasattr(value, "__qualname__") else type(value)
-    return f"{IN_MEMORY}{kind.__qualname__}-{hashlib.sha256(_described(value).encode()).hexdigest()[:12]}"
+    return f"{IN_MEMORY}{kind.__qualname__}-{fingerprint_of(value)[:12]}"
 
 
-def _described(value: Any, depth: int = 3) -> str:
-    """Its source, and the values that it has been given: as arguments, as attributes or from the scope around it."""
-    if isinstance(value, Tensor):
-        return fingerprint({"": value})
-    if not (depth and (callable(value) or isinstance(value, Strategy))):
-        return repr(value)
-    parts: list[Any] = []
-    with suppress(OSError, TypeError):  # typed at a prompt
-        parts.append(inspect.getsource(value if hasattr(value, "__qualname__") else type(value)))
-    if isinstance(value, partial):
-        parts += [value.func, *value.args, *chain(*value.keywords.items())]
-    elif inspect.isfunction(value):
-        around = inspect.getclosurevars(value)
-        numbers = [own for own in around.globals.values() if isinstance(own, int | float | str | Tensor)]
-        parts += [value.__code__.co_code, *(value.__defaults__ or ()), *around.nonlocals.values(), *numbers]
-    elif isinstance(value, nn.Module):
-        public = [own for name, own in vars(value).items() if name[0] != "_" and name != "training"]
-        parts += [repr(value), fingerprint(value.state_dict()), *public]
-    return repr([_described(part, depth - 1) for part in parts])
+def _plain(value: Any) -> Any:
+    """A copy in the types that a TOML file would give."""
+    if isinstance(value, Mapping | pd.Series):
+        return {str(key): _plain(own) for key, own in value.items()}
+    if isinstance(value, np.generic | np.ndarray | Tensor):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(own) for own in value]
+    return fspath(value) if isinstance(value, PathLike) else value

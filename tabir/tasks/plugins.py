@@ -68,8 +68,14 @@ def _find(job: Job, key: str, name: str, built_in: Mapping[str, type], group: st
 
 def _build(job: Job, key: str, kind: Any, given: Mapping[str, Any], base: type, terms: Terms) -> tuple[Any, Terms]:
     table = key.partition(".")[0]
-    if isinstance(kind, base) and not given:  # a program's own, already built
-        return copy.deepcopy(kind), {f"{table}.{option}": value for option, value in vars(kind).items()}
+    if isinstance(kind, base):  # a program's own, whose name stands for its values too
+        if given:
+            name = type(kind).__name__
+            raise InputError(
+                f"{table}.{next(iter(given))} cannot be set, since the {name} object is already built. "
+                f"Build it with that value, or pass the class: {table}={name}."
+            )
+        return copy.deepcopy(kind), terms
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise InputError(
             f"{job.path}: {key} must name a subclass of tabir.{base.__name__}, "

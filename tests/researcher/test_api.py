@@ -4,6 +4,8 @@ import sys
 import textwrap
 from functools import partial
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -15,6 +17,9 @@ import tabir
 from support.commands import tabir as command
 from support.jobs import BASE, blobs, save, write_job
 from support.patients import started, visits, write
+from tabir.tasks.objects import job_with
+from tabir_core.models.learner import Learner
+from tabir_strategies import STRATEGIES
 
 RECORDS = blobs(90)
 PAIR = RECORDS.inputs, RECORDS.targets
@@ -79,7 +84,8 @@ def test_a_sweep_leaves_its_job_alone_and_a_folder_is_not_resumed_with_other_wei
     rounds = [
         tabir.simulate(job, PAIR, overrides={"training.rounds": count}).summary.rounds_completed for count in (1, 3)
     ]
-    tabir.simulate(job, PAIR, model=nn.Linear(4, 3), out=tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        tabir.simulate(job, PAIR, model=nn.Linear(4, 3), out=tmp_path, on_round=lambda record: 1 / 0)
 
     assert (rounds, job) == ([1, 3], BASE)
     with pytest.raises(tabir.InputError, match="holds a run of another job"):
@@ -127,6 +133,11 @@ def test_a_data_frame_is_read_by_the_schema(tmp_path):
         ([PAIR, PAIR], {}, "is for 3 sites, but data names 2"),
         (PAIR, {"overrides": {"training.round": 1}}, "did you mean rounds"),
         (PAIR, {"strategy": object()}, "must name a subclass of tabir.Strategy"),
+        (PAIR, {"strategy": STRATEGIES["fedavg"](), "overrides": {"strategy.step": 2}}, "step cannot be set.*built"),
+        (PAIR, {"workers": -1}, "workers is a number of processes"),
+        (PAIR, {"device": "mps"}, "or \"cuda\", not 'mps'"),
+        (PAIR, {"model": nn.LazyLinear(3)}, "LazyLinear is lazy"),
+        (PAIR, {"overrides": {"training.class_weights": [1, -1, 1]}}, "class_weights: give numbers above 0"),
     ],
 )
 def test_bad_input(data, options, message):
@@ -180,7 +191,52 @@ def test_a_folder_is_not_resumed_with_a_loss_that_has_other_arguments(tmp_path):
         "closure": scaled,
         "partial": lambda share: partial(nn.functional.cross_entropy, label_smoothing=share),
     }.items():
-        tabir.simulate(BASE, PAIR, loss=make(0.1), out=tmp_path / name)
-        assert tabir.simulate(BASE, PAIR, loss=make(0.1), out=tmp_path / name).summary.is_final
+        with pytest.raises(ZeroDivisionError):
+            tabir.simulate(BASE, PAIR, loss=make(0.1), out=tmp_path / name, on_round=lambda record: 1 / 0)
         with pytest.raises(tabir.InputError, match="holds a run of another job"):
             tabir.simulate(BASE, PAIR, loss=make(0.9), out=tmp_path / name)
+        assert tabir.simulate(BASE, PAIR, loss=make(0.1), out=tmp_path / name).summary.is_final
+
+
+def weights_of(data, job=BASE, **options):
+    return tabir.simulate(job, data, **options).model.state_dict()
+
+
+def test_it_trains_where_the_caller_has_switched_gradients_off():
+    with torch.no_grad(), torch.inference_mode():
+        found = weights_of(tuple(part.clone() for part in PAIR), model=(model := nn.Linear(4, 3)))
+
+    assert_close(found, weights_of(PAIR, model=model))
+
+
+def test_arrays_that_numpy_and_torch_cannot_share():
+    x, y = PAIR
+    flipped = (x.abs() * 20).byte().numpy()[:, ::-1]
+    given, plain = [x.bfloat16(), flipped, x], [x.bfloat16().float(), flipped.copy(), x]
+
+    assert_close(*(weights_of([(own, y) for own in sites]) for sites in (given, plain)))
+
+
+@pytest.mark.parametrize("weights", [{1: 2, np.int64(2): 3.0}, (1, 2, 3), np.arange(1, 4), torch.arange(1.0, 4)])
+def test_a_job_may_hold_pythons_and_numpys_own_types(weights):
+    job = job_with(BASE | {"training": {"rounds": np.int64(2)}}, {"training.class_weights": weights}, {})
+
+    assert_close(Learner.of(job).weights_of(torch.arange(3)), torch.tensor([1, 2, 3]) / 3)
+
+
+def test_a_data_frames_index_may_be_anything_and_errors_name_the_argument(tmp_path):
+    (tmp_path / "schema.toml").write_text(
+        '[columns.a]\ntype="number"\nmin=0\nmax=9\n[columns.b]\ntype="category"\nvalues=["no","yes"]\n'
+    )
+    job = BASE | {"data": {"schema": tmp_path / "schema.toml", "label": "b"}, "training": {"rounds": 1}}
+    table = pd.DataFrame({"a": range(10), "b": ["no", "yes"] * 5})
+    odd = [table.set_index("a"), table.set_index("a", drop=False), table.set_axis([1, "one"] * 5)]
+
+    assert_close(weights_of(odd, job), weights_of([table] * 3, job))
+    for wrong, message in [
+        (table[["a", "b", "a"]], "has more than one column named 'a'"),
+        (table[["b"]], "lacks the schema's column 'a'"),
+        (table.assign(b=["no"] * 9 + ["maybe"]), "row 9, column 'b'"),
+    ]:
+        with pytest.raises(tabir.InputError, match=rf"^data\[1\],? {message}"):
+            tabir.simulate(job, [table, wrong, table])

@@ -4,7 +4,7 @@ import zipfile
 import zlib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,6 +21,9 @@ from tabir_core.job.code import blaming, load_object
 from tabir_core.job.job import Job
 from tabir_core.job.keys import DataSettings
 
+if TYPE_CHECKING:
+    from tabir_core.data.sheets import Sheet
+
 
 def load_records(job: Job, path: Path, *, for_training: bool = True) -> Records:
     settings, data = job.settings, job.settings.data
@@ -35,12 +38,9 @@ def load_records(job: Job, path: Path, *, for_training: bool = True) -> Records:
     if data.loader:
         records = from_loader(job, data.loader, path)
     elif job.schema:
-        from tabir_core.data import tables  # pandas is slow to import
+        from tabir_core.data.sheets import read_sheet  # pandas is slow to import
 
-        one_row_per_id = for_training and settings.private and settings.privacy.unit is None
-        labels = data.labels if settings.task == "train" else []
-        rows = tables.read_rows(path, job.schema, labels, person=person, one_row_per_id=one_row_per_id)
-        return tables.for_learning(rows, job.schema, labels) if labels else tables.for_counting(rows)
+        return from_sheet(job, read_sheet(path, job.schema), for_training=for_training)
     elif path.is_dir():
         records = read_images(path, data)
     elif path.suffix.lower() == ".npz":
@@ -52,6 +52,17 @@ def load_records(job: Job, path: Path, *, for_training: bool = True) -> Records:
         )
     check_records(records, data, path)
     return records
+
+
+def from_sheet(job: Job, sheet: "Sheet", *, for_training: bool) -> Records:
+    from tabir_core.data import tables
+
+    assert job.schema is not None
+    settings, person = job.settings, job.settings.privacy.person_column
+    one_row_per_id = for_training and settings.private and settings.privacy.unit is None
+    labels = settings.data.labels if settings.task == "train" else []
+    rows = tables.rows_of(sheet, job.schema, labels, person=person, one_row_per_id=one_row_per_id)
+    return tables.for_learning(rows, job.schema, labels) if labels else tables.for_counting(rows)
 
 
 def check_records(records: Records, data: DataSettings, source: object) -> None:
@@ -137,6 +148,7 @@ def from_numbers(x: NDArray[Any], y: NDArray[Any], source: object) -> TensorReco
     x = x[:, None] if x.ndim == 1 else x
     y = y[:, 0] if y.shape[1:] == (1,) else y
     inputs = x if x.dtype == np.uint8 else x.astype(x.dtype.newbyteorder("=") if x.dtype.kind == "f" else np.int64)
+    inputs = inputs.copy() if min(inputs.strides) < 0 else inputs  # torch cannot share a flipped array
     targets = y.astype(y.dtype.newbyteorder("=") if y.dtype.kind == "f" else np.int64)
     return TensorRecords(torch.from_numpy(inputs), torch.from_numpy(targets))
 
@@ -157,6 +169,6 @@ def from_dataset(dataset: Any, job: Job, origin: str) -> Records:
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(f"{origin} {type(dataset).__name__}, but Tabir needs a dataset with a length and items.")
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:  # a batch of these needs no loop
-        inputs, targets = dataset.tensors
+        inputs, targets = (tensor.detach() for tensor in dataset.tensors)
         return TensorRecords(inputs, targets if targets.is_floating_point() else targets.long(), scales_bytes=False)
     return DatasetRecords(dataset, *job.settings.data.labels)

@@ -14,6 +14,9 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
     model_validator,
 )
 
@@ -102,6 +105,15 @@ class TrainingSettings(Table):
     early_stopping: PositiveInt | None = None
     early_stopping_metric: Annotated[Literal["loss", "accuracy", "rmse", "mae"], AnyCase] = "loss"
     seed: int = 0
+
+    @field_validator("class_weights", mode="wrap")
+    @classmethod
+    def _in_either_form(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        """Pydantic would report on each form, under its own name for it."""
+        try:
+            return check(value)
+        except ValidationError:
+            raise ValueError(f"give numbers above 0, as a list or a table by class, not {value!r:.60}") from None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
