@@ -13,8 +13,9 @@ import torch
 from tabir_audit.exhibits import MOST_SHOWN, side_by_side
 from tabir_audit.findings import Audit, Control, Findings, counted
 from tabir_audit.inversion.attacks import Effort
-from tabir_audit.inversion.audit import KNOWLEDGE, Bench
-from tabir_audit.inversion.evidence import read_evidence
+from tabir_audit.inversion.bench import KNOWLEDGE, Bench
+from tabir_audit.inversion.doubts import doubt_about_crowd
+from tabir_audit.inversion.evidence import Evidence, read_evidence
 from tabir_audit.inversion.scoring import Score, score
 from tabir_audit.spaces import space_of
 from tabir_audit.subject import Runner, Subject, among, defences_of, undefended
@@ -64,6 +65,7 @@ def audit_defences(subject: Subject, partitions: Sequence[Records], run: Runner,
     # The largest site has the least noise.
     rows = max(len(Units(partition)) for partition in partitions)
     scores: dict[str, Score] = {}
+    caveat = ""
     for name, defence in defences.items():
         log.info("Attacking round 1. %s.", defence.caption)
         captures = list[Capture]()
@@ -76,13 +78,14 @@ def audit_defences(subject: Subject, partitions: Sequence[Records], run: Runner,
             continue
         trial = replace(trial, captures={1: captures[0]})
         seen = [read_evidence(trial, 1, site) for site in captures[0].singles or [None]]
-        guesses = [bench.guess(evidence, stop_if_exact=True) for evidence in seen]
-        scores[name] = score(bench.space, torch.cat([each.inputs[each.chosen] for each in guesses]), bench.truth)
+        scores[name] = _worst(bench, seen)
+        if name == own and not (defence.private or scores[name].leaks):
+            caveat = doubt_about_crowd(seen[0], effort)
         if name == "undefended":
             must_not_leak, _ = bench.must_not_leak(seen[0])
 
     def rebuilt(name: str) -> str:
-        return f"{int(scores[name].rebuilt.sum())} of {counted(len(scores[name].rebuilt), 'record')}"
+        return f"{int(scores[name].rebuilt.sum())} of {counted(len(bench.truth), 'record')}"
 
     first = scores["undefended"]
     # Where there are more records than guesses, each attack may have come nearest to different ones.
@@ -107,14 +110,25 @@ def audit_defences(subject: Subject, partitions: Sequence[Records], run: Runner,
         must_leak=Control(case="the round with no defence", leaked=first.leaks, figures=first.figures),
         must_not_leak=must_not_leak,
         details={"job": own, "sites": len(few), "records_a_site": len(few[0]), "epsilon": settings.privacy.epsilon},
+        caveat=caveat,
     )
     page = {
         "exhibit": exhibit,
+        # An attack may make fewer guesses than there are records.
+        "attacks": {name: each.figures | {"guesses": len(bench.truth)} for name, each in scores.items()},
         "defences": defences_of(settings),
         "encrypted": settings.encrypted,
         "captions": {n: d.caption for n, d in defences.items()},
     }
     return Audit(findings, page, {"defences.png": exhibit.picture} if exhibit.picture else {})
+
+
+def _worst(bench: Bench, seen: Sequence[Evidence]) -> Score:
+    """Of each update's strongest attack, which need not be the one that the attacker would believe."""
+    outcomes = [bench.scored(bench.guess(evidence, stop_if_exact=True)) for evidence in seen]
+    guesses = torch.cat([each.guesses.inputs[each.strongest] for each in outcomes])
+    proven = torch.cat([each.guesses.proven[each.strongest] for each in outcomes])
+    return score(bench.space, guesses, bench.truth, proven=proven)
 
 
 def _few(partitions: Sequence[Records], sites: int, records: int) -> list[Records]:

@@ -3,6 +3,9 @@ import pytest
 from support.audits import DIGITS, QUICK, audit, digits
 from support.commands import tabir
 from support.jobs import MASKED, PRIVATE, save, write_job
+from tabir_audit import defences
+from tabir_audit.inversion import analytic
+from tabir_audit.inversion.attacks import Guesses
 from tabir_core.privacy import accounting
 from tabir_core.privacy.gate import Gate
 
@@ -42,3 +45,32 @@ def test_masking_alone_fails_the_gate_and_a_model_unfit_for_dp_is_still_audited(
     assert (result.status, result.out.startswith("Leaks.")) == (1, True)
     assert "DP alone is left out" in result.err
     assert (tmp_path / "audit/report.html").exists()
+
+
+@pytest.fixture
+def without_dp(monkeypatch):
+    """Leaves out the rounds with noise, which cannot be seeded."""
+    every = defences._defences
+    monkeypatch.setattr(defences, "_defences", lambda job: {n: d for n, d in every(job).items() if not d.private})
+
+
+def test_the_attack_that_rebuilds_most_counts_out_of_all_the_records(tmp_path, data, monkeypatch, without_dp):
+    read = analytic.linear_inputs
+    monkeypatch.setattr(analytic, "linear_inputs", lambda *arguments: read(*arguments)[:2])
+    monkeypatch.setattr(Guesses, "chosen", "cosine")  # which gets nowhere in one step
+    job = write_job(tmp_path, data=DIGITS, model={"factory": "mlp"}, aggregation=MASKED)
+    found = audit("defences", job, "--data", data, "--iterations", 1, "--restarts", 1)
+
+    assert found["verdict"] == "leaks"
+    assert "With this job's defences, 2 of 3 records could." in found["headline"]
+    assert "2 of 2" not in found["page"]
+
+
+def test_a_masked_sum_of_many_records_does_not_pass_without_dp(tmp_path, data, monkeypatch, without_dp):
+    read = analytic.linear_inputs
+    monkeypatch.setattr(analytic, "linear_inputs", lambda seen, *rest: read(seen, *rest) if seen.records < 32 else None)
+    job = write_job(tmp_path, data=DIGITS, model={"factory": "mlp"}, federation={"sites": 8}, aggregation=MASKED)
+    found = audit("defences", job, "--data", data, "--records", 5, "--iterations", 1, "--restarts", 1)
+
+    assert (found["verdict"], found["must_leak"]["leaked"]) == ("inconclusive", True)
+    assert "mixes 40 records" in found["caveat"]

@@ -6,39 +6,51 @@ from torch import Tensor, nn
 
 from tabir_audit.inversion.evidence import Evidence
 from tabir_audit.layers import calls
-from tabir_audit.spaces.space import Space
+from tabir_audit.spaces.space import SAME, Space
 from tabir_audit.spaces.text import Text
 from tabir_core.models.losses import default_loss
 
 MOST_ROWS = 2048
-# Points closer than this in every coordinate are the same record.
-SAME = 1e-3
+# Taken for the size of an input whose sign alone is known: mid-range, but enough to choose a category.
+TYPICAL_SIZE = 0.6
 
 
 def linear_inputs(evidence: Evidence, space: Space, count: int) -> Tensor | None:
     """Points for the inputs of a first linear layer with a bias (Phong et al., 2017); None if there is no such layer.
 
     A unit's weight gradient over its bias gradient is a mixture of the records, and is one record exactly if no other
-    woke that unit.
+    woke that unit. Under Adam it is that record's signs, which still give every category.
     """
-    learner, gradient = evidence.learner, evidence.gradient
-    probe = space.inputs(torch.rand(1, *space.point_shape, device=learner.device))
-    first = calls(learner, probe)[0]
-    weight, bias = first.parameter(learner, "weight"), first.parameter(learner, "bias")
-    if evidence.signs_only or not (isinstance(first.layer, nn.Linear) and weight and bias):
+    if (ratios := _ratios(evidence, space)) is None:
         return None
-    if not torch.equal(first.input, probe.flatten(1)):
-        return None
-    units = gradient[bias].abs().argsort(descending=True)[: min(MOST_ROWS, int(gradient[bias].count_nonzero()))]
-    if not len(units):
-        return None
-    raw = space.points((gradient[weight][units] / gradient[bias][units, None]).view(-1, *space.point_shape))
+    raw = space.points(TYPICAL_SIZE * ratios if evidence.signs_only else ratios)
     points = space.settle(raw)
     # A mixture is seldom a possible record, and two mixtures are seldom the same.
     is_possible = (raw - points).flatten(1).abs().amax(1) < SAME
     same = torch.cdist(points.flatten(1), points.flatten(1), p=torch.inf) < SAME
     merit = (2 * (same.sum(1) > 1) + is_possible) - 4 * same.tril(-1).any(1)
     return points[merit.argsort(descending=True, stable=True)[:count]]
+
+
+def is_read_off(evidence: Evidence, space: Space, inputs: Tensor) -> Tensor:
+    """For each guess, whether some unit of a first linear layer has just that for its gradient."""
+    if (ratios := _ratios(evidence, space)) is None:
+        return torch.zeros(len(inputs), dtype=torch.bool)
+    return torch.cdist(inputs.flatten(1).to(ratios), ratios.flatten(1), p=torch.inf).amin(1).cpu() < SAME
+
+
+def _ratios(evidence: Evidence, space: Space) -> Tensor | None:
+    """Each unit's weight gradient over its bias gradient, in the shape of a record."""
+    if isinstance(space, Text):
+        return None
+    learner, gradient = evidence.learner, evidence.gradient
+    probe = space.inputs(torch.rand(1, *space.point_shape, device=learner.device))
+    first = calls(learner, probe)[0]
+    weight, bias = first.parameter(learner, "weight"), first.parameter(learner, "bias")
+    if not (isinstance(first.layer, nn.Linear) and weight and bias and torch.equal(first.input, probe.flatten(1))):
+        return None
+    units = gradient[bias].abs().argsort(descending=True)[: min(MOST_ROWS, int(gradient[bias].count_nonzero()))]
+    return (gradient[weight][units] / gradient[bias][units, None]).view(-1, *space.point_shape) if len(units) else None
 
 
 def output_pull(evidence: Evidence, inputs: Tensor) -> Tensor | None:

@@ -13,6 +13,8 @@ from tabir_core.job.code import blaming
 
 # A mismatch that only rounding explains, so that no search can do better.
 EXACT = 1e-7
+# A mismatch so small that the guesses explain the update.
+EXPLAINS = 1e-4
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Guesses:
     # Each attack's records, as the model's inputs.
     inputs: dict[str, Tensor]
     found: dict[str, Reconstruction]
+    # Which of each attack's records the update itself bears out.
+    proven: dict[str, Tensor]
     labels: Tensor | None
     tokens: Tensor | None
 
@@ -35,6 +39,10 @@ class Guesses:
     def chosen(self) -> str:
         """The attack that the attacker would believe."""
         return min(self.found, key=lambda name: self.found[name].mismatch)
+
+    @property
+    def mismatch(self) -> float:
+        return self.found[self.chosen].mismatch
 
 
 def attack(
@@ -47,9 +55,17 @@ def attack(
             space = space.limited_to(tokens := analytic.tokens(evidence, space, count))
         labels = analytic.labels(evidence, space, classes, count) if classes else None
         matcher = Matcher(evidence, space, count, labels)
-        if not isinstance(space, Text) and (points := analytic.linear_inputs(evidence, space, count)) is not None:
+        if (points := analytic.linear_inputs(evidence, space, count)) is not None:
             found["linear"] = matcher.assess(points)
         if not (stop_if_exact and found and found["linear"].mismatch < EXACT):
             found["l2"] = matcher.l2(effort.restarts, effort.iterations // 4)
             found["cosine"] = matcher.cosine(effort.restarts, effort.iterations)
-    return Guesses({name: space.inputs(own.points) for name, own in found.items()}, found, labels, tokens)
+    inputs = {name: space.inputs(own.points) for name, own in found.items()}
+    proven = {name: _proven(evidence, space, inputs[name], own.mismatch) for name, own in found.items()}
+    return Guesses(inputs, found, proven, labels, tokens)
+
+
+def _proven(evidence: Evidence, space: Space, inputs: Tensor, mismatch: float) -> Tensor:
+    # With about as many unknowns as the update has values, wrong records explain it too.
+    is_determined = 2 * len(inputs) * space.size <= sum(g.numel() for g in evidence.gradient.values())
+    return analytic.is_read_off(evidence, space, inputs) | (is_determined and mismatch < EXPLAINS)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,17 @@ class Evidence:
     signs_only: bool = False
     # Whether all records weigh the same, which clipping and uneven batches undo.
     is_even: bool = True
+    # In how many of the steps a record is used.
+    uses: int = 1
+
+
+@dataclass(frozen=True)
+class Work:
+    """How many of a site's records go into its contribution, in how many steps, and how often each is used."""
+
+    records: float
+    steps: int
+    uses: float
 
 
 def read_evidence(subject: Subject, round_number: int, site: str | None) -> Evidence:
@@ -45,9 +56,9 @@ def read_evidence(subject: Subject, round_number: int, site: str | None) -> Evid
     learner = attackable(subject.learner)
     learner.write(unpack(capture.broadcast))
     rows = [capture.weights[site]] if site else list(capture.weights.values())
-    work = [_work(settings, count) for count in rows]
-    steps = round(sum(count * steps for count, (_, steps) in zip(rows, work, strict=True)) / sum(rows))
-    records = max(1, round(sum(records for records, _ in work)))
+    work = [work_of(settings, count) for count in rows]
+    steps = round(sum(count * each.steps for count, each in zip(rows, work, strict=True)) / sum(rows))
+    records, uses = max(1, round(sum(each.records for each in work))), max(1, *(round(each.uses) for each in work))
     if settings.shares_noise:
         gradient, travel = capture.mean / settings.privacy.sample_rate, None
     else:
@@ -57,22 +68,26 @@ def read_evidence(subject: Subject, round_number: int, site: str | None) -> Evid
         return Tensors({name: tensors[name].to(weight) for name, weight in learner.weights().items()})
 
     is_exact = settings.training.optimizer == "sgd" or settings.shares_noise or subject.strategy.needs_mean_gradient
-    weights_of_records = {count / used for count, (used, _) in zip(rows, work, strict=True)}
+    weights_of_records = {count / each.records for count, each in zip(rows, work, strict=True)}
     is_even = steps == len(weights_of_records) == 1 and not (settings.private or settings.training.class_weights)
     moved = placed(travel) if travel and steps > 1 else None
-    return Evidence(learner, placed(gradient), records, steps, moved, signs_only=not is_exact, is_even=is_even)
+    return Evidence(
+        learner, placed(gradient), records, steps, moved, signs_only=not is_exact, is_even=is_even, uses=uses
+    )
 
 
-def of_one_record(evidence: Evidence, record: Batch) -> Evidence:
-    """For the control that must leak: the same model's gradient on one record, with no defence."""
-    learner = evidence.learner
-    twice = learner.prepare(record[torch.zeros(2, dtype=torch.int64)])  # BatchNorm may refuse a lone record
-    return Evidence(learner, learner.gradient(learner.mean_loss(twice)))
+def as_at_a_site(subject: Subject, evidence: Evidence) -> Learner:
+    """A copy of the broadcast model that trains as a site's does, with its dropout and its precision."""
+    learner = copy.deepcopy(subject.learner)
+    learner.write(evidence.learner.read())
+    learner.module.train()
+    return learner
 
 
-def of_no_record(evidence: Evidence) -> Evidence:
-    """For the control that must not leak: noise, with each tensor as large as it was."""
-    return replace(evidence, gradient=evidence.gradient.map(lambda g: torch.randn_like(g) * g.square().mean().sqrt()))
+def trainable_alone(learner: Learner, batch: Batch) -> Batch:
+    """Prepared, and with a lone record doubled if BatchNorm may refuse it."""
+    is_refused = len(batch) == 1 and any(isinstance(layer, _BatchNorm) for layer in learner.module.modules())
+    return learner.prepare(batch[torch.zeros(2, dtype=torch.int64)] if is_refused else batch)
 
 
 def attackable(learner: Learner) -> Learner:
@@ -86,15 +101,14 @@ def attackable(learner: Learner) -> Learner:
     return copied
 
 
-def _work(settings: Settings, rows: int) -> tuple[float, int]:
-    """How many of a site's records go into its contribution, and in how many steps."""
+def work_of(settings: Settings, rows: int) -> Work:
     if settings.private:
         rate, steps = (
             (settings.privacy.sample_rate, 1) if settings.shares_noise else private_steps(rows, settings.training)
         )
-        return rows * (1 - (1 - rate) ** steps), steps
+        return Work(rows * (1 - (1 - rate) ** steps), steps, rate * steps)
     sizes = [len(batch) for batch in batches(rows, settings.training, torch.Generator())]
-    return min(rows, sum(sizes)), len(sizes)
+    return Work(min(rows, sum(sizes)), len(sizes), sum(sizes) / rows)
 
 
 def _site_state(subject: Subject, capture: Capture, site: str | None, steps: int) -> Vectors:

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from tabir_core.models.learner import Learner
 
+# Points closer than this in every coordinate are the same record.
+SAME = 1e-3
+
 
 class Space(ABC):
     """An attack moves *points*, whose coordinates are near 0 to 1. Each stands for a record's inputs."""

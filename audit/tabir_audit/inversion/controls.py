@@ -1,0 +1,36 @@
+"""Updates whose answer is known: one that must leak, and one that must not."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tabir_audit.inversion.evidence import Evidence, as_at_a_site, trainable_alone
+from tabir_audit.subject import Subject
+from tabir_core.data.records import Batch
+from tabir_core.job.keys import TrainingSettings
+from tabir_core.models import optimizer
+from tabir_core.tensors import Tensors
+
+
+def of_one_record(subject: Subject, evidence: Evidence, record: Batch, settings: TrainingSettings) -> Evidence:
+    """The update of a site that has one record and no defence, and otherwise trains as the real one did.
+
+    An exact gradient would be easier than the real update, and so would hide that dropout or Adam blinds the attack.
+    """
+    site, steps = as_at_a_site(subject, evidence), evidence.uses
+    batch, start = trainable_alone(site, record), site.weights().map(Tensor.clone)
+    moments, total = optimizer.initial_state(start, settings), start.zeros()
+    for _ in range(steps):
+        gradient = site.gradient(site.mean_loss(batch))
+        total = total + gradient
+        optimizer.descend(site.weights(), gradient, moments, settings)
+    travel: Tensors = (site.weights() - start).map(Tensor.float)
+    seen = travel / -settings.learning_rate if evidence.signs_only else total.map(Tensor.float)
+    moved = travel if steps > 1 else None
+    return Evidence(evidence.learner, seen / steps, 1, steps, moved, evidence.signs_only, steps == 1, steps)
+
+
+def of_no_record(evidence: Evidence) -> Evidence:
+    """Noise, with each tensor as large as it was."""
+    return replace(evidence, gradient=evidence.gradient.map(lambda g: torch.randn_like(g) * g.square().mean().sqrt()))
