@@ -62,6 +62,13 @@ def test_under_dp_a_class_weight_applies_after_clipping_and_never_passes_the_cli
     assert norms == pytest.approx([(0.001, 0.01, 0.005)[label] for label in records.targets], rel=1e-4)
 
 
+@pytest.mark.parametrize("weights", [{"250.10": 4, "OTHER": 2}, [1, 4, 2]])
+def test_classes_that_are_equal_as_numbers_keep_their_own_weights(tmp_path, weights):
+    job = make_job(tmp_path, data={"classes": ["250.1", "250.10", "other"]}, training={"class_weights": weights})
+
+    assert Learner.of(job).weights_of(torch.arange(3)).tolist() == [0.25, 1, 0.5]
+
+
 def test_class_weights_must_name_the_classes(tmp_path):
     with pytest.raises(tabir.InputError, match="The classes are: 0, 1, 2"):
         Learner.of(make_job(tmp_path, training={"class_weights": {"ill": 3}}))

@@ -36,6 +36,14 @@ def category_key(spelling: Spelling) -> str:
     return format(Decimal(text.replace(",", ".")).normalize(), "f") if _DECIMAL.fullmatch(text) else text
 
 
+def class_position(name: str, classes: Sequence[str]) -> int | None:
+    """The class that is spelt so, or else the only one that means the same."""
+    if name in classes:
+        return classes.index(name)
+    alike = [position for position, own in enumerate(classes) if category_key(own) == category_key(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
 class Column(Table):
     type: Annotated[Literal["number", "integer", "category", "datetime", "id"], AnyCase]
     min: Any = None

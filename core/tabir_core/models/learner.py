@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from tabir_core.data.facts import Facts
 from tabir_core.data.records import Batch
-from tabir_core.data.schema import category_key
+from tabir_core.data.schema import class_position
 from tabir_core.devices import send
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming, is_reference, load_object, resolve_options
@@ -207,18 +207,14 @@ def _class_weights(job: Job) -> Tensor | None:
     given, classes = job.settings.training.class_weights, Facts.of(job).classes or []
     if given is None:
         return None
-    keys = [category_key(name) for name in classes]
-    by_key = (
-        dict(zip(keys, given, strict=False))
-        if isinstance(given, list)
-        else {category_key(name): weight for name, weight in given.items()}
-    )
-    if not keys or by_key.keys() - set(keys) or (isinstance(given, list) and len(given) != len(keys)):
+    named = {class_position(name, classes): weight for name, weight in given.items()} if isinstance(given, dict) else {}
+    listed = given if isinstance(given, list) else [named.get(position, 1.0) for position in range(len(classes))]
+    if not classes or None in named or len(listed) != len(classes):
         raise InputError(
             f"{job.path}: training.class_weights is a list with a weight for each class, or a table by class. "
             f"The classes are: {', '.join(classes) or 'not known, so set data.classes':.300}."
         )
-    weights = torch.tensor([by_key.get(key, 1.0) for key in keys])
+    weights = torch.tensor(listed)
     return weights / weights.max()
 
 

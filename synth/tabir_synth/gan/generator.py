@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from tabir_core.data.schema import category_key
+from tabir_core.data.schema import class_position
 from tabir_core.errors import InputError
 from tabir_core.seeds import seeded_torch
 from tabir_synth.gan.networks import Forger, brightness
@@ -71,17 +71,16 @@ class Gan:
         save_generator(folder, self.method, self._forger.state_dict(), images=self.about.model_dump())
 
     def _allowed(self, where: Sequence[str]) -> Tensor:
-        keys = [category_key(name) for name in self.about.classes]
-        allowed = torch.ones(len(keys), dtype=torch.bool)
+        allowed = torch.ones(len(self.about.classes), dtype=torch.bool)
         for condition in where:
             left, _, name = condition.partition("=")
-            key = category_key(name.removeprefix("="))
-            if left.rstrip("!").strip().lower() not in ("class", "label", "y") or key not in keys:
+            position = class_position(name.removeprefix("=").strip(), self.about.classes)
+            if left.rstrip("!").strip().lower() not in ("class", "label", "y") or position is None:
                 raise InputError(
                     f"For images, a condition is class=NAME or class!=NAME, not {condition!r}. "
                     f"The classes are: {', '.join(self.about.classes):.300}."
                 )
-            allowed &= torch.tensor([(own == key) != left.endswith("!") for own in keys])
+            allowed &= (torch.arange(len(allowed)) == position) != left.endswith("!")
         if not allowed.any():
             raise InputError(f"No class meets {' and '.join(where)}. Widen the conditions.")
         return allowed
