@@ -59,10 +59,10 @@ class Coordinator:
     def run(self, transport: Transport, on_round: Callable[[RoundRecord], None] = lambda record: None) -> Summary:
         """Goes on from the last commit until the run ends, and publishes its result."""
         try:
-            if not self._ending():
+            if not self.ending():
                 self._gather(transport)
             self._committed_at = time.monotonic()
-            while not (reason := self._ending()):
+            while not (reason := self.ending()):
                 on_round(self._round(transport, self.progress.round + 1))
         except _Stop as stop:
             log.warning("The run stops after round %d: %s", self.progress.round, stop)
@@ -88,7 +88,8 @@ class Coordinator:
             absent.append(f"{unknown} more site{'s' * (unknown > 1)} to join")
         return absent
 
-    def _ending(self) -> StopReason | None:
+    def ending(self) -> StopReason | None:
+        """Why no round is left, if none is."""
         training = self.settings.training
         if self.progress.round >= self.settings.rounds:
             return "completed"

@@ -99,7 +99,7 @@ def coordinating(
     with locked(out):
         coordinator = Coordinator(halves.agreement, task, RunFolder(out), identity, capture)
         check(coordinator.progress)
-        for name, content in _as_run(halves.job, coordinator.progress, out).files().items():
+        for name, content in (_as_run(halves.job, out) if coordinator.ending() else halves.job).files().items():
             write_file(out / name, content)
         log.info("%s", describe(halves.job.settings))
         for key in halves.job.ignored_keys():
@@ -125,13 +125,11 @@ def stored_job(run: Path) -> Job | None:
         return None
 
 
-def _as_run(job: Job, progress: Progress, out: Path) -> Job:
-    """The job to put on record. With no round left, what it changes outside the digest never took effect."""
-    now = job.settings.training
-    has_ended = progress.round >= job.settings.rounds or 0 < (now.early_stopping or 0) <= progress.worse
-    if not has_ended or (stored := stored_job(out)) is None:
+def _as_run(job: Job, out: Path) -> Job:
+    """The job to put on record for a run with no round left, where changes outside the digest never took effect."""
+    if (stored := stored_job(out)) is None:
         return job
-    then = stored.settings.training
+    now, then = job.settings.training, stored.settings.training
     if now.early_stopping is None:  # which does take effect: the last round's model replaces the best
         return stored.changed(training={"early_stopping": None}) if then.early_stopping else stored
     if (now.early_stopping, now.early_stopping_metric) != (then.early_stopping, then.early_stopping_metric):
