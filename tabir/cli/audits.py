@@ -34,7 +34,7 @@ def inversion(
     out: Out,
     job: OwnJob = None,
     round_number: Annotated[int | None, Option("--round", metavar="N", help="By default the first captured.")] = None,
-    site: Annotated[str | None, Option(metavar="NAME", help="By default the one that the truth is from.")] = None,
+    site: Annotated[str | None, Option(metavar="NAME", help="By default the smallest that the truth covers.")] = None,
     iterations: Iterations = 500,
     restarts: Restarts = 3,
     device: DeviceChoice = Device.auto,
