@@ -133,6 +133,13 @@ def _records(job: Job, data: Data, scratch: Path, *, for_training: bool = True) 
     if isinstance(data, tuple) and len(data) == 2 and all(isinstance(part, Tensor | np.ndarray) for part in data):
         x, y = map(_array, data)
         records: Records = from_numbers(x, y, scratch.name)
+    elif isinstance(data, tuple) and any(isinstance(part, pd.DataFrame | pd.Series) for part in data):
+        raise InputError(
+            f"{scratch.name} is a tuple of pandas objects. Give one DataFrame with the label among its columns, "
+            "or a pair of arrays from .to_numpy(). Several sites go in a list."
+        )
+    elif isinstance(data, tuple):
+        raise InputError(f"{scratch.name} is a tuple, but not a pair (x, y) of arrays. Several sites go in a list.")
     else:
         records = from_dataset(data, job, f"{scratch.name} is")
     check_records(records, job.settings.data, scratch.name)

@@ -131,6 +131,8 @@ def test_a_data_frame_is_read_by_the_schema(tmp_path):
     [
         (DataLoader(TensorDataset(*PAIR)), {}, "data is a DataLoader. Give its dataset"),
         ([PAIR, PAIR], {}, "is for 3 sites, but data names 2"),
+        ((PAIR, PAIR, PAIR), {}, "Several sites go in a list"),
+        ((pd.DataFrame([[1.0]]), pd.Series([0])), {}, "one DataFrame with the label among its columns"),
         (PAIR, {"overrides": {"training.round": 1}}, "did you mean rounds"),
         (PAIR, {"strategy": object()}, "must name a subclass of tabir.Strategy"),
         (PAIR, {"strategy": STRATEGIES["fedavg"](), "overrides": {"strategy.step": 2}}, "step cannot be set.*built"),
