@@ -37,11 +37,11 @@ def ask(learner: Learner, records: Records) -> Answers:
     learner.module.eval()
     losses, details = [], []
     for batch in map(learner.prepare, in_order(records)):
-        outputs = learner.predict(batch.inputs)
+        outputs, logits = learner.outputs_and_logits(batch.inputs)
         losses.append(record_losses(learner, outputs, batch))
         classifies = isinstance(outputs, Tensor) and outputs.dim() == 2 and not batch.targets.is_floating_point()
         if classifies and batch.targets.dim() == 1:
-            top = outputs.log_softmax(1).topk(min(TOP, outputs.shape[1])).values
+            top = logits.log_softmax(1).topk(min(TOP, outputs.shape[1])).values
             details.append(torch.cat([top.double(), batch.targets[:, None]], 1))
         else:
             details.append(losses[-1].new_zeros(len(batch), 0))

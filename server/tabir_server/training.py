@@ -81,14 +81,14 @@ class GlobalTraining(CoordinatorTask):
         learner, totals = self._learner, dict[str, float]()
         learner.module.eval()
         for batch in map(learner.prepare, in_order(self._test)):
-            for name, mean in self._score(learner.predict(batch.inputs), batch.targets).items():
+            for name, mean in self._score(*learner.outputs_and_logits(batch.inputs), batch.targets).items():
                 totals[name] = totals.get(name, 0.0) + float(mean) * len(batch)
         metrics = {name: total / len(self._test) for name, total in totals.items()}
         if "rmse" in metrics:
             metrics["rmse"] **= 0.5
         return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
-    def _score(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    def _score(self, outputs: Tensor, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Means over a batch. The root of `rmse` is taken once all batches are in."""
         scores: dict[str, Tensor] = {}
         if not isinstance(outputs, Tensor):
@@ -97,7 +97,7 @@ class GlobalTraining(CoordinatorTask):
             error = errors(outputs, targets).double() * self._scorecard.facts.target_unit
             scores = {"rmse": error.square().mean(), "mae": error.abs().mean()}
         elif not targets.is_floating_point() and outputs.numel() == targets.numel():
-            scores = {"accuracy": ((outputs.reshape(targets.shape) > 0) == targets).double().mean()}  # a single logit
+            scores = {"accuracy": ((logits.reshape(targets.shape) > 0) == targets).double().mean()}  # a single logit
         elif not targets.is_floating_point() and outputs.dim() > 1 and outputs[:, 0].shape == targets.shape:
             scores = {"accuracy": (outputs.argmax(1) == targets).double().mean()}
         return scores | {"loss": self._learner.loss(outputs, targets).mean()}

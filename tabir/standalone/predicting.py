@@ -43,11 +43,11 @@ def predict(run: Path, job_file: Path | None, path: Path, device: str) -> Iterat
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     learner, (records, columns) = training.learner, _unlabelled(training.job, path)
+    classifies = bool(Facts.of(training.job).classes)
     learner.module.eval()
     with blaming(f"Running the model on {path}"):
-        outputs = torch.cat(
-            [learner.predict(learner.prepare(batch).inputs).double().cpu() for batch in in_order(records)]
-        )
+        each = (learner.outputs_and_logits(learner.prepare(batch).inputs) for batch in in_order(records))
+        outputs = torch.cat([(logits if classifies else own).double().cpu() for own, logits in each])
     columns |= _answers(training.job, outputs)
     if ROW in columns:
         columns[ROW] = columns.pop(ROW)  # last

@@ -25,7 +25,7 @@ def refuse_broadcasting(learner: Learner, records: Records, source: object) -> N
     if learner.loss is default_loss:
         return
     with blaming(f"Running the model and its loss on the records of {source}"), torch.enable_grad():
-        outputs, targets = _answers(learner, records)
+        outputs, _, targets = _answers(learner, records)
         # So that whatever the loss makes of the outputs can be told from what it makes of the targets.
         marked = tree_map_only(
             Tensor, lambda own: own.detach().requires_grad_(own.is_floating_point()).clone(), outputs
@@ -39,7 +39,7 @@ def refuse_too_few_outputs(learner: Learner, facts: Facts, records: Records, sou
     if learner.loss is not default_loss:
         return
     with blaming(f"Running the model and its loss on the records of {source}"):
-        outputs, targets = _answers(learner, records)
+        outputs, _, targets = _answers(learner, records)
         if targets.is_floating_point() or facts.multilabel:
             return
         is_logit = is_yes_or_no(outputs, targets)
@@ -58,12 +58,25 @@ def refuse_too_few_outputs(learner: Learner, facts: Facts, records: Records, sou
         )
 
 
+def refuse_second_sigmoid(learner: Learner, records: Records, source: object) -> None:
+    """Taken for a logit, no probability is below 0, so the model could never learn to say no."""
+    if learner.loss is not default_loss:
+        return
+    with blaming(f"Running the model and its loss on the records of {source}"):
+        outputs, logits, targets = _answers(learner, records)
+    if logits is not outputs and not targets.is_floating_point() and is_yes_or_no(outputs, targets):
+        raise InputError(
+            "The model gives probabilities, and the default loss would take their sigmoid once more. "
+            "Remove the model's last sigmoid or softmax, or set model.loss to a binary cross-entropy of probabilities."
+        )
+
+
 @torch.no_grad()
-def _answers(learner: Learner, records: Records) -> tuple[Any, Tensor]:
-    """Outputs and targets for `ROWS` records."""
+def _answers(learner: Learner, records: Records) -> tuple[Any, Any, Tensor]:
+    """Outputs, logits and targets for `ROWS` records."""
     batch = learner.prepare(records.take(torch.arange(ROWS) % len(records)))
     with forgetting(learner.module.eval()):
-        return learner.predict(batch.inputs), batch.targets
+        return *learner.outputs_and_logits(batch.inputs), batch.targets
 
 
 class _RefusingCrosses(TorchFunctionMode):

@@ -6,7 +6,7 @@ from itertools import islice
 
 import torch
 
-from tabir.tasks.fit import refuse_broadcasting, refuse_too_few_outputs
+from tabir.tasks.fit import refuse_broadcasting, refuse_second_sigmoid, refuse_too_few_outputs
 from tabir.tasks.plugins import load_aggregation, load_strategy
 from tabir.tasks.rehearsal import rehearse, shared_shapes
 from tabir_client.training.clipping import Clipper, forgetting
@@ -116,6 +116,7 @@ class Training:
         if settings.private and self._clipper is None:
             self._clipper = preflight(learner, first, settings.privacy.clip)
         refuse_too_few_outputs(learner, self._scorecard.facts, records, source)
+        refuse_second_sigmoid(learner, records, source)
         # DP-SGD leaves out a record that the model fails on. Better to hear of it now, so all are tried.
         _try_on(learner, in_order(records) if self._clipper else islice(in_order(records, 2), 1), source)
         if self._augment:

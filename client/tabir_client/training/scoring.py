@@ -119,8 +119,9 @@ class Scoring(Summing):
         learner = self._learner
         with nullcontext() if self._is_stock else forgetting(learner.module):
             batch = learner.prepare(self._records.take(positions))
-            outputs = learner.predict(batch.inputs)
+            outputs, logits = learner.outputs_and_logits(batch.inputs)
             losses = per_record(learner.loss(outputs, batch.targets)).cpu()
         if losses.shape != positions.shape:  # the job's own loss may be a mean already
             losses = losses.mean().expand(len(positions))
+        outputs = outputs if batch.targets.is_floating_point() else logits
         return _Answers(positions, outputs.cpu() if isinstance(outputs, Tensor) else None, batch.targets.cpu(), losses)

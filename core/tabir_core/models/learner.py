@@ -24,6 +24,7 @@ from tabir_core.job.job import Job
 from tabir_core.models.builtin import MODELS
 from tabir_core.models.losses import Loss, default_loss, default_mean_loss, fitted, per_record
 from tabir_core.models.manifest import Manifest, widen
+from tabir_core.models.probabilities import Probabilities
 from tabir_core.seeds import seeded_torch
 from tabir_core.tensor_files import save_tensors
 from tabir_core.tensors import Tensors, as_type, unpack
@@ -147,6 +148,12 @@ class Learner:
         with torch.autocast(self.device.type, self._autocast, cache_enabled=False):
             outputs = run()
         return cast(Tensor, tree_map_only(Tensor, lambda t: widen(t) if t.is_floating_point() else t, outputs))
+
+    def outputs_and_logits(self, inputs: Any) -> tuple[Tensor, Tensor]:
+        """What the loss takes, and what classes are read from. They are one tensor unless it holds probabilities."""
+        with Probabilities() as probabilities:
+            outputs = self.predict(inputs)
+        return outputs, probabilities.logits(outputs) if isinstance(outputs, Tensor) else outputs
 
     def mean_loss(self, batch: Batch) -> Tensor:
         outputs = self.predict(batch.inputs)

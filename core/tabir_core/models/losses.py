@@ -43,7 +43,7 @@ def fitted(loss: Loss) -> Loss:
     function = ELEMENTWISE.get(type(plain), plain)
     if function not in ELEMENTWISE.values():
         return loss
-    return partial(_in_one_shape, loss, function is functional.binary_cross_entropy_with_logits)
+    return partial(_in_one_shape, loss, function in (ELEMENTWISE[nn.BCELoss], ELEMENTWISE[nn.BCEWithLogitsLoss]))
 
 
 def _in_one_shape(loss: Loss, takes_classes: bool, outputs: Tensor, targets: Tensor) -> Tensor:
