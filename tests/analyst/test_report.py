@@ -1,5 +1,6 @@
 import base64
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -41,10 +42,11 @@ def test_it_opens_offline_in_a_browser_with_a_site_named_like_a_tag(tmp_path):
     # A copy that may run scripts: one that the name smuggled in would run too.
     probe = "<script>onload = () => document.title += `|${[...document.images].map(i => i.naturalWidth > 0)}`</script>"
     (tmp_path / "probe.html").write_text(re.sub("<meta http-equiv[^>]*>", probe, page))
-    offline = ["--headless", "--no-sandbox", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    offline = ["--headless", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
     command = [
         browser,
         *offline,
+        *["--no-sandbox"] * (os.geteuid() == 0),  # Chromium starts no other way as root
         f"--user-data-dir={tmp_path}/profile",
         "--dump-dom",
         (tmp_path / "probe.html").as_uri(),
