@@ -16,7 +16,8 @@ from torch.utils.data import Dataset
 from tabir.simulation import Simulation
 from tabir.simulation.scenario import Sources, check_count, with_images_described
 from tabir.tasks.objects import job_with
-from tabir_core.data.loading import check_records, from_dataset, from_numbers, from_sheet, load_records
+from tabir_core.data.arrays import from_numbers
+from tabir_core.data.loading import check_records, from_dataset, from_sheet, load_records
 from tabir_core.data.records import Records
 from tabir_core.data.schema import Schema
 from tabir_core.data.sheets import Sheet, read_sheet

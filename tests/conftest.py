@@ -24,6 +24,12 @@ def logs_reach_caplog(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def own_user_state(monkeypatch, tmp_path_factory):
+    """Each test starts as a user whose machine knows no records."""
+    monkeypatch.setenv("TABIR_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture(autouse=True)
 def same_starting_weights():
     """For modules that a test builds itself. Noise, keys and Poisson draws do not follow this seed."""
     import torch

@@ -4,13 +4,23 @@
 class TabirError(Exception):
     """Its message names the cause and the fix."""
 
+    exit_status = 1
+
 
 class InputError(TabirError):
-    """A file or an option is wrong. Exit status 2."""
+    """A file or an option is wrong."""
+
+    exit_status = 2
 
 
 class RunError(TabirError):
-    """The run could not go on. Exit status 1."""
+    """The run could not go on."""
+
+
+class FinalRunError(RunError):
+    """The run failed, and starting this site again cannot help. A service manager tells so by the exit status."""
+
+    exit_status = 3
 
 
 class ProtocolError(TabirError):

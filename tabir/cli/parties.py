@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Annotated
 
 from tabir.cli import options
+from tabir.cli.ending import conclude
 from tabir.cli.options import DeployedJob, Device, DeviceChoice, IdentityFolder, LogFormat, Logs, Metrics, setting
-from tabir.cli.terminal import conclude, showing_rounds, stoppable
+from tabir.cli.terminal import showing_rounds, stoppable
 from tabir_core.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from tabir.cli import audits, options
+from tabir.cli.ending import conclude
 from tabir.cli.options import Device, DeviceChoice, JobFile, LogFormat, Logs, Overrides, SiteData, Split, Test
-from tabir.cli.terminal import conclude, showing_rounds, stoppable
+from tabir.cli.terminal import showing_rounds, stoppable
 from tabir_core.errors import InputError
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""What a person sees: live progress, how a run ended, and one message when something is wrong."""
+"""What a person sees: live progress, and one message when something is wrong."""
 
 import logging
 import os
@@ -11,10 +11,9 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from tabir.cli.logs import err, is_json, out, start_logging
-from tabir_core.errors import InputError, RunError, TabirError
+from tabir_core.errors import TabirError
 
 if TYPE_CHECKING:
-    from tabir_core.summary import Summary
     from tabir_server.checkpoints import RoundRecord
 
 log = logging.getLogger(__name__)
@@ -37,7 +36,7 @@ def _terminate(number: int, frame: FrameType | None) -> None:
 
 @contextmanager
 def reporting(level: int = logging.INFO) -> Iterator[None]:
-    """Surrounds a whole process. Exits with 2 on bad input, and 1 on a failed run."""
+    """Surrounds a whole process. A failure that has a message ends it with that message and its exit status."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     start_logging(level)
@@ -45,7 +44,7 @@ def reporting(level: int = logging.INFO) -> Iterator[None]:
         yield
     except TabirError as error:
         log.error("%s", error)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(error.exit_status)
     except Exception:
         if not is_json():
             raise
@@ -96,24 +95,3 @@ def showing_rounds(rounds: int, scalars: Path | None = None) -> Iterator[Callabl
             bar.update(task, completed=record.round)
 
         yield show
-
-
-def conclude(summary: "Summary", files: Path) -> None:
-    from tabir.monitoring.inspection import figures
-    from tabir_core.summary import MEANINGS
-
-    ending = MEANINGS[summary.stop_reason]
-    if summary.failed:
-        raise RunError(f"{ending} {files.parent} holds the result as of round {summary.model_round}.")
-    if summary.model_round != summary.rounds_completed:
-        ending += f" The model of round {summary.model_round}, the best, is kept."
-    line = f"{ending}  {figures(summary.metrics, summary.privacy.epsilon)}"
-    if is_json():
-        log.info(
-            "%s",
-            line,
-            extra={"fields": {"event": "end"} | summary.model_dump(exclude={"format", "sites", "site_scores"})},
-        )
-    else:
-        out.print(line, style="bold")
-        out.print(f"See {files}")

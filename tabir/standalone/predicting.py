@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tabir.standalone.runs import open_run
 from tabir_core.data import tables
+from tabir_core.data.arrays import from_arrays
 from tabir_core.data.facts import Facts
 from tabir_core.data.images import image_paths, read_images
-from tabir_core.data.loading import check_records, from_arrays, from_loader
+from tabir_core.data.loading import check_records, from_loader
 from tabir_core.data.records import Records, TensorRecords, in_order
 from tabir_core.data.schema import Column, Schema
 from tabir_core.data.sheets import read_sheet

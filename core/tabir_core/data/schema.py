@@ -54,6 +54,8 @@ class Column(Table):
     decimals: Annotated[int, Field(ge=0, le=15)] | None = None
     # Whether a category has values that are not listed. They count as missing, however many there are.
     others: bool = False
+    # Whether an id may stand for a person. One that names a hospital, say, may repeat across privacy units.
+    person: bool = True
     missing: list[Any] = Field(default_factory=list)
 
     @field_validator("min", "max")
@@ -78,7 +80,9 @@ class Column(Table):
         allowed = (
             needed
             | {"type", "missing"}
-            | {"datetime": {"format"}, "number": {"decimals"}, "category": {"others"}}.get(self.type, set())
+            | {"datetime": {"format"}, "number": {"decimals"}, "category": {"others"}, "id": {"person"}}.get(
+                self.type, set()
+            )
         )
         if lacking := needed - self.model_fields_set:
             raise ValueError(f"a column of type {self.type} needs {' and '.join(sorted(lacking, reverse=True))}")

@@ -22,6 +22,10 @@ from pydantic import (
 
 from tabir_core.job.toml import Table
 
+# Also the most steps or epochs in one round.
+MOST_ROUNDS = 10_000_000
+MOST_SITES = 1_000_000
+
 
 def folded_name(value: Any) -> Any:
     """Built-in names are read in any letter case; references to files are left alone."""
@@ -58,6 +62,10 @@ class DataSettings(Table):
     multilabel: bool | None = None
     outputs: PositiveInt | None = None
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    # False while the keys above hold facts that were read from records, and that nobody has checked.
+    reviewed: bool | None = None
+    # The share of its records that each site keeps back, to score the model on.
+    holdout: Annotated[float, Field(gt=0, lt=1)] | None = None
 
     @model_validator(mode="after")
     def _one_description(self) -> Self:
@@ -88,9 +96,9 @@ class DataSettings(Table):
 
 
 class TrainingSettings(Table):
-    rounds: PositiveInt
-    local_steps: PositiveInt | None = None
-    local_epochs: PositiveInt | None = None
+    rounds: int = Field(gt=0, le=MOST_ROUNDS)
+    local_steps: Annotated[int, Field(gt=0, le=MOST_ROUNDS)] | None = None
+    local_epochs: Annotated[int, Field(gt=0, le=MOST_ROUNDS)] | None = None
     batch_size: PositiveInt = 64
     learning_rate: PositiveFloat = 0.1
     schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] | None = None
@@ -166,7 +174,7 @@ class AggregationSettings(PluginSettings):
 
 
 class FederationSettings(Table):
-    sites: PositiveInt
+    sites: int = Field(gt=0, le=MOST_SITES)
     cohort: PositiveInt | None = None
     quorum: PositiveInt | None = None
     round_timeout: PositiveFloat = 600.0
@@ -187,7 +195,7 @@ class PrivacySettings(Table):
     clip: PositiveFloat = 1.0
     sample_rate: float = Field(0.03, gt=0, le=1)
     colluders: NonNegativeInt = 1
-    spare_attempts: NonNegativeInt | None = None
+    spare_attempts: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None = None
     # "row", or the column that names the person.
     unit: Annotated[str, AfterValidator(lambda unit: "row" if unit.lower() == "row" else unit)] | None = None
     error_bound: PositiveFloat | None = None

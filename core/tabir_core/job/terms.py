@@ -13,6 +13,7 @@ Terms = Mapping[str, str]
 # Each party may set these as it likes. The schema and the starting weights count by their content instead.
 NOT_TERMS = {
     "data.schema",
+    "data.reviewed",
     "data.loader",
     "data.augment",
     "data.tokenizer",

@@ -7,9 +7,9 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from tabir_core.data.arrays import from_arrays, has_labels
 from tabir_core.data.channels import channels_first, has_channels_last
 from tabir_core.data.images import class_folders, described, image_paths, open_image, read_images
-from tabir_core.data.loading import from_arrays, has_labels
 from tabir_core.data.records import Records
 from tabir_core.data.schema import fold
 from tabir_core.errors import InputError

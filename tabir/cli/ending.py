@@ -1,0 +1,34 @@
+"""Tells a person how a run ended."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tabir.cli.logs import is_json, out
+from tabir_core.errors import RunError
+
+if TYPE_CHECKING:
+    from tabir_core.summary import Summary
+
+log = logging.getLogger(__name__)
+
+
+def conclude(summary: "Summary", files: Path) -> None:
+    from tabir.monitoring.inspection import figures
+    from tabir_core.summary import MEANINGS
+
+    ending = MEANINGS[summary.stop_reason]
+    if summary.failed:
+        raise RunError(f"{ending} {files.parent} holds the result as of round {summary.model_round}.")
+    if summary.model_round != summary.rounds_completed:
+        ending += f" The model of round {summary.model_round}, the best, is kept."
+    line = f"{ending}  {figures(summary.metrics, summary.privacy.epsilon)}"
+    if is_json():
+        log.info(
+            "%s",
+            line,
+            extra={"fields": {"event": "end"} | summary.model_dump(exclude={"format", "sites", "site_scores"})},
+        )
+    else:
+        out.print(line, style="bold")
+        out.print(f"See {files}")
