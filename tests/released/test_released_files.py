@@ -110,7 +110,8 @@ def test_every_ledger_keeps_its_jobs_and_its_cap():
         now = budget(state)
         assert (now["max_epsilon"], now["delta"]) == (before["max_epsilon"], before["delta"]), state
         for job, was in zip(now["jobs"], before["jobs"], strict=True):
-            assert {key: job[key] for key in was} == pytest.approx(was, rel=1e-3), state
+            assert job["epsilon"] == pytest.approx(was.pop("epsilon"), rel=1e-3), state
+            assert {key: job[key] for key in was} == was, state
         if not before.get("held_out"):
             assert now["epsilon"] == pytest.approx(before["epsilon"], rel=1e-3), state
 
