@@ -1,17 +1,23 @@
 """Files that survive a crash: each is whole, or as it was before."""
 
+import errno
 import fcntl
 import os
+import re
+import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
 from tabir_core.errors import InputError, RunError
 
-SCRATCH, LOCK = ".partial", ".lock"
+LOCK = ".lock"
+# A scratch folder's name is this prefix and 32 random hexadecimal digits.
+SCRATCH_PREFIX = ".tabir-partial-"
+_SCRATCH_NAME = re.compile(re.escape(SCRATCH_PREFIX) + "[0-9a-f]{32}")
 
 
 @contextmanager
@@ -29,20 +35,60 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
     """Yields a scratch path to write; on success it durably takes the place of `path`."""
-    # A folder, so that whatever a killed writer left behind goes with the next write.
-    scratch = path.parent / SCRATCH
-    partial = scratch / path.name
-    try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            scratch.mkdir(mode=0o700, exist_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned_scratch(path.parent)
+        with _scratch_folder(path.parent) as scratch:
+            partial = scratch / path.name
             yield partial
             partial.chmod(mode)
             sync(partial)
             partial.replace(path)
             sync(path.parent)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yields a new private folder, and holds a lock in it so that other writers can tell it from an abandoned one."""
+    while True:
+        scratch = parent / f"{SCRATCH_PREFIX}{secrets.token_hex(16)}"
+        scratch.mkdir(mode=0o700)
+        descriptor = None
+        try:
+            # Until the lock is held, another writer may take the folder for abandoned and remove it.
+            try:
+                descriptor = _open_scratch_lock(scratch)
+            except FileNotFoundError:
+                continue
+            with suppress(OSError):  # on a file system without locks, no other writer removes anything
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if (scratch / scratch.name).exists():
+                yield scratch
+                return
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _remove_abandoned_scratch(parent: Path) -> None:
+    """Removes the scratch folders of writers that were killed. The system has freed their locks."""
+    found = []
+    with suppress(OSError), os.scandir(parent) as entries:
+        found = [e.name for e in entries if _SCRATCH_NAME.fullmatch(e.name) and e.is_dir(follow_symlinks=False)]
+    for name in found:
+        with suppress(OSError):
+            descriptor = _open_scratch_lock(parent / name)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(parent / name)
+            finally:
+                os.close(descriptor)
+
+
+def _open_scratch_lock(scratch: Path) -> int:
+    """The lock file has the folder's own random name, which no file that is being written can have."""
+    return os.open(scratch / scratch.name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
 
 def check_writable(path: Path) -> None:
@@ -65,11 +111,24 @@ def append_file(path: Path, text: str) -> None:
 
 
 def sync(path: Path) -> None:
+    """Returns once the file, or the folder's list of files, would survive a loss of power."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _flush(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    """On macOS, fsync stops at the drive's cache, and only F_FULLFSYNC goes through it."""
+    if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # as network file systems answer
+                raise
+    os.fsync(descriptor)
 
 
 def read_file(path: Path) -> bytes:

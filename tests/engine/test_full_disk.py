@@ -36,7 +36,7 @@ def test_the_error_names_the_file_and_the_run_resumes_from_the_last_good_state(t
             lambda r: r.round == 2 and full.enter_context(files_of_at_most(500_000))
         )
 
-    assert not list(tmp_path.rglob(".partial"))
+    assert not list(tmp_path.rglob(".tabir-partial-*"))
     assert_close(
         train(job, PARTITIONS, tmp_path).model(), train(job, PARTITIONS, tmp_path / "unbroken").model(), atol=0, rtol=0
     )

@@ -92,4 +92,4 @@ def test_a_signal_to_stop_leaves_whole_results_and_one_line(tmp_path, number, st
 
     assert "The run was interrupted" in tabir("status", tmp_path / "run").out
     assert load_file(tmp_path / "run/model.safetensors")
-    assert not [*tmp_path.rglob(".partial"), *tmp_path.rglob("status.json")]
+    assert not [*tmp_path.rglob(".tabir-partial-*"), *tmp_path.rglob("status.json")]
