@@ -5,17 +5,29 @@ import logging
 import os
 import sys
 from datetime import UTC, datetime
+from typing import Any
 
 from rich.console import Console
+from rich.text import Text
+
+from tabir_core.text import escape_controls
 
 PACKAGES = ("tabir", "tabir_audit", "tabir_synth", "tabir_server", "tabir_client", "tabir_core")
 # The choice is kept here, where the processes of a simulation inherit it.
 FORMAT_VARIABLE = "TABIR_LOG_FORMAT"
 STYLES = {logging.WARNING: "yellow", logging.ERROR: "red"}
 
+
+class _EscapingConsole(Console):
+    """Spells out the control characters in all that it prints, so that only its own styles reach a terminal."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(escape_controls(text), **options)
+
+
 # Names and paths are people's text, so nothing is read as markup.
-out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+out = _EscapingConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = _EscapingConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
 def is_json() -> bool:

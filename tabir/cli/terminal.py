@@ -4,14 +4,18 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import FrameType
-from typing import TYPE_CHECKING
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING, Any
+
+from typer.core import TyperGroup
 
 from tabir.cli.logs import err, is_json, out, start_logging
 from tabir_core.errors import TabirError
+from tabir_core.text import escape_controls
 
 if TYPE_CHECKING:
     from tabir_server.checkpoints import RoundRecord
@@ -34,6 +38,22 @@ def _terminate(number: int, frame: FrameType | None) -> None:
     raise _Terminated
 
 
+def _print_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    err.print("".join(traceback.format_exception(kind, error, trace)), end="")
+
+
+class Commands(TyperGroup):
+    """Escapes usage errors. They repeat the arguments, which a shell may have filled in with files' names."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # by its attribute, since typer may bring its own copy of click
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = escape_controls(message)
+            raise
+
+
 @contextmanager
 def reporting(level: int = logging.INFO) -> Iterator[None]:
     """Surrounds a whole process. A failure that has a message ends it with that message and its exit status."""
@@ -47,6 +67,7 @@ def reporting(level: int = logging.INFO) -> Iterator[None]:
         sys.exit(error.exit_status)
     except Exception:
         if not is_json():
+            sys.excepthook = _print_traceback
             raise
         log.exception("Unexpected failure.")
         sys.exit(1)
