@@ -79,7 +79,7 @@ def test_errors_name_the_key(tmp_path, tables, message):
         (LEAST + "sites 3", "not valid TOML.*line 7"),
         ("privacy = 3\n" + LEAST, "privacy should be a table"),
         (LEAST.encode("utf-16"), "Save it as UTF-8"),
-        pytest.param("a = " + "[" * 100_000, "not valid TOML", id="deep"),
+        pytest.param("a = " + "[" * 100_000, "more than 32 deep", id="deep"),
     ],
 )
 def test_files_that_are_not_jobs(tmp_path, text, message):

@@ -12,7 +12,7 @@ from tabir_core.data.schema import Schema
 from tabir_core.errors import InputError
 from tabir_core.job.keys import DataSettings
 from tabir_core.job.settings import Settings
-from tabir_core.job.toml import read_toml, validate
+from tabir_core.job.toml import MAX_DEPTH, parse_toml, read_toml, validate
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,8 @@ class Job:
 
 def set_key(content: dict[str, Any], key: str, value: Any) -> None:
     *tables, last = key.strip().split(".")
+    if len(tables) >= MAX_DEPTH:
+        raise InputError(f"{key:.60}... cannot be set, since it nests keys more than {MAX_DEPTH} deep.")
     for table in tables:
         content = content.setdefault(table, {})
         if not isinstance(content, dict):
@@ -114,7 +116,7 @@ def _override(content: dict[str, Any], override: str) -> None:
     if not equals:
         raise InputError(f"--set takes KEY=VALUE, such as training.rounds=5, not {override!r}.")
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
+        value = parse_toml(f"value = {text}", f"--set {key:.60}")["value"]
     except tomllib.TOMLDecodeError:
         value = text.strip() or None  # the shell has eaten a string's quotes; or nothing is given, to remove the key
     set_key(content, key, value)

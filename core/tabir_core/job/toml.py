@@ -3,7 +3,7 @@
 import difflib
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -12,8 +12,24 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tabir_core.errors import InputError
 from tabir_core.storage import read_file
+from tabir_core.text import escape_controls
 
 MAX_BYTES = 8 << 20
+MAX_DEPTH = 32
+# Of dots and opening brackets outside strings. Each may make a table, which costs tomllib about a kilobyte.
+MAX_PARTS = 500_000
+MAX_PROBLEMS = 20
+
+# One that is left open runs to the end, so that no text is scanned twice.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}'
+    r"|'''(?:[^']|'(?!''))*+'{0,5}"
+    r'|"(?:[^"\\\n]|\\.)*+"?'
+    r"|'[^'\n]*+'?"
+    r"|#[^\n]*+",
+    re.DOTALL,
+)
+_LONG_KEY = re.compile(rf"(?:\.[^.=,\n]*+){{{MAX_DEPTH}}}")
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -28,11 +44,43 @@ def read_toml(path: Path) -> dict[str, Any]:
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is not a job or a schema.")
     try:
-        return tomllib.loads(read_file(path).decode("utf-8-sig"))
+        return parse_toml(read_file(path).decode("utf-8-sig"), path)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def parse_toml(text: str, source: object) -> dict[str, Any]:
+    """As `tomllib.loads`, but raises InputError for a document too deep or too large to be a job or a schema."""
+    too_deep = InputError(f"{source} nests keys or lists more than {MAX_DEPTH} deep, as no job or schema does.")
+    too_long = InputError(f"{source} holds a number that is too large to compute with. Use one below 1e300.")
+    # tomllib's time and memory grow with the square of a dotted key's length, so this check comes before it.
+    structure = _STRING_OR_COMMENT.sub("", text)
+    if _LONG_KEY.search(structure):
+        raise too_deep
+    if sum(map(structure.count, ".[{")) > MAX_PARTS:
+        raise InputError(f"{source} has more than {MAX_PARTS:,} tables, lists and decimal numbers. Remove some.")
+    try:
+        content = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        raise
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:  # Python's own limit on an integer's digits
+        raise too_long from None
+    level: list[Any] = [content]
+    for _ in range(MAX_DEPTH + 1):
+        level = [inner for outer in level for inner in _contents(outer)]
+        if any(isinstance(value, int) and abs(value) > 1e300 for value in level):
+            raise too_long
+    if level:
+        raise too_deep
+    return content
+
+
+def _contents(value: object) -> Iterable[object]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def toml_text(content: Mapping[str, Any]) -> str:
@@ -42,7 +90,7 @@ def toml_text(content: Mapping[str, Any]) -> str:
         line = f"[{', '.join(item.strip().removesuffix(',') for item in found[1].split(chr(10)))}]"
         return line if len(line) < 100 else found[0]
 
-    return re.sub(r"\[\n((?:    .*,\n)*    .*,)\n\]", joined, tomli_w.dumps(content))
+    return re.sub(r"\[\n((?:    .*,\n)*    .*,)\n\]", joined, escape_controls(tomli_w.dumps(content)))
 
 
 def validate(model: type[Model], content: Mapping[str, Any], source: object, table: str = "") -> Model:
@@ -50,19 +98,20 @@ def validate(model: type[Model], content: Mapping[str, Any], source: object, tab
     try:
         return model.model_validate(content)
     except ValidationError as error:
-        problems = [_describe(problem, model, table) for problem in error.errors()]
+        problems = [_describe(problem, model, table) for problem in error.errors()[:MAX_PROBLEMS]]
+        problems += [f"and {error.error_count() - MAX_PROBLEMS:,} more"] * (error.error_count() > MAX_PROBLEMS)
         raise InputError(f"{source}: {'; '.join(dict.fromkeys(problems))}.") from None
 
 
 def _describe(problem: Mapping[str, Any], model: type[BaseModel], table: str) -> str:
     location = problem["loc"]
-    key = ".".join(str(part) for part in (table, *location) if part != "")
+    key = ".".join(f"{part!s:.200}" for part in (table, *location) if part != "")
     match problem["type"]:
         case "missing":
             return f"{key} is required"
         case "extra_forbidden":
             known = _keys_beside(model, location)
-            close = difflib.get_close_matches(str(location[-1]).lower(), known, n=1)
+            close = difflib.get_close_matches(str(location[-1])[:200].lower(), known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"known here: {', '.join(known) or 'none'}"
             return f"{key} is not a known key ({hint})"
         case "value_error":
