@@ -1,5 +1,7 @@
 """Records from NumPy arrays and .npz files."""
 
+import io
+import math
 import zipfile
 import zlib
 from dataclasses import replace
@@ -10,25 +12,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tabir_core.data import limits
 from tabir_core.data.records import TensorRecords, number_people
 from tabir_core.data.schema import category_key
 from tabir_core.errors import InputError
 
+MAX_HEADER_BYTES = 1 << 16
+
 
 def from_arrays(path: Path, person: str | None = None, *, labelled: bool = True) -> TensorRecords:
     wanted = ["x", *["y"] * labelled, *([person.lower()] if person else [])]
-    try:
-        if not zipfile.is_zipfile(path):
-            raise ValueError("it was not written by numpy.savez")
-        with np.load(path, allow_pickle=False) as arrays:
-            names = {name.lower(): name for name in arrays}
-            if not set(wanted) <= names.keys():
-                raise InputError(
-                    f"{path} must hold arrays named {' and '.join(wanted)}, but has {', '.join(arrays) or 'none'}."
-                )
-            found = {name: arrays[names[name]] for name in wanted}
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} cannot be read as numeric arrays: {error}.") from error
+    found = read_arrays(path, wanted)
     x = found["x"]
     records = from_numbers(x, found["y"] if labelled else np.zeros(x.shape[:1], np.int64), path)
     if not person:
@@ -36,6 +30,49 @@ def from_arrays(path: Path, person: str | None = None, *, labelled: bool = True)
     if (ids := found[person.lower()]).shape != (len(x),) or (ids != ids).any():
         raise InputError(f"{path}: {person} must hold one id for each of the {len(x)} records.")
     return replace(records, owners=number_people(map(category_key, ids.tolist())))
+
+
+def read_arrays(path: Path, wanted: list[str]) -> dict[str, NDArray[Any]]:
+    """Reads the arrays of these lower-case names, once their headers show that they are of a size to fit in memory."""
+    try:
+        if not zipfile.is_zipfile(path):
+            raise ValueError("it was not written by numpy.savez")
+        with zipfile.ZipFile(path) as archive:
+            limits.check_compression(archive)
+            entries = {entry.filename.removesuffix(".npy").lower(): entry for entry in archive.infolist()}
+            if not set(wanted) <= entries.keys():
+                names = ", ".join(name.removesuffix(".npy") for name in archive.namelist()) or "none"
+                raise InputError(f"{path} must hold arrays named {' and '.join(wanted)}, but has {names:.400}.")
+            size = sum(_size_in_memory(archive, entries[name]) for name in wanted)
+            limit = limits.max_unpacked_bytes(path.stat().st_size)
+            limits.check_unpacked_bytes(path, size, limit, "Save it without compression, by numpy.savez.")
+            return {name: _read_array(archive, entries[name]) for name in wanted}
+    except MemoryError:
+        raise InputError(f"{path} does not fit in this machine's memory. Read it in parts, by data.loader.") from None
+    # zipfile raises RuntimeError for an entry with a password.
+    except (ValueError, OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} cannot be read as numeric arrays: {error}.") from error
+
+
+def _size_in_memory(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> int:
+    """The bytes that an array will take as records, going by its header."""
+    with archive.open(entry) as file:
+        start = io.BytesIO(file.read(MAX_HEADER_BYTES))
+    is_first_version = np.lib.format.read_magic(start) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read_header(start)
+    if dtype.hasobject:
+        raise ValueError(f"{entry.filename} holds Python objects, and Tabir loads no pickles")
+    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > entry.file_size:
+        raise ValueError(f"{entry.filename} claims the shape {shape}, but holds {entry.file_size:,} bytes")
+    # Integers other than bytes are widened to 64 bits, and so is each record's label, even if the record is empty.
+    item_size = 8 if dtype.kind in "iub" and dtype != np.uint8 else dtype.itemsize
+    return max(math.prod(shape) * item_size, 8 * math.prod(shape[:1]))
+
+
+def _read_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> NDArray[Any]:
+    with archive.open(entry) as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
 
 
 def has_labels(path: Path) -> bool:

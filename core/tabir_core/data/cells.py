@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import compress
 
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from tabir_core.data.amounts import split_amount
 from tabir_core.data.dates import SEVERAL_CENTURIES, moments
 from tabir_core.data.schema import Column, Schema, category_key
 from tabir_core.data.sheets import Sheet
@@ -48,6 +50,8 @@ def read_column(sheet: Sheet, schema: Schema, name: str, votes: Floats | None = 
         is_date = column.type == "datetime"
         one, other = readings(texts, column)
         one[is_gap] = other[is_gap] = np.nan
+        if not is_date:
+            _refuse_mixed_currencies(texts, np.isfinite(one) | np.isfinite(other), locate)
         disputed = np.isfinite(one) & np.isfinite(other) & (one != other)
         is_usual = not (is_date or sheet.may_use_decimal_commas)
         is_doubted = sheet.shows_decimal_commas or any("," in text for text in compress(texts, disputed))
@@ -81,7 +85,22 @@ def read_column(sheet: Sheet, schema: Schema, name: str, votes: Floats | None = 
 
 def readings(texts: list[str], column: Column) -> list[Floats]:
     """The two ways in which a number or a date can be meant."""
-    return moments(texts, column) if column.type == "datetime" else [_numbers_with(mark, texts) for mark in ".,"]
+    if column.type == "datetime":
+        return moments(texts, column)
+    numbers = [split_amount(text.translate(PLAIN_SIGNS)).number for text in texts]
+    return [_numbers_with(mark, numbers) for mark in ".,"]
+
+
+def _refuse_mixed_currencies(texts: list[str], is_number: NDArray[np.bool_], locate: Callable[[int], str]) -> None:
+    first = None
+    for position in np.flatnonzero(is_number).tolist():
+        currency = split_amount(texts[position].translate(PLAIN_SIGNS)).currency
+        first = first or currency
+        if currency and currency != first:
+            raise InputError(
+                f"{locate(position)} is in {currency}, but an earlier row is in {first}. "
+                "Convert the column to one currency."
+            )
 
 
 def _settle(
@@ -110,6 +129,5 @@ def _numbers_with(mark: str, texts: list[str]) -> Floats:
     point = re.escape(mark)
     whole = rf"(\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)"
     number = re.compile(rf"[+-]?({whole}({point}\d*)?|{point}\d+)([eE][+-]?\d+)?")
-    signed = (text.translate(PLAIN_SIGNS) for text in texts)
-    values = [float(re.sub(group, "", t).replace(mark, ".")) if number.fullmatch(t) else math.nan for t in signed]
+    values = [float(re.sub(group, "", t).replace(mark, ".")) if number.fullmatch(t) else math.nan for t in texts]
     return np.array([value if math.isfinite(value) else math.nan for value in values])

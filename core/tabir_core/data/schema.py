@@ -12,18 +12,20 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tabir_core.data.spreadsheets import as_written
+from tabir_core.data.limits import MAX_COLUMNS
 from tabir_core.job.keys import AnyCase
 from tabir_core.job.toml import Table
 
 Spelling = str | bool | int | float
 
 _DECIMAL = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d+|,00?)?")
+# As in `'=a`, where it keeps a spreadsheet from running the cell. Jobs' digests depend on this pattern.
+_LEADING_APOSTROPHE = re.compile(r"^'(?=\s*[=+\-@]|[\t\r])")
 
 
 def fold(text: str) -> str:
     """Text without the differences that people do not mean: letter case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", as_written(text)).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", _LEADING_APOSTROPHE.sub("", text)).casefold().split())
 
 
 def column_key(name: str) -> str:
@@ -154,6 +156,13 @@ class Schema(Table):
     reviewed: bool = True
     columns: Annotated[dict[str, Column], Field(min_length=1)]
 
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _not_too_many(cls, columns: Any) -> Any:
+        if isinstance(columns, dict) and len(columns) > MAX_COLUMNS:
+            raise ValueError(f"a table may have {MAX_COLUMNS:,} columns, not {len(columns):,}. Remove some")
+        return columns
+
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
         seen: dict[str, str] = {}
@@ -168,7 +177,7 @@ class Schema(Table):
     def problem_with_labels(self, labels: Sequence[str]) -> str | None:
         for label in labels:
             if label not in self.columns:
-                return f"{label!r} is not among the schema's columns ({', '.join(self.columns)})"
+                return f"{label!r} is not among the schema's columns ({', '.join(self.columns):.400})"
             column = self.columns[label]
             if column.type in ("id", "datetime"):
                 return f"{label!r} has type {column.type}, but must be a category or a number"
