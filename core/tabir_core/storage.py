@@ -92,9 +92,25 @@ def _open_scratch_lock(scratch: Path) -> int:
 
 
 def check_writable(path: Path) -> None:
-    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    folder = _nearest_existing_parent(path)
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"Cannot write {path}: {folder} is not a folder that this user may write. Choose another.")
+    longest = os.pathconf(folder, "PC_NAME_MAX")
+    if any(0 < longest < len(os.fsencode(part)) for part in path.absolute().relative_to(folder).parts):
+        raise InputError(f"Cannot write {path}: a name may have {longest} bytes. Choose a shorter one.")
+
+
+def check_free_space(path: Path, size: int) -> None:
+    disk = shutil.disk_usage(_nearest_existing_parent(path))
+    if disk.total and size > disk.free:  # some network file systems report no size
+        raise InputError(
+            f"Cannot write {path}: it needs {size >> 20:,} MiB or more, and its disk has {disk.free >> 20:,} MiB free. "
+            "Free some space, or write less."
+        )
+
+
+def _nearest_existing_parent(path: Path) -> Path:
+    return next((parent for parent in path.absolute().parents if os.path.lexists(parent)), path.absolute())
 
 
 def write_file(path: Path, content: str | bytes, mode: int = 0o644) -> None:

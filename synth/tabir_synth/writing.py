@@ -1,6 +1,6 @@
 """Writes synthetic rows, a batch at a time, so that they read back under their schema to the same values."""
 
-import csv
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, datetime, timedelta
 from functools import partial
@@ -11,12 +11,14 @@ import numpy as np
 
 from tabir_core.data.cells import Floats
 from tabir_core.data.schema import Schema
-from tabir_core.data.spreadsheets import as_text
+from tabir_core.data.spreadsheets import as_text, write_rows
 from tabir_core.errors import InputError
-from tabir_core.storage import check_writable, replacing
+from tabir_core.storage import check_free_space, check_writable, replacing
 from tabir_synth.lattice import DAY, Lattice
 
-XLSX_ROWS = (1 << 20) - 1
+MAX_ROWS = 1_000_000_000
+XLSX_ROWS, XLSX_COLUMNS, XLSX_CELL_LENGTH = (1 << 20) - 1, 1 << 14, (1 << 15) - 1
+NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 # No real id is likely to look like this, so a synthetic row cannot be taken for someone's.
 ID = "synthetic-{}"
 EPOCH = datetime(1970, 1, 1)
@@ -27,17 +29,42 @@ Columns = dict[str, Lattice | None]
 Batches = Iterable[list[Floats]]
 
 
-def check_destination(path: Path, rows: int | None) -> None:
-    """Finds what would keep the table from being written, while that costs nothing."""
-    if path.is_dir() or path.suffix.lower() not in WRITERS:
-        raise InputError(f"The table's file must end in one of {', '.join(WRITERS)}, and {path} is no such file.")
-    if path.suffix.lower() == ".xlsx" and (rows or 0) > XLSX_ROWS:
-        raise InputError(f"A worksheet holds {XLSX_ROWS:,} rows, not {rows:,}. Write a .csv or .parquet file.")
+def check_destination(path: Path, rows: int | None, schema: Schema | None = None) -> None:
+    """Finds what would keep the table from being written, while that costs nothing.
+
+    `rows` is None where the generator is to choose the number.
+    """
     check_writable(path)
+    suffix, rows = path.suffix.lower(), rows or 0
+    if path.is_dir() or suffix not in WRITERS:
+        raise InputError(f"The table's file must end in one of {', '.join(WRITERS)}, and {path} is no such file.")
+    if rows > MAX_ROWS:
+        raise InputError(f"A table may have {MAX_ROWS:,} rows, not {rows:,}. Ask for fewer.")
+    if suffix == ".xlsx" and rows > XLSX_ROWS:
+        raise InputError(f"A worksheet holds {XLSX_ROWS:,} rows, not {rows:,}. Write a .csv or .parquet file.")
+    if suffix == ".xlsx" and schema:
+        _check_fits_worksheet(schema)
+    if suffix in (".csv", ".tsv"):  # in which every cell takes a byte at least, for its separator
+        check_free_space(path, rows * (len(schema.columns) if schema else 1))
+
+
+def _check_fits_worksheet(schema: Schema) -> None:
+    fix = "Write a .csv or .parquet file."
+    if len(schema.columns) > XLSX_COLUMNS:
+        raise InputError(f"A worksheet holds {XLSX_COLUMNS:,} columns, not {len(schema.columns):,}. {fix}")
+    for name, column in schema.columns.items():
+        for text in [name, *(column.categories if column.type == "category" else ())]:
+            where = f"{text!r:.60}, in the schema's column {name!r:.60}"
+            if NOT_IN_XML.search(text):
+                raise InputError(f"A worksheet cannot hold the control character in {where}. {fix}")
+            if len(text) > XLSX_CELL_LENGTH:
+                raise InputError(
+                    f"A worksheet's cell holds {XLSX_CELL_LENGTH:,} characters, too few for {where}. {fix}"
+                )
 
 
 def write_table(path: Path, schema: Schema, lattices: Sequence[Lattice], batches: Iterable[Floats], rows: int) -> None:
-    check_destination(path, rows)
+    check_destination(path, rows, schema)
     columns: Columns = dict.fromkeys(schema.columns) | {lattice.name: lattice for lattice in lattices}
 
     def with_ids() -> Iterator[list[Floats]]:
@@ -53,11 +80,11 @@ def write_table(path: Path, schema: Schema, lattices: Sequence[Lattice], batches
 
 def _write_text(separator: str, path: Path, columns: Columns, batches: Batches) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, delimiter=separator, lineterminator="\n")
-        writer.writerow(map(as_text, columns))
+        write_rows(file, [[as_text(name, separator) for name in columns]], separator, "\n")
         for batch in batches:
-            cells = (_cells(values, _as_text(lattice)) for lattice, values in zip(columns.values(), batch, strict=True))
-            writer.writerows(zip(*cells, strict=True))
+            spelt = zip(batch, (_as_text(lattice, separator) for lattice in columns.values()), strict=True)
+            cells = (_cells(values, spell, gap="") for values, spell in spelt)
+            write_rows(file, zip(*cells, strict=True), separator, "\n")
 
 
 def _write_parquet(path: Path, columns: Columns, batches: Batches) -> None:
@@ -110,10 +137,10 @@ WRITERS: dict[str, Callable[[Path, Columns, Batches], None]] = {
 }
 
 
-def _cells(values: Floats, convert: Callable[[float], object]) -> list[object]:
-    """With None for a gap. Each distinct value is converted once."""
+def _cells(values: Floats, convert: Callable[[float], Any], gap: str | None = None) -> list[Any]:
+    """Converts each distinct value once, and puts `gap` for NaN."""
     distinct, which = np.unique(values, return_inverse=True)
-    cells = [None if value != value else convert(value) for value in distinct.tolist()]
+    cells = [gap if value != value else convert(value) for value in distinct.tolist()]
     return [cells[at] for at in which.tolist()]
 
 
@@ -137,14 +164,14 @@ def _as_value(lattice: Lattice | None) -> Callable[[float], Any]:
     return lambda seconds: epoch + timedelta(seconds=seconds)
 
 
-def _as_text(lattice: Lattice | None) -> Callable[[float], str]:
+def _as_text(lattice: Lattice | None, separator: str) -> Callable[[float], str]:
     value = _as_value(lattice)
     if lattice is None or not lattice.is_ordered:
-        return lambda position: as_text(value(position))
+        return lambda position: as_text(value(position), separator)
     if lattice.column.type != "datetime":
         return lambda number: f"{number + 0:.{lattice.decimals}f}"
     spelling = lattice.column.format
     # A moment has no zone of its own here, so it cannot be written in a format that asks for one.
     if spelling and "%z" not in spelling.lower():
-        return lambda seconds: as_text(value(seconds).strftime(spelling))
+        return lambda seconds: as_text(value(seconds).strftime(spelling), separator)
     return lambda seconds: str(value(seconds))

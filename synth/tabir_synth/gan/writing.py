@@ -1,5 +1,6 @@
 """Writes synthetic images, a batch at a time: as arrays like the real ones, or as a folder of PNG files by class."""
 
+import math
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,11 +11,11 @@ from torch import Tensor
 
 from tabir_core.data.channels import has_channels_last
 from tabir_core.errors import InputError
-from tabir_core.storage import check_writable, replacing
+from tabir_core.storage import check_free_space, check_writable, replacing
 from tabir_synth.gan.reading import Form
 
 SHEET_COLUMNS, TILE, GAP, MARGIN = 16, 64, 2, 110
-MOST_FILES = 1_000_000
+MOST_FILES, MOST_IMAGES = 1_000_000, 100_000_000
 
 
 def sheet_beside(path: Path) -> Path:
@@ -23,16 +24,25 @@ def sheet_beside(path: Path) -> Path:
 
 def check_destination(path: Path, rows: int | None) -> None:
     """Finds what would keep the images from being written, while that costs nothing."""
+    check_writable(path)
     if path.is_dir() if _is_array(path) else path.suffix or path.is_file() or not path.name:
         raise InputError(f"Images go to an .npz file, or to a new folder with no dot in its name. {path} is neither.")
     if path.is_dir() and any(path.iterdir()):
         raise InputError(f"{path} is not empty. Choose a new folder.")
+    if (rows or 0) > MOST_IMAGES:
+        raise InputError(
+            f"An .npz file takes {MOST_IMAGES:,} images and a folder {MOST_FILES:,}, not {rows:,}. Ask for fewer."
+        )
     if not _is_array(path) and (rows or 0) > MOST_FILES:
         raise InputError(f"A folder takes {MOST_FILES:,} images, not {rows:,}. Write an .npz file.")
-    check_writable(path)
+    check_writable(sheet := sheet_beside(path))
+    if sheet.is_dir():
+        raise InputError(f"{sheet} is a folder, where the images' contact sheet would go. Choose another name.")
 
 
 def write_images(path: Path, form: Form, classes: Sequence[str], labels: Tensor, batches: Iterable[Tensor]) -> None:
+    if _is_array(path):
+        check_free_space(path, len(labels) * math.prod(form.stored) * (4 if form.as_floats else 1))
     with replacing(path, 0o644 if _is_array(path) else 0o755) as scratch:
         if _is_array(path):
             _write_arrays(scratch, form, classes, labels, batches)
