@@ -26,9 +26,12 @@ from tabir_core.job.job import Job
 from tabir_core.models.learner import Learner
 from tabir_core.models.losses import Loss
 from tabir_core.summary import MEANINGS, Summary
+from tabir_core.text import escape_log_messages
 from tabir_server.checkpoints import RoundRecord
 from tabir_server.run_folder import RunFolder
 from tabir_strategies.strategy import Strategy
+
+escape_log_messages()
 
 Array = Tensor | np.ndarray[Any, Any]
 # A file or folder, a dataset, a table, or a pair (x, y).

@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tabir_audit.samples import Positions, Sample
-from tabir_core.data.arrays import from_arrays, has_labels
+from tabir_core.data.arrays import from_arrays, has_labels, read_arrays
 from tabir_core.data.channels import has_channels_last
 from tabir_core.data.images import SUFFIXES, ImageFiles, class_folders, described, image_paths, open_image
 from tabir_core.data.schema import fold
@@ -131,8 +131,8 @@ def _from_array(path: Path, notes: list[str]) -> Images:
 
 def _class_names(path: Path, y: NDArray[Any]) -> NDArray[np.str_]:
     """The numbers themselves, unless the file names them as `tabir sample` does."""
-    with np.load(path) as arrays, suppress(ValueError, IndexError):
-        if "classes" in arrays and (names := arrays["classes"]).dtype.kind == "U" and names.ndim == 1:
+    with suppress(InputError, IndexError):
+        if (names := read_arrays(path, ["classes"])["classes"]).dtype.kind == "U" and names.ndim == 1:
             return np.take([fold(name) for name in names.tolist()], y)
     return y.astype(str)
 

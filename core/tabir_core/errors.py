@@ -1,10 +1,15 @@
 """Failures that have a message for a person. Anything else is a bug, and keeps its traceback."""
 
+from tabir_core.text import escape_controls
+
 
 class TabirError(Exception):
     """Its message names the cause and the fix."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return escape_controls(super().__str__())
 
 
 class InputError(TabirError):

@@ -1,12 +1,11 @@
 """Opens a saved generator, of whichever method."""
 
 import json
-import tomllib
 from pathlib import Path
 
 from tabir_core.data.schema import Schema
 from tabir_core.errors import InputError
-from tabir_core.job.toml import validate
+from tabir_core.job.toml import parse_toml, validate
 from tabir_core.tensor_files import DamagedFileError, load_tensors
 from tabir_synth.ctgan.generator import Ctgan
 from tabir_synth.gan.generator import About, Gan
@@ -31,6 +30,6 @@ def load_generator(run: Path) -> Generator | Gan:
             raise InputError(f"{path} was written by a newer Tabir. Upgrade to open it.")
         if about["method"] == Gan.method:
             return Gan(About.model_validate(about["images"]), tensors)
-        return METHODS[about["method"]](validate(Schema, tomllib.loads(about["schema"]), path), tensors)
+        return METHODS[about["method"]](validate(Schema, parse_toml(about["schema"], path), path), tensors)
     except (DamagedFileError, RuntimeError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or is not a generator. Copy it again from its run folder.") from error

@@ -16,9 +16,10 @@ from tabir.cli import (
     synthesis,
     synthetic_audit,
 )
-from tabir.cli.terminal import reporting
+from tabir.cli.terminal import Commands, reporting
 
 app = typer.Typer(
+    cls=Commands,
     help="Train one PyTorch model across sites without pooling their records.",
     no_args_is_help=True,
     add_completion=False,

@@ -29,7 +29,7 @@ def status(
     except InputError as error:
         raise RunError(str(error)) if check else error from None  # Docker reserves status 2 in a health check
     if as_json:
-        print(found.model_dump_json(indent=2))
+        out.print(found.model_dump_json(indent=2))
     else:
         out.print("\n".join(found.lines()))
     raise Exit(1 if check and not found.is_healthy else 0)

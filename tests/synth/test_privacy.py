@@ -12,7 +12,7 @@ from tabir.standalone.synthesizing import job_for
 from tabir_core.data.loading import load_records
 from tabir_core.data.schema import Schema
 from tabir_core.data.tables import read_rows
-from tabir_core.errors import ProtocolError
+from tabir_core.errors import InputError, ProtocolError
 from tabir_core.privacy.gate import Gate
 from tabir_core.tensor_files import load_tensors
 from tabir_core.tensors import Tensors, layout_of
@@ -117,4 +117,5 @@ def test_one_row_in_another_encoding_does_not_change_how_the_others_are_counted(
     table = ("town\n" + "Bern\n" * 960 + "Zürich\n" * 40).encode("utf-8-sig")
     (tmp_path / "towns.csv").write_bytes(table + "Zürich\n".encode("cp1252"))
 
-    assert read_rows(tmp_path / "towns.csv", schema).values["town"].tolist() == [0] * 960 + [1] * 41
+    with pytest.raises(InputError, match="mixes encodings: line 1 is UTF-8, and line 1002 is not"):
+        read_rows(tmp_path / "towns.csv", schema)
