@@ -1,12 +1,15 @@
 """What a person sees: live progress, and one message when something is wrong."""
 
+import _thread
+import atexit
 import logging
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
@@ -29,13 +32,42 @@ ENVIRONMENT = {
     "OMP_WAIT_POLICY": "PASSIVE",
 }
 
+# How long a command has to finish its files after SIGTERM. They are whole at every moment, so it may then be cut off.
+STOP_SECONDS = 30.0
+
 
 class _Terminated(KeyboardInterrupt):
     """SIGTERM, which stops a run as Ctrl-C does."""
 
 
-def _terminate(number: int, frame: FrameType | None) -> None:
-    raise _Terminated
+class _Termination:
+    """The handler of SIGTERM. It raises an exception in the main thread, and makes sure that the process then ends.
+
+    The exception can land anywhere: in a finaliser, which swallows it, or in `threading` or gRPC with a lock held.
+    The clean-up, or the interpreter's own, would then wait for ever.
+    """
+
+    def __init__(self) -> None:
+        self._has_begun = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._has_begun:
+            return  # a second exception would cut the clean-up short
+        self._has_begun = True
+        _thread.start_new_thread(self._exit_when_late, ())  # `threading` takes locks that this thread may hold
+        raise _Terminated
+
+    def exit_if_begun(self) -> None:
+        if self._has_begun and signal.getsignal(signal.SIGTERM) is self:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError, ValueError):
+                    stream.flush()
+            os._exit(128 + signal.SIGTERM)
+
+    def _exit_when_late(self) -> None:
+        time.sleep(STOP_SECONDS)
+        if signal.getsignal(signal.SIGTERM) is self:
+            os._exit(128 + signal.SIGTERM)
 
 
 def _print_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -75,7 +107,10 @@ def reporting(level: int = logging.INFO) -> Iterator[None]:
 
 @contextmanager
 def _stopping() -> Iterator[None]:
-    signal.signal(signal.SIGTERM, _terminate)
+    termination = _Termination()
+    signal.signal(signal.SIGTERM, termination)
+    # This runs after the exit handlers of all that the command loads, and before the interpreter is torn down.
+    atexit.register(termination.exit_if_begun)
     try:
         yield
     except KeyboardInterrupt as stop:
