@@ -1,7 +1,8 @@
 # Written by `make docker-compose.yml`.
 #   docker compose up                  runs the federation, and leaves its run folder in ./run
 #   docker compose --profile gpu up    the same, with the sites on an NVIDIA GPU
-#   docker compose down --volumes      also deletes the keys and the sites' privacy ledgers
+#   docker compose down                removes the containers
+# The sites' privacy ledgers are in ./state. Keep them for as long as the records are in use.
 # Set TABIR_USER to your own UID:GID if it is not 1000:1000.
 name: tabir
 services:
@@ -21,8 +22,8 @@ services:
     healthcheck: {disable: true}
     volumes: ['coordinator-secrets:/parties/coordinator', 'site-0-secrets:/parties/site-0', 'site-1-secrets:/parties/site-1',
       'site-2-secrets:/parties/site-2', 'site-3-secrets:/parties/site-3', 'site-4-secrets:/parties/site-4', './run:/own/run',
-      'site-0-state:/own/site-0', 'site-1-state:/own/site-1', 'site-2-state:/own/site-2', 'site-3-state:/own/site-3',
-      'site-4-state:/own/site-4']
+      './state/site-0:/own/site-0', './state/site-1:/own/site-1', './state/site-2:/own/site-2', './state/site-3:/own/site-3',
+      './state/site-4:/own/site-4']
   coordinator:
     image: tabir-server
     pull_policy: never
@@ -63,7 +64,7 @@ services:
       interval: 15s
       timeout: 10s
       start_period: 5m
-    volumes: ['site-0-secrets:/secrets:ro', 'site-0-state:/state']
+    volumes: ['site-0-secrets:/secrets:ro', './state/site-0:/state']
     profiles: ['']
   site-1:
     image: tabir-client
@@ -84,7 +85,7 @@ services:
       interval: 15s
       timeout: 10s
       start_period: 5m
-    volumes: ['site-1-secrets:/secrets:ro', 'site-1-state:/state']
+    volumes: ['site-1-secrets:/secrets:ro', './state/site-1:/state']
     profiles: ['']
   site-2:
     image: tabir-client
@@ -105,7 +106,7 @@ services:
       interval: 15s
       timeout: 10s
       start_period: 5m
-    volumes: ['site-2-secrets:/secrets:ro', 'site-2-state:/state']
+    volumes: ['site-2-secrets:/secrets:ro', './state/site-2:/state']
     profiles: ['']
   site-3:
     image: tabir-client
@@ -126,7 +127,7 @@ services:
       interval: 15s
       timeout: 10s
       start_period: 5m
-    volumes: ['site-3-secrets:/secrets:ro', 'site-3-state:/state']
+    volumes: ['site-3-secrets:/secrets:ro', './state/site-3:/state']
     profiles: ['']
   site-4:
     image: tabir-client
@@ -147,7 +148,7 @@ services:
       interval: 15s
       timeout: 10s
       start_period: 5m
-    volumes: ['site-4-secrets:/secrets:ro', 'site-4-state:/state']
+    volumes: ['site-4-secrets:/secrets:ro', './state/site-4:/state']
     profiles: ['']
   site-0-gpu:
     image: tabir-client-cuda
@@ -173,7 +174,7 @@ services:
       interval: 15s
       timeout: 10s
       start_period: 5m
-    volumes: ['site-0-secrets:/secrets:ro', 'site-0-state:/state']
+    volumes: ['site-0-secrets:/secrets:ro', './state/site-0:/state']
     profiles: [gpu]
     deploy:
       resources:
@@ -201,7 +202,7 @@ services:
       interval: 15s
       timeout: 10s
       start_period: 5m
-    volumes: ['site-1-secrets:/secrets:ro', 'site-1-state:/state']
+    volumes: ['site-1-secrets:/secrets:ro', './state/site-1:/state']
     profiles: [gpu]
     deploy:
       resources:
@@ -229,7 +230,7 @@ services:
       interval: 15s
       timeout: 10s
       start_period: 5m
-    volumes: ['site-2-secrets:/secrets:ro', 'site-2-state:/state']
+    volumes: ['site-2-secrets:/secrets:ro', './state/site-2:/state']
     profiles: [gpu]
     deploy:
       resources:
@@ -257,7 +258,7 @@ services:
       interval: 15s
       timeout: 10s
       start_period: 5m
-    volumes: ['site-3-secrets:/secrets:ro', 'site-3-state:/state']
+    volumes: ['site-3-secrets:/secrets:ro', './state/site-3:/state']
     profiles: [gpu]
     deploy:
       resources:
@@ -285,7 +286,7 @@ services:
       interval: 15s
       timeout: 10s
       start_period: 5m
-    volumes: ['site-4-secrets:/secrets:ro', 'site-4-state:/state']
+    volumes: ['site-4-secrets:/secrets:ro', './state/site-4:/state']
     profiles: [gpu]
     deploy:
       resources:
@@ -301,10 +302,5 @@ volumes:
   site-2-secrets: {}
   site-3-secrets: {}
   site-4-secrets: {}
-  site-0-state: {}
-  site-1-state: {}
-  site-2-state: {}
-  site-3-state: {}
-  site-4-state: {}
 networks:
   default: {internal: true}

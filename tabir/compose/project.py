@@ -5,12 +5,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import yaml
 
-from tabir.compose.services import COORDINATOR, DEFAULT_USER, Inputs, Project
+from tabir.compose.services import COORDINATOR, DEFAULT_USER, STATE, Inputs, Project
 from tabir.simulation.scenario import Scenario, site_name
 from tabir.tasks.halves import halves_of
 from tabir_core.data.loading import load_records
@@ -36,8 +37,7 @@ def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
         raise InputError("A compose project makes keys of its own, which federation.pins cannot know. Remove the pins.")
     if out.exists() and not (out / FILE).exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty, and is not a compose project. Choose a new folder for --out.")
-    if (out / FILE).exists() and not read_file(out / FILE).startswith(b"# Written by `tabir compose`"):
-        raise InputError(f"{out / FILE} was not written by this command. Choose a new folder for --out.")
+    storage = _storage_of(out)
     halves = halves_of(job)
     halves.coordinator_half(load_records(job, test, for_training=False) if test else None)
     for path, records in zip(scenario.data, sources.sets, strict=True):
@@ -60,17 +60,41 @@ def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
         "./run",
         inputs,
         str(source) if (source / "deploy" / "Dockerfile").exists() else None,
-        # Volumes belong to the name. Two folders that are called alike must not share ledgers.
-        name=f"tabir-{hashlib.sha256(bytes(out.resolve())).hexdigest()[:8]}",
+        name=storage.name,
         user=f"{os.getuid()}:{os.getgid()}" if os.getuid() else DEFAULT_USER,
         extra="ckks" if job.settings.encrypted else "",
+        has_state_volumes=storage.has_state_volumes,
     )
     write_file(out / FILE, project.text("tabir compose"))
+    for folder in [] if storage.has_state_volumes else [out / STATE, *(out / STATE / site for site in sites)]:
+        with writing(folder):
+            folder.mkdir(mode=0o700, exist_ok=True)
     for name, content in job_files.items():
         write_file(out / "job" / name, content)
     if files is not scenario.data:
         _divide(job, scenario.data[0], partitions, files)
     return out / FILE
+
+
+class _Storage(NamedTuple):
+    # The project's name, to which Docker ties its volumes.
+    name: str | None
+    has_state_volumes: bool
+
+
+def _storage_of(out: Path) -> _Storage:
+    """Where the project in `out` keeps its keys and ledgers. Writing it again must not leave them behind."""
+    file = out / FILE
+    if not file.exists():
+        # Two folders that are called alike must not share volumes.
+        return _Storage(f"tabir-{hashlib.sha256(bytes(out.resolve())).hexdigest()[:8]}", has_state_volumes=False)
+    if not (text := read_file(file)).startswith(b"# Written by `tabir compose`"):
+        raise InputError(f"{file} was not written by this command. Choose a new folder for --out.")
+    try:
+        earlier = yaml.safe_load(text)
+        return _Storage(earlier.get("name"), any(volume.endswith("-state") for volume in earlier["volumes"]))
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError):
+        raise InputError(f"{file} is damaged, and it says where the sites' ledgers are. Restore it first.") from None
 
 
 def _job_files(job: Job) -> dict[str, str | bytes]:

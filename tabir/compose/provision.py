@@ -2,13 +2,14 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 from tabir.compose.services import COORDINATOR
 from tabir.deployment.sharing import share
 from tabir.standalone.demo import write_demo
-from tabir_core.errors import InputError
+from tabir_core.errors import InputError, TabirError
 from tabir_core.network.authority import Authority
 from tabir_core.network.identity import NOTICE, Identity
 from tabir_core.storage import read_file, write_file, writing
@@ -34,10 +35,13 @@ def provision(parties: Path, host: str, demo: bool) -> None:
 
 
 def hand_over(parties: Path, others: Path, user: str) -> None:
-    """Docker makes a new volume root's. Only root could, or would need to, give it away."""
+    """Makes the sites' state private, and gives `user` the volumes and folders, which Docker creates as root's."""
     owner, _, group = user.partition(":")
     if not (owner + group).isdecimal() or not owner:
         raise InputError(f"TABIR_USER is UID:GID in numbers, such as 1000:1000, not {user!r}.")
+    for state in (others / party.name for party in parties.glob("*") if party.name != COORDINATOR):
+        with writing(state), suppress(FileNotFoundError):
+            state.chmod(0o700)
     for path in [*parties.glob("*"), *parties.glob("*/*"), *others.glob("*")] if os.geteuid() == 0 else ():
         with writing(path):
             os.chown(path, int(owner), int(group or owner), follow_symlinks=False)
@@ -46,7 +50,7 @@ def hand_over(parties: Path, others: Path, user: str) -> None:
 def _are_sound(folders: list[Path]) -> bool:
     try:
         found = [Identity.load(folder, "server" if folder.name == COORDINATOR else "site") for folder in folders]
-    except InputError:
+    except TabirError:
         return False
     is_lasting = all(own.chain[0].not_valid_after_utc > datetime.now(UTC) + NOTICE for own in found)
     return is_lasting and len({own.authority for own in found}) == 1

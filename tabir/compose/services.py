@@ -8,11 +8,14 @@ import yaml
 
 COORDINATOR, PORT = "coordinator", 8443
 DEFAULT_USER = "1000:1000"
+# The project's folder that holds a state folder for each site.
+STATE = "state"
 HEADER = """\
 # Written by `{command}`.
 #   docker compose up                  runs the federation, and leaves its run folder in {run}
 #   docker compose --profile gpu up    the same, with the sites on an NVIDIA GPU
-#   docker compose down --volumes      also deletes the keys and the sites' privacy ledgers
+#   docker compose down                removes the containers
+# The sites' privacy ledgers are in {state}. Keep them for as long as the records are in use.
 # Set TABIR_USER to your own UID:GID if it is not {user}.
 """
 
@@ -41,25 +44,33 @@ class Project:
     user: str = DEFAULT_USER
     # Tabir's optional part that the sites' image must have, if any.
     extra: str = ""
+    # Whether the sites' state is in named volumes, as it must stay in a project whose ledgers began there.
+    has_state_volumes: bool = False
 
     def text(self, command: str) -> str:
         services = {"provision": self._provision(), COORDINATOR: self._coordinator()}
         services |= {site: self._site(site, gpu=False) for site in self.sites}
         services |= {f"{site}-gpu": self._site(site, gpu=True) for site in self.sites}
-        volumes = [*(f"{party}-secrets" for party in [COORDINATOR, *self.sites]), *(f"{s}-state" for s in self.sites)]
+        volumes = [f"{party}-secrets" for party in [COORDINATOR, *self.sites]]
+        volumes += map(self._state, self.sites) if self.has_state_volumes else []
         content = {
             **({"name": self.name} if self.name else {}),
             "services": services,
             "volumes": {volume: {} for volume in volumes},
             "networks": {"default": {"internal": True}},
         }
-        header = HEADER.format(command=command, run=self.run, user=self.user)
+        state = "the volumes named *-state" if self.has_state_volumes else f"./{STATE}"
+        header = HEADER.format(command=command, run=self.run, state=state, user=self.user)
         return header + yaml.dump(content, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=116)
 
+    def _state(self, site: str) -> str:
+        """Where the site's state is mounted from. A folder moves with the project, and no Docker command deletes it."""
+        return f"{site}-state" if self.has_state_volumes else f"./{STATE}/{site}"
+
     def _provision(self) -> Service:
-        """It is root only to hand each fresh volume to the user, and has no network."""
+        """It is root only to hand each fresh volume and folder to the user, and has no network."""
         mounts = [f"{party}-secrets:/parties/{party}" for party in [COORDINATOR, *self.sites]]
-        mounts += [f"{self.run}:/own/run", *(f"{site}-state:/own/{site}" for site in self.sites)]
+        mounts += [f"{self.run}:/own/run", *(f"{self._state(site)}:/own/{site}" for site in self.sites)]
         command = ["provision", "/parties", "--host", COORDINATOR, "--hand-over", "/own", "--to", self._user]
         return self._image("server", builds=True) | {
             "command": command + ["--demo"] * (self.inputs is None),
@@ -80,7 +91,7 @@ class Project:
     def _site(self, site: str, gpu: bool) -> Service:
         options = ["--server", f"{COORDINATOR}:{PORT}", "--state", "/state", "--device", "cuda" if gpu else "cpu"]
         service = self._image("client", gpu, builds=site == self.sites[0]) | self._party(
-            "client", site, options, "--data", f"{site}-state:/state"
+            "client", site, options, "--data", f"{self._state(site)}:/state"
         )
         # The profile without a name is the one in force when no other is.
         return service | ({"profiles": ["gpu"], "deploy": _GPU} if gpu else {"profiles": [""]})

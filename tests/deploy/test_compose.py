@@ -1,5 +1,6 @@
 import json
 import shutil
+import stat
 import subprocess
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from support.compose import Project
 from support.jobs import MASKED, blobs, save, write_job
 from tabir.compose.services import demo_file
 from tabir.simulation.scenario import Scenario
+from tabir_client.statement import statement
 from tabir_core.data.loading import load_records
 from tabir_core.job.job import Job
 
@@ -39,6 +41,8 @@ def test_the_demos_services_finish_the_run_each_with_only_its_own_key_and_record
 
     assert (summary["metrics"]["accuracy"] >= 0.8, list(summary["sites"])) == (True, SITES)
     assert (tmp_path / "run/report.html").exists()
+    assert [stat.S_IMODE((tmp_path / "state" / site).stat().st_mode) for site in SITES] == [0o700] * 5
+    assert all(statement(tmp_path / "state" / site).epsilon > 0 for site in SITES)
     secrets = {
         path: path.read_bytes() for name in ("key.pem", "data.npz") for path in tmp_path.glob(f"volumes/*/{name}")
     }
@@ -117,6 +121,43 @@ def test_it_writes_over_nothing_but_its_own(tmp_path):
     assert "is not empty" in tabir(*options, tmp_path).err
     (tmp_path / "docker-compose.yml").write_text("services: {}")
     assert "was not written by this command" in tabir(*options, tmp_path).err
+
+
+def written(tmp_path, folder, sites=3):
+    options = ["--data", save(tmp_path / "data.npz", blobs(40)), "--set", f"federation.sites={sites}"]
+    result = tabir("compose", write_job(tmp_path), *options, "--out", tmp_path / folder)
+    assert result.status == 0, result.err
+    return yaml.safe_load((tmp_path / folder / "docker-compose.yml").read_text())
+
+
+def state_of(tmp_path, folder, service):
+    mounts = Project(tmp_path / folder / "docker-compose.yml", tmp_path / "volumes").mounts(service)
+    return next(source for source, target, _ in mounts if target == "/state")
+
+
+def test_a_moved_project_keeps_its_name_and_its_ledgers_when_it_is_written_again(tmp_path):
+    before = written(tmp_path, "here")
+    (state_of(tmp_path, "here", "site-1") / "ledger").write_text("spent")
+    (tmp_path / "here").rename(tmp_path / "there")
+    shutil.rmtree(tmp_path / "volumes")
+
+    assert written(tmp_path, "there")["name"] == before["name"]
+    assert (state_of(tmp_path, "there", "site-1") / "ledger").read_text() == "spent"
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("there/state/*")} == {0o700}
+    assert "--volumes" not in (tmp_path / "there/docker-compose.yml").read_text()
+
+
+def test_a_project_whose_ledgers_are_in_named_volumes_keeps_them(tmp_path):
+    (file := tmp_path / "old/docker-compose.yml").parent.mkdir()
+    file.write_text("# Written by `tabir compose`.\nname: tabir-0badcafe\nvolumes:\n  site-0-state: {}\n")
+    for sites in (3, 4):
+        again = written(tmp_path, "old", sites)
+        assert (again["name"], f"site-{sites - 1}-state" in again["volumes"]) == ("tabir-0badcafe", True)
+        assert state_of(tmp_path, "old", "site-0") == tmp_path / "volumes/site-0-state"
+
+    file.write_text("# Written by `tabir compose`.\nname: [")
+    result = tabir("compose", tmp_path / "job.toml", "--data", tmp_path / "data.npz", "--out", file.parent)
+    assert (result.status, "is damaged" in result.err) == (2, True)
 
 
 @pytest.mark.skipif(not COMPOSE, reason="no docker-compose on PATH")

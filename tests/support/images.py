@@ -77,6 +77,7 @@ def main(work, build_options):
     summary = work / "run/summary.json"
     accuracy = json.loads(summary.read_text())["metrics"]["accuracy"]
     assert (accuracy >= 0.8, summary.stat().st_uid) == (True, 1000)
+    assert (work / "state/site-0").stat().st_uid == 1000
     print(f"The federation ran from the images, as user 1000, to an accuracy of {accuracy:.3f}.")
 
 
