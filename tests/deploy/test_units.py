@@ -11,6 +11,7 @@ import typer
 import yaml
 
 from tabir.cli import app
+from tabir_core.errors import FinalRunError, InputError
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
@@ -42,6 +43,11 @@ def test_the_unit_names_all_that_a_client_needs():
     assert set(re.findall(r"TABIR_\w+", (DEPLOY / "tabir-client.service").read_text())) == variables(
         "client", required=True
     )
+
+
+def test_the_unit_restarts_only_after_failures_that_a_restart_can_mend():
+    final = re.findall(r"^RestartPreventExitStatus=(.*)", (DEPLOY / "tabir-client.service").read_text(), re.MULTILINE)
+    assert final == [f"{InputError.exit_status} {FinalRunError.exit_status}"]
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="no systemd")
