@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from tabir.simulation import Simulation
+from tabir.simulation.resuming import is_exact_run
 from tabir.simulation.scenario import Sources, check_count, with_images_described
 from tabir.tasks.objects import job_with
 from tabir_core.data.arrays import from_numbers
@@ -25,7 +26,7 @@ from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
 from tabir_core.models.learner import Learner
 from tabir_core.models.losses import Loss
-from tabir_core.summary import MEANINGS, Summary
+from tabir_core.summary import Summary
 from tabir_core.text import escape_log_messages
 from tabir_server.checkpoints import RoundRecord
 from tabir_server.run_folder import RunFolder
@@ -67,6 +68,7 @@ def simulate(
     split: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     out: str | PathLike[str] | None = None,
+    max_epsilon: float | None = None,
     workers: int = 1,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     on_round: Callable[[RoundRecord], None] | None = None,
@@ -76,10 +78,13 @@ def simulate(
     `job` is a job file or its tables as a dict, and `overrides` sets keys such as "training.rounds". `data` is a list
     with each site's records, or one set to split. `model`, `loss` and `strategy` take the place of the job's own. With
     `out`, the run folder is kept, and a run in it is resumed if it had the same job and records. One that has ended is
-    refused if any of those three is given.
+    refused if any of those three is given. `max_epsilon` is each site's cap, where scoring on `site_test` needs more
+    than the job's epsilon.
     """
     if not isinstance(workers, int | np.integer) or workers < 1:
         raise InputError(f"workers is a number of processes, 1 or more, not {workers!r}.")
+    if max_epsilon is not None and not max_epsilon >= 0:
+        raise InputError(f"max_epsilon is a number from 0, or math.inf; not {max_epsilon!r}.")
     given = {"model.factory": model, "model.loss": loss, "strategy.name": strategy}
     loaded = job_with(job, overrides or {}, {key: value for key, value in given.items() if value is not None})
     if loaded.settings.task != "train":
@@ -94,18 +99,17 @@ def simulate(
 
         def read(sets: Sequence[Data], name: str, how: str | None = None) -> Sources:
             names = [f"{name}[{at}]" if len(sets) > 1 else name for at in range(len(sets))]
-            return Sources(
-                [_records(loaded, one, Path(scratch, n)) for one, n in zip(sets, names, strict=True)], names, how
-            )
+            records = [_records(loaded, one, Path(scratch, n)) for one, n in zip(sets, names, strict=True)]
+            return Sources(records, names, how, exact=bool(out and is_exact_run(Path(out))))
 
         sources, folder = read(sets, "data", split), Path(out or Path(scratch, "run"))
         loaded = sources.complete(loaded)
         scored = None if test is None else _records(loaded, test, Path(scratch, "test"), for_training=False)
         own_tests = read(held_out, "site_test") if held_out else None
-        simulation = Simulation(loaded, sources, scored, own_tests, str(device))
+        simulation = Simulation(loaded, sources, scored, own_tests, str(device), max_epsilon=max_epsilon)
         summary = simulation.run(folder, workers=int(workers), on_round=on_round or (lambda record: None))
         if summary.failed:
-            raise RunError(MEANINGS[summary.stop_reason])
+            raise RunError(summary.ending)
         module = Learner.of(loaded).module
         module.load_state_dict(RunFolder(folder).model())
         return Result(module.eval(), RunFolder(folder).records(), summary)
@@ -113,7 +117,11 @@ def simulate(
 
 def _refuse_ended(run: Path) -> None:
     """No fingerprint sees all that an object depends on, and a miss here would pass the old result off as new."""
-    if (summary := Summary.read(run)) and summary.stop_reason not in ("interrupted", "quorum"):
+    if (
+        (summary := Summary.read(run))
+        and summary.rounds_completed
+        and summary.stop_reason not in ("interrupted", "quorum")
+    ):
         raise InputError(
             f"{run} holds a run that has ended, and Tabir cannot be sure that a model, loss or strategy given as an "
             f"object is unchanged. Choose another out. The old run's weights are in {run / 'model.safetensors'}, "

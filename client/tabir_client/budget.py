@@ -2,10 +2,17 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
-from tabir_client.ledger import Account, Cap, Ledger, Spending
+from tabir_client.history import History, rounded_up
+from tabir_client.ledger import HELD_OUT, Account, Ledger, Spending
+from tabir_client.sides import Sides
+from tabir_core.agreement import Agreement
+from tabir_core.data.comparing import checksum_of
 from tabir_core.errors import BudgetError, InputError
 from tabir_core.job.settings import MOST_PRIVATE_ROWS, Settings
 from tabir_core.privacy import accounting
@@ -20,117 +27,251 @@ UNPROTECTED = Event(noise_multiplier=0.0, sample_rate=1.0, steps=1)
 
 
 class Budget:
-    def __init__(
-        self,
-        ledger: Ledger,
-        digest: str,
-        settings: Settings,
-        task: Releasing,
-        public_rows: int | None,
-        elsewhere: Sequence[Spending] = (),
-        cap: Cap | None = None,
-    ) -> None:
-        """`elsewhere` is what another ledger has spent, perhaps on these records, and `cap` may be that ledger's."""
-        self._ledger = ledger
-        self._private, self._sharers = settings.private, settings.noise_sharers
-        history = ledger.spending()
-        own = next((spending for spending in history if spending.account.digest == digest), None)
-        if own is None:
-            own = Spending(self._plan(digest, settings, task, public_rows), steps=0)
-            ledger.open_account(own.account)
-            history.append(own)
-        self._account, self._steps = own.account, own.steps
-        self.weight = self._account.public_rows
-        if self._private:
-            self._check_rows(task.rows, public_rows)
-        self._steps_a_round = task.releases(self.weight)[1]
+    """What a job may spend on one set of records. It hands out each round's gate, and charges what went through it."""
 
-        # Worked out once. From here on, a round only compares step counts.
-        self._cap = cap or ledger.cap([spending.account for spending in history])
-        others = [spending.event for spending in (*history, *elsewhere) if spending is not own]
-        self._allowed = self._account.plan.steps
-        if others or self._cap.epsilon < self._account.epsilon:
-            self._allowed = accounting.affordable_steps(others, self._account.plan, self._cap.epsilon, self._cap.delta)
-
-    def join(self) -> None:
-        """Without DP the job is charged now, since even joining gives the exact row count away."""
-        if not self._private:
-            if not self._allowed:
-                raise InputError(
-                    f"This job runs without DP, but the site's ledger is capped at epsilon {self._cap.epsilon:g}. "
-                    "To give up that guarantee for good, pass --max-epsilon inf."
-                )
-            self.charge(self._account.digest, UNPROTECTED.steps)
+    def __init__(self, ledger: Ledger, spent: Spending, records: str, steps_a_round: int, sharers: int) -> None:
+        self._ledger, self._steps_a_round, self._sharers = ledger, steps_a_round, sharers
+        self.account, self.records, self.ledger_id = spent.account, records, ledger.id
+        self._spent = spent
+        # How many steps the site's cap allows, those already charged included.
+        self.allowed = self.account.plan.steps
 
     @property
-    def spent(self) -> float:
-        """This job's epsilon so far."""
-        return accounting.spent_so_far(self._account.plan, self._steps, self._account.delta)
+    def steps(self) -> int:
+        """How many have been charged."""
+        return self._spent.steps
 
     @property
     def rounds_left(self) -> int:
-        return (self._allowed - self._steps) // self._steps_a_round
+        return max(0, self.allowed - self.steps) // self._steps_a_round
+
+    @property
+    def planned_rounds_left(self) -> int:
+        """Those that the job's own epsilon has room for, whatever the cap."""
+        return (self.account.plan.steps - self.steps) // self._steps_a_round
+
+    def after(self, rounds: int) -> Spending:
+        """The job's spending once that many more rounds are charged, or as many as its plan has left."""
+        return self.up_to(min(self.account.plan.steps, self.steps + rounds * self._steps_a_round))
+
+    def up_to(self, steps: int) -> Spending:
+        """The job's spending once it has reached that many steps."""
+        return self._with(steps - self.steps, self.records) if steps > self.steps else self._spent
 
     def gate(self) -> Gate:
         """For one round's releases."""
         self._require(self._steps_a_round)
-        return Gate(replace(self._account.plan, steps=self._steps_a_round), self.weight, self._sharers)
+        return Gate(replace(self.account.plan, steps=self._steps_a_round), self.account.public_rows, self._sharers)
 
-    def charge(self, release: str, steps: int) -> None:
+    def has_charged(self, release: str) -> bool:
+        return self._ledger.has(release)
+
+    def charge(self, release: str, steps: int, records: str) -> None:
         """Call before anything that came of these steps leaves the site. Charging a release again costs nothing."""
         if not self._ledger.has(release):
             self._require(steps)
-            self._ledger.charge(self._account.digest, release, steps)
-            self._steps += steps
+            if not self.steps:
+                self._ledger.open_account(self.account)
+            self._ledger.charge(self.account.digest, release, steps, records)
+            self._spent = self._with(steps, records)
+
+    def _with(self, steps: int, records: str) -> Spending:
+        return Spending(self.account, self.steps + steps, self._spent.records | {records})
 
     def _require(self, steps: int) -> None:
-        if self._steps + steps > self._account.plan.steps:
-            raise BudgetError(f"this job has spent its epsilon of {self._account.epsilon:g} on these records.")
-        if self._steps + steps > self._allowed:
-            raise BudgetError(
-                f"another round would take this site's total over all jobs past its cap of epsilon "
-                f"{self._cap.epsilon:g}. To allow it, raise --max-epsilon."
+        if self.steps + steps > self.account.plan.steps:
+            raise BudgetError(f"this job has spent its epsilon of {self.account.epsilon:g} on these records.")
+        if self.steps + steps > self.allowed:
+            raise BudgetError("another round would take this site past its cap. To allow it, raise --max-epsilon.")
+
+
+class JobBudget:
+    """A job's budgets for training and for scoring, which together stay within the site's cap.
+
+    Training comes first. Scoring is allowed only if it fits beside all the training that the cap allows.
+
+    Args:
+        state: The site's state folder, which holds the ledgers.
+        task, scoring: What reads the training records and, if there are any, the held-out ones.
+        sides: Names for both sets of records. Without them, everything adds up.
+        max_epsilon: A new cap on all jobs together.
+        public_rows: A new count to make public, of training and `data.holdout` records together.
+        dry_run: Whether to work on copies of the ledgers, and change nothing.
+    """
+
+    def __init__(
+        self,
+        state: Path,
+        agreement: Agreement,
+        task: Releasing,
+        scoring: Releasing | None = None,
+        sides: Sides | None = None,
+        max_epsilon: float | None = None,
+        public_rows: int | None = None,
+        *,
+        dry_run: bool = False,
+    ) -> None:
+        self._agreement, self.settings = agreement, agreement.settings
+        self.ledger = Ledger(state, snapshot=dry_run)
+        held_out_ledger = Ledger(state / HELD_OUT, snapshot=dry_run) if scoring else None
+        if max_epsilon is not None:
+            self.ledger.set_max_epsilon(max_epsilon)
+        if self.settings.private:
+            self.ledger.freeze_unit(self.settings.privacy.person_column)
+        if sides:
+            _note_sides(sides, self.ledger, held_out_ledger)
+        self._history = History.read(self.ledger, state, held_out_ledger)
+
+        # The site's rows, of both sides where Tabir made the split, and the public count that stands for them.
+        self.rows = task.rows + (sides.held_back if sides else 0)
+        self._share = sides.share if sides else 0.0
+        weight = partial(self._new_weight, public_rows)
+        self.training = self._open(self.ledger, agreement, task, weight, sides.training_name if sides else "")
+        self.scoring: Budget | None = None
+        if scoring and held_out_ledger:
+            name = sides.held_out_name if sides else ""
+            self.scoring = self._open(held_out_ledger, agreement.for_scoring, scoring, lambda: self.weight, name)
+        if self.settings.private:
+            self._check_rows(public_rows)
+        self.cap = self.ledger.cap([*(spending.account for spending in self._history.all), self.training.account])
+        self._hold_to_cap()
+
+    @property
+    def weight(self) -> int:
+        """The site's public count of training records."""
+        return self.training.account.public_rows
+
+    @property
+    def frozen_count(self) -> int:
+        """The same, with the records that `data.holdout` keeps back."""
+        return round(self.weight / (1 - self._share))
+
+    @property
+    def has_stale_count(self) -> bool:
+        """Whether the public count, which is frozen, is off by more than a factor of two."""
+        current = training_count(rounded_count(self.rows), self._share)
+        return self.settings.private and not 0.5 <= current / self.weight <= 2
+
+    @property
+    def has_outgrown_count(self) -> bool:
+        """Whether the records would now give another public count than the frozen one."""
+        return self.settings.private and training_count(rounded_count(self.rows), self._share) != self.weight
+
+    @property
+    def can_score(self) -> bool:
+        return self.scoring is not None and max(self.scoring.allowed, self.scoring.steps) > 0
+
+    def join(self) -> None:
+        """Without DP the job is charged now, since even joining gives the exact row count away."""
+        if self.settings.private:
+            return
+        if not self.training.allowed:
+            raise InputError(
+                f"This job runs without DP, but the site's ledger is capped at epsilon {self.cap.epsilon:g}. "
+                "To give up that guarantee for good, pass --max-epsilon inf."
             )
+        for budget in filter(None, (self.training, self.scoring)):
+            budget.charge(budget.account.digest, UNPROTECTED.steps, budget.records)
 
-    def _plan(self, digest: str, settings: Settings, task: Releasing, public_rows: int | None) -> Account:
-        privacy = settings.privacy
-        if not settings.private:
-            return Account(digest, privacy.mode, math.inf, 0.0, task.rows, None, UNPROTECTED)
-        check_delta(privacy.delta, max(task.rows, public_rows or 0))
-        rows = self._ledger.public_rows(
-            rounded_count(task.rows), public_rows, "person" if privacy.person_column else "row"
-        )
-        plan = accounting.plan_for(settings, *task.releases(rows))
-        if accounting.compose([plan], privacy.delta).accountant == "rdp":
-            log.info("These settings are beyond the PRV accountant, so the looser RDP bound sets the noise.")
-        trust = f"at most {privacy.colluders} of the sites in any sum over {settings.quorum} side with the coordinator"
-        assumption = trust if settings.shares_noise else None
-        return Account(digest, privacy.mode, privacy.epsilon, privacy.delta, rows, assumption, plan)
+    def spent(self, rounds: int = 0, *, scored: bool = False) -> float:
+        """The most that this job has cost any one record, or will have after that many more rounds and its scoring."""
+        history = self._history_with(self.training.after(rounds), scored=scored)
+        return history.only(self._belongs_to_job).total(self.training.account.delta).epsilon
 
-    def _check_rows(self, rows: int, public_rows: int | None) -> None:
-        check_delta(self._account.delta, rows)
-        if public_rows not in (None, self.weight):
+    def total(self, rounds: int = 0, *, scored: bool = False) -> float:
+        """The same for all jobs on these records together."""
+        return self._history_with(self.training.after(rounds), scored=scored).total(self.cap.delta).epsilon
+
+    def cap_needed(self, *, scored: bool = False) -> float:
+        """The least --max-epsilon under which the rest of the job fits."""
+        return rounded_up(self.total(self.training.account.plan.steps, scored=scored))
+
+    def _belongs_to_job(self, digest: str) -> bool:
+        """Its training, its scoring, and the baselines that a simulation charges under its digest and a suffix."""
+        return digest.startswith((self._agreement.digest, self._agreement.for_scoring.digest))
+
+    def _history_with(self, training: Spending, *, scored: bool) -> History:
+        history = self._history.updated(training)
+        return history.updated(self.scoring.after(int(scored)), held_out=True) if self.scoring else history
+
+    def _hold_to_cap(self) -> None:
+        """Works out the steps that fit, once. From here on, a round only compares step counts."""
+        training = self.training
+
+        def passes_cap(steps: int, *, scored: bool = False) -> bool:
+            history = self._history_with(training.up_to(steps), scored=scored)
+            return history.total(self.cap.delta).epsilon > self.cap.epsilon
+
+        if self.cap.epsilon == math.inf:
+            return
+        is_alone = all(spending.account.digest == training.account.digest for spending in self._history.all)
+        if not (is_alone and training.account.epsilon <= self.cap.epsilon) and passes_cap(training.allowed):
+            training.allowed = bisect_left(range(1, training.allowed), True, key=passes_cap)
+        if self.scoring and passes_cap(training.allowed, scored=True):
+            self.scoring.allowed = 0
+
+    def _open(
+        self, ledger: Ledger, agreement: Agreement, task: Releasing, weight: Callable[[], int], records: str
+    ) -> Budget:
+        """The job's account as its first release opened it, or else a new one."""
+        spent = self._history.of(agreement.digest)
+        if spent is None:
+            rows = weight()
+            account = new_account(agreement.digest, agreement.settings, rows, *task.releases(rows))
+            spent = Spending(account, 0, frozenset())
+        steps_a_round = task.releases(spent.account.public_rows)[1]
+        return Budget(ledger, spent, records, steps_a_round, agreement.settings.noise_sharers)
+
+    def _new_weight(self, public_rows: int | None) -> int:
+        if not self.settings.private:
+            return self.rows
+        check_delta(self.settings.privacy.delta, max(self.rows, public_rows or 0))
+        return training_count(self.ledger.public_rows(rounded_count(self.rows), public_rows), self._share)
+
+    def _check_rows(self, public_rows: int | None) -> None:
+        check_delta(self.training.account.delta, self.rows)
+        if public_rows and training_count(public_rows, self._share) != self.weight:
             raise InputError(
                 f"This job began with {self.weight} public rows here, and must keep them. Drop --public-rows."
             )
-        if not 0.5 <= rows / self.weight <= 2:
-            log.warning(
-                "The data has %d rows but its public count is %d, which sets the batch size and the site's weight. "
-                "Give the next job a closer --public-rows.",
-                rows,
-                self.weight,
-            )
+
+
+def _note_sides(sides: Sides, ledger: Ledger, held_out_ledger: Ledger | None) -> None:
+    if sides.training_name and not sides.share:
+        ledger.name_earlier_records("training", sides.training_name, partial(checksum_of, sides.training))
+    if sides.are_disjoint and sides.held_out is not None:
+        ledger.note_disjoint(sides.training_name, sides.held_out_name)
+        if held_out_ledger and not sides.share:
+            held_out_ledger.name_earlier_records("held_out", sides.held_out_name, partial(checksum_of, sides.held_out))
+
+
+def new_account(digest: str, settings: Settings, public_rows: int, sample_rate: float, steps_a_round: int) -> Account:
+    """A job's terms at a site with that public count, with the noise calibrated to the whole job."""
+    privacy = settings.privacy
+    if not settings.private:
+        return Account(digest, privacy.mode, math.inf, 0.0, public_rows, None, UNPROTECTED)
+    plan = accounting.plan_for(settings, sample_rate, steps_a_round)
+    if accounting.compose([plan], privacy.delta).accountant == "rdp":
+        log.info("These settings are beyond the PRV accountant, so the looser RDP bound sets the noise.")
+    trust = f"at most {privacy.colluders} of the sites in any sum over {settings.quorum} side with the coordinator"
+    assumption = trust if settings.shares_noise else None
+    return Account(digest, privacy.mode, privacy.epsilon, privacy.delta, public_rows, assumption, plan)
 
 
 def rounded_count(rows: int) -> int:
-    """The row count that is public by default."""
-    return int(float(f"{rows:.2g}"))
+    """The row count that is public by default: two significant figures, but never finer than tens, and never zero."""
+    return int(float(f"{rows:.2g}")) if rows >= 100 else max(10, (rows + 5) // 10 * 10)
+
+
+def training_count(public_rows: int, holdout: float | None) -> int:
+    """The public count of a site's training side, which follows from its total and tells nothing of the split."""
+    return max(1, round(public_rows * (1 - (holdout or 0))))
 
 
 def check_delta(delta: float, rows: int) -> None:
     if rows > MOST_PRIVATE_ROWS:
         raise InputError(f"A private site may have at most {MOST_PRIVATE_ROWS} rows, not {rows}. Divide it in two.")
-    if delta >= 1 / rows:
+    if delta * rows >= 1:
         raise InputError(
             f"privacy.delta = {delta:g} is too large for {rows} rows: it would allow whole records to be published. "
             f"Set it below {1 / rows:.1e}."

@@ -1,38 +1,83 @@
-"""Makes a task's contributions from one set of records, and charges their ledger before it hands any over."""
+"""Makes a task's contributions from one set of records, and charges their ledger before any is handed over."""
 
-from tabir_client.spender import Spender
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from tabir_client.budget import Budget
 from tabir_client.updates import LostStateError, Update, Updates, receipt_for
-from tabir_core.agreement import Broadcast
-from tabir_core.errors import RunError
+from tabir_core.agreement import Agreement, Broadcast
+from tabir_core.errors import ProtocolError, RunError
 from tabir_core.privacy.gate import Gate
 from tabir_core.task import SiteTask
 from tabir_core.tensors import Tensors, layout_of
 from tabir_protos import federation_pb2 as wire
 
+Made = TypeVar("Made")
 
-class Contributor(Spender[SiteTask]):
-    def contribution(self, opening: wire.Open, broadcast: Broadcast) -> tuple[str, Tensors]:
-        """A receipt and what it stands for, already charged."""
+
+def through_gate(budget: Budget, compute: Callable[[Gate], Made]) -> tuple[Made, int]:
+    """Runs `compute` with one round's gate. Returns its result, and the steps to charge before any of that leaves."""
+    gate = budget.gate()
+    try:
+        return compute(gate), gate.used.steps
+    except Exception:
+        if gate.used.steps:  # that it failed is news of the noised steps
+            budget.charge(secrets.token_hex(16), gate.used.steps, budget.records)
+        raise
+
+
+class Contributor:
+    """A site has one for its training records, and one for its held-out ones.
+
+    `budget` opens the job's account on first use. A large simulation without DP never needs it, and so keeps nothing on
+    disk for most sites.
+    """
+
+    def __init__(self, agreement: Agreement, task: SiteTask, folder: Path, budget: Callable[[], Budget]) -> None:
+        self._agreement, self._task, self._folder, self._budget = agreement, task, folder, budget
+        self._private = agreement.settings.private
+        # With shared noise: the last update, by the request that it answers, for as long as none of it has left.
+        self._unsent: dict[tuple[str, int, str], Update] = {}
+
+    def update(self, opening: wire.Open, broadcast: Broadcast) -> tuple[str, Update]:
+        """The update for this request, and its receipt. Pass it to `charge` before anything of it leaves."""
         if self._agreement.settings.shares_noise:
-            # Always afresh: one value in two sums could be isolated, with only this site's share of the noise on it.
-            if opening.last_counted and not self._ledger.has(opening.last_counted):
-                raise LostStateError(self._folder)
-            update = self._compute(opening, broadcast, None)
-            receipt = update.release
-        elif self._private or self._task.keeps_state:
-            receipt, update = self._stored_update(opening, broadcast)
-        else:
-            receipt, update = "", self._compute(opening, broadcast, None)
-        self._charge(update.release, update.steps)
-        return receipt, update.contribution
+            update = self._unsent_update(opening, broadcast)
+            return update.release, update
+        if self._private or self._task.keeps_state:
+            return self._stored_update(opening, broadcast)
+        return "", self._compute(opening, broadcast, None)
+
+    def charge(self, update: Update) -> None:
+        """Charging an update again costs nothing."""
+        # A share of noise is never sent twice: one value in two sums could be isolated, with too little noise on it.
+        self._unsent = {}
+        if not update.steps:
+            return
+        budget = self._budget()
+        if update.noise not in (None, budget.account.plan.noise_multiplier):
+            raise ProtocolError("the request is for an update from before this site's public row count was changed")
+        budget.charge(update.release, update.steps, update.records)
+
+    def _unsent_update(self, opening: wire.Open, broadcast: Broadcast) -> Update:
+        """One that was never sent serves for a retry, so that a site that was too slow is then in time."""
+        if opening.last_counted and not self._budget().has_charged(opening.last_counted):
+            raise LostStateError(self._folder)
+        request = opening.run, opening.round, broadcast.fingerprint
+        if request not in self._unsent:
+            self._unsent = {}  # or two would be held while the next is made
+            self._unsent[request] = self._compute(opening, broadcast, None)
+        return self._unsent[request]
 
     def _stored_update(self, opening: wire.Open, broadcast: Broadcast) -> tuple[str, Update]:
         """A retry gets the same one for nothing. It is stored before it is charged, so a crash wastes no budget."""
-        updates = Updates(self._folder, self._ledger.id, self._agreement.digest, opening.run)
+        updates = Updates(self._folder, self._budget().ledger_id, self._agreement.digest, opening.run)
         counted = updates.counted(opening.last_counted, opening.round)
         if counted:
             # A coordinator that lies may name an update that was never sent, to learn of its state for nothing.
-            self._charge(counted.release, counted.steps)
+            self.charge(counted)
         receipt = receipt_for(opening.round, broadcast.fingerprint, opening.last_counted)
         # The parent is for a coordinator that must fall back one checkpoint.
         updates.prune(opening.round, receipt, opening.last_counted, counted.parent if counted else "")
@@ -48,5 +93,9 @@ class Contributor(Spender[SiteTask]):
                 raise RunError("The strategy's contribution must have the same names, shapes and types every round.")
             return contribution, next_state
 
-        made, release, steps = self._uncharged(contribute)
-        return Update(*made, release, steps, opening.last_counted)
+        release = secrets.token_hex(16)
+        if not self._private:
+            return Update(*contribute(None), release, 0, opening.last_counted)
+        budget = self._budget()
+        made, steps = through_gate(budget, contribute)
+        return Update(*made, release, steps, opening.last_counted, budget.records, budget.account.plan.noise_multiplier)

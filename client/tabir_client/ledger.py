@@ -3,48 +3,27 @@
 import math
 import secrets
 import sqlite3
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import Literal
 
-from tabir_client.sides import Sides
+from tabir_client import ledger_format
+from tabir_core.data.schema import column_key
 from tabir_core.errors import InputError, RunError
 from tabir_core.privacy.accounting import Event
 from tabir_core.storage import replacing
 
-FORMAT = 3
 FILE = "ledger.sqlite"
 # The folder, within a site's, for the ledger of its held-out records.
 HELD_OUT = "held-out"
 # How long to wait for another program that has the ledger open, such as a backup.
 BUSY_SECONDS = 60.0
+# The unit of a ledger that counted people before it kept their column's name.
+UNNAMED_PERSON = "person"
 
-_SIDES = """
-CREATE TABLE sides (
-    job TEXT NOT NULL, training TEXT NOT NULL, held_out TEXT NOT NULL, PRIMARY KEY (job, training, held_out)
-);
-"""
-_TABLES = f"""{_SIDES}
-CREATE TABLE site (id TEXT NOT NULL, public_rows INTEGER, max_epsilon REAL, unit TEXT);
-CREATE TABLE jobs (
-    digest TEXT PRIMARY KEY, mode TEXT NOT NULL, epsilon REAL NOT NULL, delta REAL NOT NULL,
-    public_rows INTEGER NOT NULL, assumption TEXT,
-    noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL, steps INTEGER NOT NULL,
-    mechanism TEXT NOT NULL DEFAULT 'gaussian'
-);
-CREATE TABLE releases (
-    id TEXT PRIMARY KEY, job TEXT NOT NULL REFERENCES jobs, steps INTEGER NOT NULL,
-    time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
-);
-"""
-# From each format to the next.
-_MIGRATIONS = {
-    1: """ALTER TABLE site ADD COLUMN unit TEXT;
-          UPDATE site SET unit = 'row' WHERE public_rows IS NOT NULL;
-          ALTER TABLE jobs ADD COLUMN mechanism TEXT NOT NULL DEFAULT 'gaussian';""",
-    2: _SIDES,
-}
 # By SQLite's primary result code. An older copy knows of less spending, so only damage calls for one.
 _FIXES = {
     sqlite3.SQLITE_BUSY: "Close the other program that has it open, then start again.",
@@ -73,6 +52,8 @@ class Account:
 class Spending:
     account: Account
     steps: int
+    # Names for the sets of records that the releases read. An empty name stands for records that nothing identifies.
+    records: frozenset[str] = frozenset({""})
 
     @property
     def event(self) -> Event:
@@ -88,39 +69,62 @@ class Cap:
 
 
 class Ledger:
-    def __init__(self, folder: Path, *, create: bool = True) -> None:
+    """The ledger in a folder, which is made if there is none.
+
+    With `snapshot`, it is a copy in memory. That needs no right to write, and whatever is done to it is thrown away.
+    """
+
+    def __init__(self, folder: Path, *, snapshot: bool = False) -> None:
         self._path = folder / FILE
-        is_new = not self._path.exists()
-        if is_new and not create:
-            raise InputError(f"{folder} holds no ledger. Give a site's --state folder, or RUN/sites/NAME.")
-        if is_new:
+        self._snapshot: sqlite3.Connection | None = None
+        if snapshot:
+            self._snapshot = self._copy_to_memory()
+        elif not self._path.exists():
             # Made aside, so that an empty file in its place can only be a damaged ledger.
             with replacing(self._path, mode=0o600) as partial, self._transaction(partial) as database:
-                database.executescript(f"{_TABLES} PRAGMA user_version = {FORMAT};")
-                database.execute("INSERT INTO site (id) VALUES (?)", [secrets.token_hex(16)])
+                ledger_format.create_tables(database)
         with self._transaction() as database:
-            if (found := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
+            if ledger_format.version_of(database) > ledger_format.FORMAT:
                 raise InputError(f"{self._path} was written by a newer Tabir. Upgrade to open it.")
             if database.execute("PRAGMA quick_check").fetchone()[0] != "ok":
                 raise sqlite3.DatabaseError("its pages are inconsistent")
             self.id: str = database.execute("SELECT id FROM site").fetchone()[0]
-            if found < FORMAT and create:  # a reader may have no right to write
-                steps = "".join(step for start, step in _MIGRATIONS.items() if start >= found)
-                database.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT}; COMMIT;")
+            ledger_format.migrate(database)
 
-    def public_rows(self, default: int, given: int | None, unit: str = "row") -> int:
-        """The count first made public. One that followed the records from day to day would be a release."""
+    @property
+    def unit(self) -> str | None:
+        """What epsilon is counted for: `row`, or `column NAME` for the column that names a person."""
         with self._transaction() as database:
-            if (before := database.execute("SELECT unit FROM site").fetchone()[0]) not in (None, unit):
-                if database.execute("SELECT 1 FROM releases").fetchone():
+            unit: str | None = database.execute("SELECT unit FROM site").fetchone()[0]
+        return unit
+
+    def freeze_unit(self, person_column: str | None) -> None:
+        """Keeps the ledger to one privacy unit, since epsilons for different units do not add up to a guarantee."""
+        unit, before = f"column {column_key(person_column)}" if person_column else "row", self.unit
+        if before == unit:
+            return
+        with self._transaction() as database:
+            if not (person_column and before == UNNAMED_PERSON):
+                if before and database.execute("SELECT 1 FROM releases").fetchone():
                     raise InputError(
-                        f"{self._path} counts privacy for each {before}, and this job for each {unit}. The two do not "
-                        "add up to one guarantee, so give privacy.unit as the earlier jobs did."
+                        f"{self._path} counts privacy for each {unit_name(before)}, and this job for each "
+                        f"{unit_name(unit)}. The two do not add up to one guarantee, so give privacy.unit (or --unit) "
+                        "as the earlier jobs did."
                     )
                 database.execute("UPDATE site SET public_rows = NULL")
             database.execute("UPDATE site SET unit = ?", [unit])
+
+    def public_rows(self, default: int, given: int | None) -> int:
+        """The count first made public. One that followed the records from day to day would be a release."""
+        with self._transaction() as database:
             database.execute("UPDATE site SET public_rows = coalesce(?, public_rows, ?)", [given, default])
             return int(database.execute("SELECT public_rows FROM site").fetchone()[0])
+
+    def holdout_key(self) -> bytes:
+        """The key of the hash that decides which records are held out. It is drawn once, and then frozen."""
+        with self._transaction() as database:
+            database.execute("UPDATE site SET holdout_key = ? WHERE holdout_key IS NULL", [secrets.token_bytes(32)])
+            return bytes(database.execute("SELECT holdout_key FROM site").fetchone()[0])
 
     def open_account(self, account: Account) -> None:
         """An account's terms are final from its first release."""
@@ -137,30 +141,42 @@ class Ledger:
         with self._transaction() as database:
             return database.execute("SELECT 1 FROM releases WHERE id = ?", [release]).fetchone() is not None
 
-    def charge(self, digest: str, release: str, steps: int) -> None:
-        """On disk when it returns."""
+    def charge(self, digest: str, release: str, steps: int, records: str) -> None:
+        """Records a release of the job `digest`, made from the set named `records`. It is on disk when this returns."""
         with self._transaction() as database:
-            database.execute("INSERT INTO releases (id, job, steps) VALUES (?, ?, ?)", [release, digest, steps])
+            database.execute(
+                "INSERT INTO releases (id, job, steps, records) VALUES (?, ?, ?, ?)", [release, digest, steps, records]
+            )
 
     def spending(self) -> list[Spending]:
         """The jobs that have made releases, oldest first."""
-        query = """SELECT jobs.*, sum(releases.steps) FROM jobs JOIN releases ON job = digest
-                   GROUP BY digest ORDER BY min(releases.rowid)"""
+        query = """SELECT jobs.*, sum(releases.steps), group_concat(DISTINCT coalesce(records, ''))
+                   FROM jobs JOIN releases ON job = digest GROUP BY digest ORDER BY min(releases.rowid)"""
         with self._transaction() as database:
             rows = database.execute(query).fetchall()
-        return [Spending(Account(*row[:6], Event(*row[6:-1])), row[-1]) for row in rows]  # type: ignore[call-arg]
+        return [
+            Spending(Account(*row[:6], Event(*row[6:])), steps, frozenset((records or "").split(",")))  # type: ignore[call-arg]
+            for *row, steps, records in rows
+        ]
 
-    def note_sides(self, digest: str, sides: Sides) -> None:
+    def note_disjoint(self, training: str, held_out: str) -> None:
+        """Records the proof that nobody is in both of these sets of records."""
         with self._transaction() as database:
-            database.execute("INSERT OR IGNORE INTO sides VALUES (?, ?, ?)", [digest, *sides])
+            database.execute("INSERT OR IGNORE INTO disjoint VALUES (?, ?)", [training, held_out])
 
-    def sides(self, digest: str) -> list[Sides]:
-        """Each division of the site's records under which the job has read them."""
+    def disjoint(self) -> set[tuple[str, str]]:
         with self._transaction() as database:
-            if database.execute("PRAGMA user_version").fetchone()[0] < 3:
-                return []
-            rows = database.execute("SELECT training, held_out FROM sides WHERE job = ?", [digest])
-            return [Sides(*row) for row in rows]
+            return set(database.execute("SELECT training, held_out FROM disjoint"))
+
+    def name_earlier_records(
+        self, side: Literal["training", "held_out"], name: str, checksum: Callable[[], str]
+    ) -> None:
+        """Finishes the move from format 3: jobs that read only the file with this checksum are tied to its `name`."""
+        unnamed = "records IS NULL AND job IN (SELECT job FROM sides"
+        with self._transaction() as database:
+            if database.execute(f"SELECT 1 FROM releases WHERE {unnamed})").fetchone():
+                same_file = f"GROUP BY job HAVING min({side} = ?)"
+                database.execute(f"UPDATE releases SET records = ? WHERE {unnamed} {same_file})", [name, checksum()])
 
     def set_max_epsilon(self, epsilon: float) -> None:
         with self._transaction() as database:
@@ -173,16 +189,42 @@ class Ledger:
         first = accounts[0].epsilon if accounts else math.inf
         return Cap(first if chosen is None else chosen, next((a.delta for a in accounts if a.delta), 0.0))
 
+    def _copy_to_memory(self) -> sqlite3.Connection:
+        copy = sqlite3.connect(":memory:", check_same_thread=False)
+        weakref.finalize(self, copy.close)
+        if self._path.exists():
+            with self._transaction() as database:
+                database.execute("BEGIN")
+                database.execute("SELECT id FROM site")  # takes the lock, for which `backup` would wait for ever
+                database.backup(copy)
+        else:
+            with copy:
+                ledger_format.create_tables(copy)
+        return copy
+
     @contextmanager
-    def _transaction(self, path: Path | None = None) -> Iterator[sqlite3.Connection]:
+    def _connection(self, path: Path | None) -> Iterator[sqlite3.Connection]:
+        if self._snapshot:
+            yield self._snapshot
+            return
         # Opened each time: a simulation has more sites than a process has descriptors.
         address = path.resolve().as_uri() if path else f"{self._path.resolve().as_uri()}?mode=rw"
+        with closing(sqlite3.connect(address, timeout=BUSY_SECONDS, uri=True)) as database:
+            database.execute("PRAGMA synchronous = EXTRA")  # FULL does not sync the journal's removal
+            database.execute("PRAGMA fullfsync = ON")  # or on macOS a sync stops at the drive's cache
+            yield database
+
+    @contextmanager
+    def _transaction(self, path: Path | None = None) -> Iterator[sqlite3.Connection]:
         try:
-            with closing(sqlite3.connect(address, timeout=BUSY_SECONDS, uri=True)) as database, database:
-                database.execute("PRAGMA synchronous = EXTRA")  # FULL does not sync the journal's removal
-                database.execute("PRAGMA fullfsync = ON")  # or on macOS a sync stops at the drive's cache
+            with self._connection(path) as database, database:
                 yield database
         except sqlite3.DatabaseError as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             fix = _FIXES.get(code, "Restore it: a new ledger forgets what was spent.")
             raise RunError(f"Cannot use the privacy ledger {self._path}: {error}. {fix}") from error
+
+
+def unit_name(unit: str) -> str:
+    """A ledger's unit as a person would say it."""
+    return unit.removeprefix("column ")

@@ -1,15 +1,20 @@
 """A site: it checks the coordinator's requests, and answers them through the aggregation method."""
 
 import logging
+import time
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from tabir_client.budget import Budget, JobBudget
 from tabir_client.contributor import Contributor
+from tabir_client.ledger import HELD_OUT
+from tabir_client.results import Results
 from tabir_client.sides import Sides
-from tabir_client.updates import LostStateError
+from tabir_client.updates import LostStateError, Update
 from tabir_core.aggregation.hook import Payload
 from tabir_core.agreement import Agreement, Broadcast
 from tabir_core.errors import BudgetError, InputError, ProtocolError, UnfitError
@@ -23,7 +28,17 @@ from tabir_protos import federation_pb2 as wire
 
 log = logging.getLogger(__name__)
 
-DECLINES = {BudgetError: wire.DECLINE_BUDGET, UnfitError: wire.DECLINE_UNFIT, ProtocolError: wire.DECLINE_DISTRUST}
+
+class _LateError(Exception):
+    """The coordinator has stopped waiting for this answer."""
+
+
+DECLINES = {
+    BudgetError: wire.DECLINE_BUDGET,
+    UnfitError: wire.DECLINE_UNFIT,
+    ProtocolError: wire.DECLINE_DISTRUST,
+    _LateError: wire.DECLINE_LATE,
+}
 
 
 @dataclass
@@ -31,10 +46,22 @@ class _OpenAttempt:
     id: str
     receipt: str
     protocol: Generator[Payload, Payload, None]
+    # The update, until it is charged, and the phase before whose answer that must be.
+    unpaid: Update | None
+    paid_phase: int
     phase: int = 0
 
 
 class Site:
+    """One site's part in one job.
+
+    Args:
+        task, scoring: The task's halves for the site's training records and, if it has any, its held-out ones.
+        folder: The state folder, with the ledger.
+        max_epsilon, public_rows, sides: As for `JobBudget`.
+        results: Where to keep what a run ends with. By default in `folder` itself, for a site that has one run.
+    """
+
     def __init__(
         self,
         agreement: Agreement,
@@ -45,6 +72,7 @@ class Site:
         public_rows: int | None = None,
         scoring: SiteTask | None = None,
         sides: Sides | None = None,
+        results: Results | None = None,
     ) -> None:
         agreement.aggregation.check_site()
         if agreement.aggregation.needs_shared_key and not identity.shared_key:
@@ -53,27 +81,41 @@ class Site:
                 f"{identity.name}. Make it with `tabir certs share`, or have another site `seal` it for this one."
             )
         self.agreement, self.identity, self.folder = agreement, identity, folder
-        self._task, self._scoring = task, scoring
-        self.contributor = Contributor(agreement, task, folder, max_epsilon, public_rows, sides=sides)
+        self._task, self._scoring, self._results = task, scoring, results
+        self._open_budget = partial(JobBudget, folder, agreement, task, scoring, sides, max_epsilon, public_rows)
+        self._trainer = Contributor(agreement, task, folder, lambda: self.budget.training)
         self._scorer = (
-            Contributor(agreement, scoring, folder, max_epsilon, held_out=True, sides=sides) if scoring else None
+            Contributor(agreement.for_scoring, scoring, folder / HELD_OUT, self._scoring_budget) if scoring else None
         )
         self._attempt: _OpenAttempt | None = None
-        # The latest round that the site was asked to take part in, and the epsilon that it last reported.
-        self.round, self.spent = 0, 0.0
+        self._has_joined = False
+        # The latest round that the site was asked to take part in, and the balance that it last reported.
+        self.round = 0
+        self.balance: wire.Balance | None = None
         # Set when the run ends.
         self.summary: Summary | None = None
 
+    @cached_property
+    def budget(self) -> JobBudget:
+        return self._open_budget()
+
+    @property
+    def weight(self) -> int:
+        return self.budget.weight if self.agreement.settings.private else self._task.rows
+
     def hello(self) -> wire.Hello:
-        state_id, self.spent = self.contributor.join(), self.contributor.spent
-        if self._scorer:
-            self._scorer.join()
+        """The first call opens the job's account. Later ones only read, so another thread may make them."""
+        if not self._has_joined:
+            self.budget.join()
+            self._note_balance()
+            self._has_joined = True
         return wire.Hello(
             protocol=wire.PROTOCOL_VERSION,
             terms=self.agreement.terms,
-            rows=self.contributor.weight,
-            state_id=state_id,
-            scores=bool(self._scorer),
+            rows=self.weight,
+            state_id=self.budget.ledger.id,
+            scores=self.budget.can_score,
+            balance=self.balance,
         )
 
     def check(self, envelope: wire.Envelope, layout: Layout) -> None:
@@ -83,7 +125,9 @@ class Site:
             case "open":
                 check_layout(layout, shapes.result if envelope.open.scoring else shapes.broadcast)
             case "finish":
-                check_layout(layout, shapes.result)
+                check_layout(layout, shapes.result if layout else {})
+            case "roll_call":
+                check_layout(layout, {})
             case "step" if layout_bytes(layout) <= max(
                 map(aggregation.largest_request, (shapes.contribution, shapes.scores))
             ):
@@ -102,12 +146,14 @@ class Site:
             if envelope.HasField("finish"):
                 self._finish(request)
                 return self._reply(request)
+            if envelope.HasField("roll_call"):
+                return self._reply(request)
             if envelope.HasField("open"):
                 self._attempt = None
                 self._attempt = attempt = self._open(envelope.open, tensors)
-                return self._reply(request, next(attempt.protocol), attempt.receipt)
+                return self._next_phase(request, attempt, None)
             return self._step(request)
-        except (BudgetError, UnfitError, ProtocolError) as error:
+        except (BudgetError, UnfitError, ProtocolError, _LateError) as error:
             self._attempt = None
             log.warning("%s declines: %s", self.identity.name, error)
             return self._reply(request, declined=DECLINES[type(error)])
@@ -123,16 +169,26 @@ class Site:
             or not settings.quorum <= len(cohort) == len(opening.cohort) <= settings.cohort
         ):
             raise ProtocolError("the cohort lacks this site, repeats a name, or is not of the size that the job allows")
-        contributor, weight = self._scorer if opening.scoring else self.contributor, self.contributor.weight
+        began, weight = time.monotonic(), self.weight
+        contributor = self._scorer if opening.scoring else self._trainer
         if not 1 <= opening.round <= (1 if opening.scoring else settings.rounds) or opening.cohort_weight < weight:
             raise ProtocolError("the round's number or the cohort's weight is impossible")
         if contributor is None:
             raise ProtocolError("this site has no held-out records to score the model on")
         self.round = max(self.round, opening.round) if opening.scoring else opening.round
-        receipt, contribution = contributor.contribution(opening, broadcast)
+        receipt, update = contributor.update(opening, broadcast)
+        if update.steps and 0 < opening.timeout < (seconds := time.monotonic() - began):
+            raise _LateError(
+                f"round {opening.round} took {seconds:.1f} s here, and the coordinator's federation.round_timeout is "
+                f"{opening.timeout:g}. The update is kept for a retry, and has cost nothing."
+            )
+        contribution, paid_phase = update.contribution, self.agreement.paid_phase(opening)
+        name = first_non_finite(contribution)
+        if name or not paid_phase:
+            contributor.charge(update)
         if opening.scoring and self._scoring:
             self._scoring.save(broadcast, self.folder)  # now, while it has the scores, and not by a second pass
-        if name := first_non_finite(contribution):
+        if name:
             raise UnfitError(
                 f"{name} is not finite in round {opening.round}. Lower the learning rate, or scale the data."
             )
@@ -140,28 +196,71 @@ class Site:
         if attempt.weighted and (opening.scoring or not self.agreement.shapes.weighted):
             contribution = contribution / weight  # a sum already, which is about to be weighted
         protocol = self.agreement.aggregation.protect(attempt, contribution, weight)
-        return _OpenAttempt(opening.attempt, receipt, protocol)
+        return _OpenAttempt(opening.attempt, receipt, protocol, update if paid_phase else None, paid_phase)
 
     def _step(self, request: Message) -> Message:
         step, attempt = request.envelope.step, self._attempt
         if attempt is None or (step.attempt, step.phase) != (attempt.id, attempt.phase + 1):
             return self._reply(request, declined=wire.DECLINE_NOT_IN_ATTEMPT)
         attempt.phase += 1
+        return self._next_phase(request, attempt, Payload(request.envelope.body, request.tensors))
+
+    def _next_phase(self, request: Message, attempt: _OpenAttempt, received: Payload | None) -> Message:
         try:
-            payload = attempt.protocol.send(Payload(request.envelope.body, request.tensors))
+            payload = next(attempt.protocol) if received is None else attempt.protocol.send(received)
         except StopIteration:
             raise ProtocolError("the coordinator went on after the last phase of aggregation") from None
+        except UnfitError:
+            self._pay(attempt)  # declining for a value tells of it
+            raise
+        if attempt.phase >= attempt.paid_phase:
+            self._pay(attempt)
         return self._reply(request, payload, attempt.receipt)
+
+    def _pay(self, attempt: _OpenAttempt) -> None:
+        if attempt.unpaid:
+            self._trainer.charge(attempt.unpaid)
+            attempt.unpaid = None
+
+    def _scoring_budget(self) -> Budget:
+        assert self.budget.scoring is not None
+        return self.budget.scoring
 
     def _finish(self, request: Message) -> None:
         try:
             summary = Summary.model_validate_json(request.envelope.finish.summary_json)
         except ValidationError:
             raise ProtocolError("the run's summary is malformed") from None
-        for task in filter(None, (self._task, self._scoring)):
-            task.save(request.tensors, self.folder)
-        summary.write(self.folder)
+        if summary.job_digest != self.agreement.digest:
+            raise ProtocolError("the run's summary is of another job")
+        if self.agreement.settings.private:
+            summary = summary.with_epsilons({self.identity.name: self.budget.spent()})
+
+        def save(folder: Path) -> None:
+            self._task.save(request.tensors, folder)
+            summary.write(folder)
+
+        if summary.rounds_completed:
+            check_layout(request.layout, self.agreement.shapes.result)
+            if self._results:
+                self._results.keep(summary, save)
+            else:
+                save(self.folder)
+            if self._scoring:
+                self._scoring.save(request.tensors, self.folder)
         self._attempt, self.summary = None, summary
+
+    def _note_balance(self) -> None:
+        if not self.agreement.settings.private:
+            return
+        budget = self.budget
+        rounds_left = budget.training.rounds_left
+        self.balance = wire.Balance(
+            epsilon=budget.spent(),
+            next_epsilon=budget.spent(min(1, rounds_left)),
+            final_epsilon=budget.spent(rounds_left, scored=budget.can_score),
+            rounds_left=rounds_left,
+        )
 
     def _reply(
         self,
@@ -171,6 +270,6 @@ class Site:
         declined: wire.Decline = wire.DECLINE_NONE,
     ) -> Message:
         payload = payload or Payload()
-        self.spent = self.contributor.spent
-        reply = wire.Reply(declined=declined, receipt=receipt, epsilon=self.spent)
+        self._note_balance()
+        reply = wire.Reply(declined=declined, receipt=receipt, balance=self.balance)
         return Message(wire.Envelope(id=request.envelope.id, reply=reply, body=payload.body), payload.tensors)

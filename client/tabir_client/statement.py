@@ -7,8 +7,13 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from tabir_client.ledger import FILE, HELD_OUT, Ledger, Spending
-from tabir_core.privacy.accounting import compose, grouped, spent_so_far
+from tabir_client.history import History
+from tabir_client.ledger import FILE, Cap, Ledger, Spending, unit_name
+from tabir_core.errors import InputError
+from tabir_core.privacy.accounting import compose, spent_so_far
+
+# Two of the PRV accountant's bounds may differ by this much for the same events.
+ACCOUNTANT_ERROR = 0.02
 
 
 class EventStatement(BaseModel):
@@ -36,34 +41,58 @@ class JobStatement(BaseModel):
 
 class Statement(BaseModel):
     format: Literal[1] = 1
+    # The most that any one record or person has spent, over all jobs and their scoring.
     epsilon: float | None
     delta: float
     max_epsilon: float | None
+    # A further job at this delta fits under the cap if its epsilon is at most this. None if there is no cap.
+    room: float | None
+    # `row`, or the column that names a person.
+    unit: str | None
     accountant: str
+    # Those that add up to `epsilon`.
     events: list[EventStatement]
     jobs: list[JobStatement]
+    # For the scoring of held-out records by itself.
     held_out: "Statement | None" = None
-    # With `held_out`: for a record that has been on both sides.
+    # With `held_out`: what `epsilon` would be without any proof that held-out records are of other people.
     epsilon_of_both: float | None = None
 
 
 def statement(folder: Path) -> Statement:
-    ledger = Ledger(folder, create=False)
-    history = ledger.spending()
-    cap, events = ledger.cap([spending.account for spending in history]), grouped(s.event for s in history)
-    total, jobs = compose(events, cap.delta), [_job(spending) for spending in history]
-    held_out = Ledger(folder / HELD_OUT, create=False).spending() if (folder / HELD_OUT / FILE).exists() else []
-    both = compose((spending.event for spending in [*history, *held_out]), cap.delta) if held_out and history else None
+    """Reads the ledgers of a state folder, and changes nothing in it."""
+    if not (folder / FILE).exists():
+        raise InputError(f"{folder} holds no ledger. Give a site's --state folder, or RUN/sites/NAME.")
+    ledger = Ledger(folder, snapshot=True)
+    history = History.read(ledger, folder)
+    cap, unit = ledger.cap([spending.account for spending in history.all]), ledger.unit
+    found = _statement(history, cap, unit)
+    if history.held_out:
+        found.held_out = _statement(History(history.held_out, [], set()), cap, unit)
+        found.held_out.room = found.room
+        found.epsilon_of_both = _bounded(compose((spending.event for spending in history.all), cap.delta).epsilon)
+    return found
+
+
+def _statement(history: History, cap: Cap, unit: str | None) -> Statement:
+    total = history.total(cap.delta)
     return Statement(
-        epsilon=jobs[0].epsilon if len(jobs) == 1 else _bounded(total.epsilon),
+        epsilon=_bounded(total.epsilon),
         delta=cap.delta,
         max_epsilon=_bounded(cap.epsilon),
-        accountant=total.accountant,
-        events=[EventStatement(**asdict(spent.event), assumption=spent.account.assumption) for spent in history],
-        jobs=jobs,
-        held_out=statement(folder / HELD_OUT) if held_out else None,
-        epsilon_of_both=both and _bounded(both.epsilon),
+        room=_room(total.epsilon, cap.epsilon),
+        unit=unit and unit_name(unit),
+        accountant=compose((spending.event for spending in total.counted), cap.delta).accountant,
+        events=[EventStatement(**asdict(own.event), assumption=own.account.assumption) for own in total.counted],
+        jobs=[_job(spending) for spending in history.training],
     )
+
+
+def _room(spent: float, cap: float) -> float | None:
+    """Epsilons add up in full only for Laplace noise, so this is the least that fits, whatever the job."""
+    if cap == math.inf:
+        return None
+    return max(0.0, math.floor(100 * max(-1, cap - spent - ACCOUNTANT_ERROR * bool(spent))) / 100)
 
 
 def _job(spending: Spending) -> JobStatement:

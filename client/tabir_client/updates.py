@@ -36,6 +36,10 @@ class Update:
     steps: int
     # The receipt of the update whose state this one started from.
     parent: str
+    # The ledger's name for the records that it was made from.
+    records: str = ""
+    # The noise multiplier that it was made with, where that is known.
+    noise: float | None = None
 
 
 def receipt_for(round_number: int, broadcast: str, parent: str) -> str:
@@ -77,7 +81,7 @@ class Updates:
         return Update(groups["contribution"], groups["state"], **json.loads(note))
 
     def save(self, receipt: str, update: Update) -> None:
-        note = json.dumps({"release": update.release, "steps": update.steps, "parent": update.parent})
+        note = json.dumps({name: getattr(update, name) for name in ("release", "steps", "parent", "records", "noise")})
         tensors = pack({"contribution": update.contribution, "state": update.state})
         save_tensors(self._folder / f"{receipt}.safetensors", tensors, note, mode=0o600)
 

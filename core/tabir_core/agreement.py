@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 
+from tabir_core.aggregation import masked
 from tabir_core.aggregation.hook import Aggregation, Attempt
 from tabir_core.job.settings import Settings
 from tabir_core.job.terms import Terms, digest_of
@@ -33,6 +34,16 @@ class Agreement:
             Shapes(self.shapes.result, self.shapes.scores, self.shapes.result, weighted=False),
             self.aggregation,
         )
+
+    def paid_phase(self, opening: Open) -> int:
+        """The phase of an attempt, from 0, whose answer a site's ledger is charged for.
+
+        A share of noise is paid for in every attempt. So where an attempt can fail for a late site, the charge waits
+        until the contribution leaves, by when a quorum has answered twice. Any other update is paid for once, at the
+        start, since whether it can be summed tells of its values.
+        """
+        waits = self.settings.shares_noise and opening.timeout > 0 and not opening.scoring
+        return masked.CONTRIBUTION_PHASE if waits else 0
 
     def attempt(self, opening: Open, broadcast: "Broadcast", identity: Identity) -> Attempt:
         cohort = tuple(opening.cohort)

@@ -1,5 +1,6 @@
 """How a run ended: `summary.json`, in the run folder and at every site."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -9,8 +10,15 @@ from tabir_core.storage import write_file
 
 StopReason = Literal["completed", "early_stopping", "budget", "quorum", "diverged", "interrupted"]
 
-SHARES, WIDEST_INTERVAL = ("accuracy", "auc"), 0.4
+SUMMARY = "summary.json"
+# What the tasks leave beside it.
+RESULT_FILES = ("model.safetensors", "statistics.json", "generator.safetensors", "synthetic.csv")
 
+# By metric, the ends of a 95% interval.
+Intervals = dict[str, tuple[float, float]]
+# A share says nothing if its interval is wider than this, and any other score if its interval is wider than itself.
+SHARES, WIDEST_INTERVAL = ("accuracy", "auc"), 0.4
+WITH_NOISE = ", with noise"
 MEANINGS: dict[StopReason, str] = {
     "completed": "All rounds were completed.",
     "early_stopping": "The score on the test set stopped improving.",
@@ -23,7 +31,7 @@ MEANINGS: dict[StopReason, str] = {
 
 class PrivacySummary(BaseModel):
     mode: str
-    # The most that any site spent on this job. None where DP is off, and nothing bounds it.
+    # The most that any record spent on this job, with its scoring and baselines. None with DP off: nothing bounds it.
     epsilon: float | None
     delta: float | None
     epsilon_by_site: dict[str, float]
@@ -38,10 +46,28 @@ class SiteScores(BaseModel):
     rows: float = 0.0
     metrics: dict[str, float] = {}
     # 95%, for the noise alone.
-    intervals: dict[str, tuple[float, float]] = {}
+    intervals: Intervals = {}
     # A row for each true class, and a column for each predicted one.
     confusion: list[list[float]] | None = None
     count_margin: float = 0.0
+
+    @property
+    def usable_metrics(self) -> dict[str, float]:
+        """Those that the noise has left some meaning."""
+        if not self.count_margin:
+            return self.metrics
+        widths = {name: high - low for name, (low, high) in self.intervals.items()}
+        return {
+            name: value
+            for name, value in self.metrics.items()
+            if name in widths and widths[name] <= (WIDEST_INTERVAL if name in SHARES else abs(value))
+        }
+
+    @property
+    def has_usable_confusion(self) -> bool:
+        """Whether every class has enough records for the share of them in a cell to be known as well as a score is."""
+        rows = self.confusion or [[]]
+        return bool(self.confusion) and all(2 * self.count_margin <= WIDEST_INTERVAL * sum(row) for row in rows)
 
 
 class Summary(BaseModel):
@@ -64,24 +90,33 @@ class Summary(BaseModel):
     def read(cls, folder: Path) -> "Summary | None":
         """None unless the folder holds a whole one."""
         try:
-            return cls.model_validate_json((folder / "summary.json").read_bytes())
+            return cls.model_validate_json((folder / SUMMARY).read_bytes())
         except (OSError, ValidationError):
             return None
 
     def write(self, folder: Path) -> None:
-        write_file(folder / "summary.json", self.model_dump_json(indent=2) + "\n")
+        write_file(folder / SUMMARY, self.model_dump_json(indent=2) + "\n")
+
+    def with_epsilons(self, by_site: Mapping[str, float]) -> "Summary":
+        """With these figures in place of those that it has for the same sites."""
+        spent = {site: epsilon for site, epsilon in {**self.privacy.epsilon_by_site, **by_site}.items() if epsilon}
+        update = {"epsilon_by_site": spent, "epsilon": max(spent.values(), default=0.0)}
+        return self.model_copy(update={"privacy": self.privacy.model_copy(update=update)})
 
     def with_site_scores(self, scores: SiteScores) -> "Summary":
-        """They fill in the metrics that the coordinator has none of its own for, but not a share that noise drowns."""
-        drowned = {
-            name for name, (low, high) in scores.intervals.items() if name in SHARES and high - low > WIDEST_INTERVAL
-        }
-        added = {name: value for name, value in scores.metrics.items() if name not in {*self.metrics, *drowned}}
-        source = f"the held-out records of {len(scores.sites)} sites" + ", with noise" * bool(scores.count_margin)
+        """They fill in the metrics that the coordinator has none of its own for, but none that the noise drowns."""
+        added = {name: value for name, value in scores.usable_metrics.items() if name not in self.metrics}
+        source = f"the held-out records of {len(scores.sites)} sites" + WITH_NOISE * bool(scores.count_margin)
         sources = self.metric_sources | dict.fromkeys(added, source)
         return self.model_copy(
             update={"metrics": self.metrics | added, "metric_sources": sources, "site_scores": scores}
         )
+
+    @property
+    def intervals(self) -> Intervals:
+        """For those of `metrics` that have noise on them."""
+        known = self.site_scores.intervals if self.site_scores else {}
+        return {name: own for name, own in known.items() if self.metric_sources.get(name, "").endswith(WITH_NOISE)}
 
     @property
     def is_final(self) -> bool:
@@ -90,4 +125,12 @@ class Summary(BaseModel):
 
     @property
     def failed(self) -> bool:
-        return self.stop_reason in ("quorum", "diverged")
+        has_nothing = self.stop_reason == "budget" and not self.rounds_completed
+        return has_nothing or self.stop_reason in ("quorum", "diverged")
+
+    @property
+    def ending(self) -> str:
+        """Why the run ended, as a sentence."""
+        if self.stop_reason == "budget" and not self.rounds_completed:
+            return "Too few sites have the privacy budget for this job, so no round was completed."
+        return MEANINGS[self.stop_reason]

@@ -21,6 +21,7 @@ class Decline(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DECLINE_DISTRUST: _ClassVar[Decline]
     DECLINE_LOST_STATE: _ClassVar[Decline]
     DECLINE_FAILED: _ClassVar[Decline]
+    DECLINE_LATE: _ClassVar[Decline]
 
 class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -36,12 +37,13 @@ DECLINE_NOT_IN_ATTEMPT: Decline
 DECLINE_DISTRUST: Decline
 DECLINE_LOST_STATE: Decline
 DECLINE_FAILED: Decline
+DECLINE_LATE: Decline
 OUTCOME_UNSPECIFIED: Outcome
 OUTCOME_ACCEPTED: Outcome
 OUTCOME_NOT_AWAITED: Outcome
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "terms", "rows", "state_id", "holding", "scores")
+    __slots__ = ("protocol", "terms", "rows", "state_id", "holding", "scores", "balance")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -55,13 +57,27 @@ class Hello(_message.Message):
     STATE_ID_FIELD_NUMBER: _ClassVar[int]
     HOLDING_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
+    BALANCE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     terms: _containers.ScalarMap[str, str]
     rows: int
     state_id: str
     holding: str
     scores: bool
-    def __init__(self, protocol: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ..., rows: _Optional[int] = ..., state_id: _Optional[str] = ..., holding: _Optional[str] = ..., scores: _Optional[bool] = ...) -> None: ...
+    balance: Balance
+    def __init__(self, protocol: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ..., rows: _Optional[int] = ..., state_id: _Optional[str] = ..., holding: _Optional[str] = ..., scores: _Optional[bool] = ..., balance: _Optional[_Union[Balance, _Mapping]] = ...) -> None: ...
+
+class Balance(_message.Message):
+    __slots__ = ("epsilon", "next_epsilon", "final_epsilon", "rounds_left")
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    NEXT_EPSILON_FIELD_NUMBER: _ClassVar[int]
+    FINAL_EPSILON_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    epsilon: float
+    next_epsilon: float
+    final_epsilon: float
+    rounds_left: int
+    def __init__(self, epsilon: _Optional[float] = ..., next_epsilon: _Optional[float] = ..., final_epsilon: _Optional[float] = ..., rounds_left: _Optional[int] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("envelope_size", "data", "checksum")
@@ -74,12 +90,13 @@ class Frame(_message.Message):
     def __init__(self, envelope_size: _Optional[int] = ..., data: _Optional[bytes] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("id", "open", "step", "finish", "reply", "body", "tensors")
+    __slots__ = ("id", "open", "step", "finish", "reply", "roll_call", "body", "tensors")
     ID_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
+    ROLL_CALL_FIELD_NUMBER: _ClassVar[int]
     BODY_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     id: str
@@ -87,9 +104,10 @@ class Envelope(_message.Message):
     step: Step
     finish: Finish
     reply: Reply
+    roll_call: RollCall
     body: bytes
     tensors: _containers.RepeatedCompositeFieldContainer[TensorHeader]
-    def __init__(self, id: _Optional[str] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., body: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., roll_call: _Optional[_Union[RollCall, _Mapping]] = ..., body: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ...) -> None: ...
 
 class TensorHeader(_message.Message):
     __slots__ = ("name", "dtype", "shape")
@@ -102,7 +120,7 @@ class TensorHeader(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("run", "round", "attempt", "cohort", "cohort_weight", "last_counted", "scoring")
+    __slots__ = ("run", "round", "attempt", "cohort", "cohort_weight", "last_counted", "scoring", "timeout")
     RUN_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +128,7 @@ class Open(_message.Message):
     COHORT_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     LAST_COUNTED_FIELD_NUMBER: _ClassVar[int]
     SCORING_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     run: str
     round: int
     attempt: str
@@ -117,7 +136,12 @@ class Open(_message.Message):
     cohort_weight: int
     last_counted: str
     scoring: bool
-    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[str] = ..., cohort: _Optional[_Iterable[str]] = ..., cohort_weight: _Optional[int] = ..., last_counted: _Optional[str] = ..., scoring: _Optional[bool] = ...) -> None: ...
+    timeout: float
+    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[str] = ..., cohort: _Optional[_Iterable[str]] = ..., cohort_weight: _Optional[int] = ..., last_counted: _Optional[str] = ..., scoring: _Optional[bool] = ..., timeout: _Optional[float] = ...) -> None: ...
+
+class RollCall(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("attempt", "phase")
@@ -134,14 +158,14 @@ class Finish(_message.Message):
     def __init__(self, summary_json: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("declined", "receipt", "epsilon")
+    __slots__ = ("declined", "receipt", "balance")
     DECLINED_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
-    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    BALANCE_FIELD_NUMBER: _ClassVar[int]
     declined: Decline
     receipt: str
-    epsilon: float
-    def __init__(self, declined: _Optional[_Union[Decline, str]] = ..., receipt: _Optional[str] = ..., epsilon: _Optional[float] = ...) -> None: ...
+    balance: Balance
+    def __init__(self, declined: _Optional[_Union[Decline, str]] = ..., receipt: _Optional[str] = ..., balance: _Optional[_Union[Balance, _Mapping]] = ...) -> None: ...
 
 class Ack(_message.Message):
     __slots__ = ("outcome",)

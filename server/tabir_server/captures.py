@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from tabir_core.errors import InputError
-from tabir_core.storage import writing
+from tabir_core.private_folders import make_private
 from tabir_core.tensor_files import DamagedFileError, load_tensors, save_tensors
 from tabir_core.tensors import Tensors, pack, unpack
 
@@ -36,8 +36,7 @@ class Captures(Mapping[int, Capture]):
         self.folder = run / "captures"
 
     def save(self, capture: Capture) -> None:
-        with writing(self.folder):
-            self.folder.mkdir(mode=0o700, exist_ok=True)
+        make_private(self.folder, "what the coordinator saw in each round, from which records may be rebuilt")
         singles = {str(at): capture.singles.get(site, Tensors()) for at, site in enumerate(capture.weights)}
         tensors = pack({"broadcast": capture.broadcast, "mean": capture.mean, "singles": pack(singles)})
         save_tensors(self._path(capture.round), tensors, _Note(weights=capture.weights).model_dump_json(), mode=0o600)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from torch import Tensor
 
 from tabir_core.errors import RunError
-from tabir_core.storage import read_file, write_file, writing
+from tabir_core.storage import read_file, sync, write_file, writing
 from tabir_core.tensor_files import DamagedFileError, load_tensors, save_tensors
 from tabir_core.tensors import Tensors
 from tabir_server.roster import Standing
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 # Beyond this, standings move to a file of their own, so that a checkpoint does not grow with the population.
 MOST_STANDINGS = 500
+# An empty file, which is there until a quorum has been found to afford the whole job.
+NOT_BEGUN = "not-begun"
 _VOLUME = TypeAdapter(dict[str, Standing])
 
 
@@ -101,6 +103,19 @@ class Checkpoints:
 
     def best(self, record: RoundRecord) -> Tensors:
         return load_tensors(self._path("best", record.round))[0]
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether any site may have been asked for a release."""
+        return not (self.folder / NOT_BEGUN).exists()
+
+    def note_not_begun(self) -> None:
+        write_file(self.folder / NOT_BEGUN, "")
+
+    def note_begun(self) -> None:
+        with writing(self.folder):
+            (self.folder / NOT_BEGUN).unlink(missing_ok=True)
+            sync(self.folder)
 
     def delivered(self, ending: str) -> set[str]:
         """The sites that have confirmed this ending of the run."""

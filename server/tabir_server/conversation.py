@@ -1,7 +1,6 @@
 """The coordinator's side of one attempt: it carries the aggregation method's phases and holds each to the quorum."""
 
 import logging
-import math
 import secrets
 from collections import Counter
 from collections.abc import Mapping
@@ -13,7 +12,7 @@ from tabir_core.network.identity import Identity
 from tabir_core.network.message import Message
 from tabir_core.tensors import Layout
 from tabir_protos import federation_pb2 as wire
-from tabir_server.roster import Roster
+from tabir_server.roster import Roster, check_balance
 from tabir_server.transport import Exchange, Transport, some_of
 
 log = logging.getLogger(__name__)
@@ -26,6 +25,7 @@ REASONS = {
     wire.DECLINE_DISTRUST: "refused a request that failed its checks",
     wire.DECLINE_LOST_STATE: "has lost its state folder",
     wire.DECLINE_FAILED: "failed; its own log says why",
+    wire.DECLINE_LATE: "was too slow for federation.round_timeout",
 }
 
 
@@ -53,12 +53,17 @@ class CohortConversation:
             cohort=cohort,
             cohort_weight=sum(self.weights.values()),
             scoring=scoring,
+            timeout=self._settings.federation.round_timeout if transport.has_deadlines else 0,
         )
+        self._paid_phase = agreement.paid_phase(self._opening)
         # How often each site has been asked since the broadcast.
         self._phases = Counter[str]()
         self.keep_singles = keep_singles
         self.receipts: dict[str, str] = {}
         self.unfit: set[str] = set()
+        # The sites that left a request unanswered, and whether any has been charged for this attempt.
+        self.missing: set[str] = set()
+        self.is_paid = False
         # Bytes of tensors and of the aggregation method's messages.
         self.sent = self.received = 0
 
@@ -88,13 +93,18 @@ class CohortConversation:
     def _carry(
         self, requests: Mapping[str, Message], receive: Receiver, expect: Layout | None, least: int
     ) -> list[str]:
-        answered = []
+        answered, silent = [], set(requests)
+        is_paying = max((self._phases[site] for site in requests), default=0) == self._paid_phase
 
         def take(site: str, answer: Message) -> None:
             reply = answer.envelope.reply
-            if not 0 <= reply.epsilon < math.inf or len(reply.receipt) > MAX_RECEIPT:
-                raise ProtocolError("the reply's epsilon or receipt is impossible")
-            self._roster.note_spent(site, reply.epsilon)
+            if len(reply.receipt) > MAX_RECEIPT:
+                raise ProtocolError("the reply's receipt is impossible")
+            if reply.HasField("balance"):
+                check_balance(reply.balance)
+                self._roster.note_balance(site, reply.balance)
+            if reply.declined != wire.DECLINE_LATE:
+                silent.discard(site)
             if reply.declined == wire.DECLINE_BUDGET:
                 self._roster.withdrawn.add(site)
             if reply.declined == wire.DECLINE_UNFIT:
@@ -109,7 +119,13 @@ class CohortConversation:
 
         self.sent += sum(request.size for request in requests.values())
         exchange = Exchange(requests, take, expect or {})
-        self._transport.carry(exchange, self._settings.federation.round_timeout)
+        self.is_paid |= is_paying
+        try:
+            self._transport.carry(exchange, self._settings.federation.round_timeout)
+        finally:
+            self.missing |= silent
+            for site in silent if is_paying else ():
+                self._roster.note_silence(site, scoring=self._opening.scoring)
         if exchange.awaited:
             log.warning("Round %d: no answer from %s.", self._opening.round, some_of(sorted(exchange.awaited)))
         if len(answered) < least:

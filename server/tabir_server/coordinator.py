@@ -17,8 +17,10 @@ from tabir_core.tensors import Tensors, first_non_finite
 from tabir_server import early_stopping
 from tabir_server.captures import Capture
 from tabir_server.checkpoints import Progress, RoundRecord
+from tabir_server.cohorts import Cohorts, Stop
 from tabir_server.conversation import CohortConversation
 from tabir_server.delivery import deliver
+from tabir_server.lateness import SHORT_CALL_SECONDS
 from tabir_server.roster import Roster
 from tabir_server.run_folder import RunFolder
 from tabir_server.site_scores import SiteScorer
@@ -26,11 +28,8 @@ from tabir_server.transport import REMINDER_SECONDS, Transport, some_of
 
 log = logging.getLogger(__name__)
 
-
-class _Stop(Exception):
-    def __init__(self, reason: StopReason, cause: str) -> None:
-        super().__init__(cause)
-        self.reason = reason
+# With shared noise, the run stops when a round has been paid for this often in vain.
+MOST_PAID_FAILURES = 2
 
 
 class Coordinator:
@@ -50,43 +49,38 @@ class Coordinator:
         else:
             self._state, standings, sites = task.initial_state(), {}, self.settings.federation.sites
             start = Progress(run=secrets.token_hex(16), terms=dict(agreement.terms), attending=sites)
+            if self.settings.private:
+                folder.checkpoints.note_not_begun()
             self.progress = folder.commit(start, self._state)
         self.roster, self._resumed_after = Roster(agreement, standings), self.progress.round
-        # For onlookers: until when the engine waits for absent sites, if that is what it is doing.
-        self.waiting_until: float | None = None
+        self.cohorts = Cohorts(self.settings, self.roster)
         self.failed_attempts = 0
 
     def run(self, transport: Transport, on_round: Callable[[RoundRecord], None] = lambda record: None) -> Summary:
         """Goes on from the last commit until the run ends, and publishes its result."""
         try:
             if not self.ending():
-                self._gather(transport)
+                self.cohorts.gather(transport, self.progress.attending)
+            if not self.folder.checkpoints.has_begun:
+                self.cohorts.require_budget(transport)
+                self.folder.checkpoints.note_begun()
             self._committed_at = time.monotonic()
             while not (reason := self.ending()):
                 on_round(self._round(transport, self.progress.round + 1))
-        except _Stop as stop:
-            log.warning("The run stops after round %d: %s", self.progress.round, stop)
+        except Stop as stop:
+            when = f"after round {self.progress.round}" if self.progress.round else "before its first round"
+            log.warning("The run stops %s: %s", when, stop)
             reason = stop.reason
         except KeyboardInterrupt:
             self._publish("interrupted")
             raise
+        self._ask_what_was_spent(transport)
         summary, result = self._publish(reason)
-        scorer = SiteScorer(self._agreement, self._task, self.roster, self._identity, self.folder.path)
-        if summary.is_final and (
-            scores := scorer.scores(transport, summary.run, summary.model_round, Broadcast(result))
-        ):
-            (summary := summary.with_site_scores(scores)).write(self.folder.path)
+        if summary.is_final:
+            summary = self._scored(transport, summary, result)
         if transport.delivers_result:
             deliver(summary, result, transport, self.folder.checkpoints, self.settings.federation.round_timeout)
         return summary
-
-    def absent(self, transport: Transport) -> list[str]:
-        """The sites that are away, and then those that have yet to join, as a number."""
-        known = self.roster.standings()
-        absent = [site for site in known if not transport.is_present(site)]
-        if unknown := self.settings.federation.sites - len(known):
-            absent.append(f"{unknown} more site{'s' * (unknown > 1)} to join")
-        return absent
 
     def ending(self) -> StopReason | None:
         """Why no round is left, if none is."""
@@ -95,22 +89,40 @@ class Coordinator:
             return "completed"
         return "early_stopping" if training.early_stopping and self.progress.worse >= training.early_stopping else None
 
-    def _gather(self, transport: Transport) -> None:
-        reminder = transport.now()
-        self.waiting_until = deadline = reminder + self.settings.federation.round_timeout
-        while len(transport.present()) < self.progress.attending and transport.now() < deadline:
-            if transport.now() >= reminder:
-                log.info("Waiting for %s.", some_of(self.absent(transport)))
-                reminder += REMINDER_SECONDS
-            transport.wait(min(reminder, deadline) - transport.now())
-        self.waiting_until = None
+    def _ask_what_was_spent(self, transport: Transport) -> None:
+        """Of the sites that were late. Until one answers, it is taken to have paid for all that it was asked."""
+        lateness = self.cohorts.lateness
+        silent = list(filter(transport.is_present, lateness.silent)) if self.settings.private else []
+        lateness.roll_call(silent, transport, min(SHORT_CALL_SECONDS, self.settings.federation.round_timeout))
+
+    def _scored(self, transport: Transport, summary: Summary, result: Tensors) -> Summary:
+        """The summary with the sites' scores of the result, and with what those cost, whether or not they came."""
+        scorer = SiteScorer(self._agreement, self._task, self.roster, self._identity, self.folder.path)
+        scored = summary
+        try:
+            if scores := scorer.scores(transport, summary.run, summary.model_round, Broadcast(result)):
+                scored = summary.with_site_scores(scores)
+        finally:
+            if self.settings.private:
+                scored = scored.with_epsilons(self._epsilons(summary))
+            if scored != summary:
+                scored.write(self.folder.path)
+        return scored
+
+    def _epsilons(self, before: Summary | None) -> dict[str, float]:
+        """Each site's. For one that has not been heard from since a restart, the last summary may know of more."""
+        known = before.privacy.epsilon_by_site if before and before.run == self.progress.run else {}
+        return {
+            site: own.epsilon if site in self.roster.balances else max(own.epsilon, known.get(site, 0.0))
+            for site, own in self.roster.standings().items()
+        }
 
     def _round(self, transport: Transport, number: int) -> RoundRecord:
         total, conversation, attempts = self._sum(transport, number)
         state, sites = self._task.step(self._state, total, number, self.roster.total_weight), list(total.sites)
         del total
         if name := first_non_finite(state):
-            raise _Stop("diverged", f"{name} is no longer finite. Lower the learning rates.")
+            raise Stop("diverged", f"{name} is no longer finite. Lower the learning rates.")
         training = self.settings.training
         is_scored = number % training.eval_every == 0 or number == self.settings.rounds
         metrics = self._task.evaluate(state) if is_scored else {}
@@ -128,6 +140,8 @@ class Coordinator:
         )
         for site in sites:
             self.roster.note_counted(site, conversation.receipts[site])
+        self.cohorts.lateness.note_counted(sites)
+        self.roster.withdraw_spent_out()
         progress = self.progress.model_copy(update={"last": record, "attending": len(transport.present())})
         progress.standings = progress.standings | self.roster.take_changes()
         if training.early_stopping and is_scored:
@@ -137,12 +151,15 @@ class Coordinator:
 
     def _sum(self, transport: Transport, number: int) -> tuple[Sum, CohortConversation, int]:
         """Tries the round until an attempt yields a sum. Returns it, its conversation, and the attempts made."""
-        settings, roster, unfit, broadcast, deadline = self.settings, self.roster, set[str](), None, None
+        settings, roster, cohorts = self.settings, self.roster, self.cohorts
+        unfit, paid_failures, broadcast, deadline = set[str](), 0, None, None
         run, keep_singles = self.progress.run, self._task.needs_single_updates or number in self._capture
         for tried in count():
-            cohort = self._cohort(
-                transport, derive_seed(settings.training.seed, "cohort", number, tried), unfit, deadline
-            )
+            if settings.shares_noise:
+                roster.withdraw_spent_out()
+            seed = derive_seed(settings.training.seed, "cohort", number, tried)
+            until = deadline or transport.now() + settings.federation.patience
+            cohort = cohorts.draw(transport, number, seed, unfit, until)
             # Made once, so that a site can answer a retry with the update that it has already paid for.
             broadcast = broadcast or Broadcast(self._task.broadcast(self._state, roster.total_weight))
             sites = CohortConversation(
@@ -155,8 +172,18 @@ class Coordinator:
                 return total, sites, tried + 1
             except AttemptError as error:
                 log.warning("Round %d, attempt %d failed: %s.", number, tried + 1, error)
+            finally:
+                cohorts.lateness.note_missed(sorted(sites.missing), number, transport)
             self.failed_attempts += 1
             unfit |= sites.unfit
+            paid_failures += settings.shares_noise and sites.is_paid and not sites.unfit
+            if paid_failures >= MOST_PAID_FAILURES:
+                raise Stop(
+                    "quorum",
+                    f"the sites have paid for {paid_failures} attempts at round {number} in vain, the last for lack of "
+                    f"{some_of(sorted(sites.missing)) or 'usable answers'}. Mend the link or raise "
+                    "federation.round_timeout, then run the same commands again.",
+                )
             deadline = deadline or transport.now() + settings.federation.patience
             if tried:
                 transport.wait(min(0.25 * 2 ** min(tried, 10), REMINDER_SECONDS, max(0, deadline - transport.now())))
@@ -169,39 +196,16 @@ class Coordinator:
         self.folder.captures.save(Capture(number, broadcast, total.mean, weights, singles))
         return total if self._task.needs_single_updates else replace(total, singles={})
 
-    def _cohort(self, transport: Transport, seed: int, unfit: set[str], deadline: float | None) -> list[str]:
-        """Waits until a quorum of sites could contribute, or stops the run if that cannot happen."""
-        federation, quorum, withdrawn = self.settings.federation, self.settings.quorum, self.roster.withdrawn
-        deadline = deadline or transport.now() + federation.patience
-
-        def is_available(site: str) -> bool:
-            return transport.is_present(site) and site not in withdrawn and site not in unfit
-
-        while True:
-            if federation.sites - len(withdrawn) < quorum:
-                raise _Stop("budget", f"the privacy cap is reached at {len(withdrawn)} of the sites.")
-            if federation.sites - len(withdrawn) - len(unfit - withdrawn) < quorum:
-                cause = "the sites' updates cannot be summed. Lower the learning rate, or scale the data."
-                raise _Stop("diverged", cause)
-            if (left := deadline - transport.now()) <= 0:
-                absent = some_of(self.absent(transport)) or "usable answers"
-                raise _Stop("quorum", f"no quorum of {quorum} for {federation.patience:g} s, waiting for {absent}.")
-            if len(cohort := self.roster.draw(self.settings.cohort, seed, is_available)) >= quorum:
-                self.waiting_until = None
-                return cohort
-            log.warning("Below the quorum of %d. Waiting for %s.", quorum, some_of(self.absent(transport)))
-            self.waiting_until = deadline
-            transport.wait(min(REMINDER_SECONDS, left))
-
     def _publish(self, reason: StopReason) -> tuple[Summary, Tensors]:
         settings, standings = self.settings, self.roster.standings()
         best = self.progress.best if settings.training.early_stopping else None
         chosen, state = (best, self.folder.checkpoints.best(best)) if best else (self.progress.last, self._state)
         metrics = chosen.metrics if chosen else {}
         # Scores from before a restart may be of another test set.
-        if not (chosen and metrics and chosen.round > self._resumed_after):
+        if chosen and not (metrics and chosen.round > self._resumed_after):
             metrics = self._task.evaluate(state) or metrics
         source = self._task.metrics_source + ", which also chose the round" * bool(best)
+        delta = settings.privacy.delta if settings.private else None
         summary = Summary(
             run=self.progress.run,
             job_digest=self._agreement.digest,
@@ -210,16 +214,15 @@ class Coordinator:
             stop_reason=reason,
             metrics=metrics,
             metric_sources=dict.fromkeys(metrics, source),
-            privacy=PrivacySummary(
-                mode=settings.privacy.mode,
-                epsilon=self.roster.largest_epsilon if settings.private else None,
-                delta=settings.privacy.delta if settings.private else None,
-                epsilon_by_site={site: own.epsilon for site, own in standings.items() if own.epsilon},
-            ),
+            privacy=PrivacySummary(mode=settings.privacy.mode, epsilon=None, delta=delta, epsilon_by_site={}),
             aggregation=settings.aggregation.method,
             sites={site: own.weight for site, own in standings.items()},
         )
-        result = self._task.result(state)
-        self._task.save(result, self.folder.path)
+        if settings.private:
+            summary = summary.with_epsilons(self._epsilons(Summary.read(self.folder.path)))
+        # Before the first round there is no result, only the starting weights.
+        result = self._task.result(state) if self.progress.round else Tensors()
+        if self.progress.round:
+            self._task.save(result, self.folder.path)
         summary.write(self.folder.path)
         return summary, result

@@ -1,6 +1,7 @@
 """Who belongs to a run, and what the coordinator knows of each. A round's work here follows its cohort's size."""
 
 import bisect
+import math
 import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from tabir_core.agreement import Agreement
 from tabir_core.errors import ProtocolError
 from tabir_core.job.terms import differences
-from tabir_protos.federation_pb2 import PROTOCOL_VERSION, Hello
+from tabir_protos.federation_pb2 import PROTOCOL_VERSION, Balance, Hello
 
 MAX_ROWS = 1 << 40
 
@@ -35,8 +36,11 @@ class Roster:
         self._changes: dict[str, Standing] = {}
         self.total_weight = sum(standing.weight for standing in standings.values())
         self.largest_epsilon = max((standing.epsilon for standing in standings.values()), default=0.0)
-        # Sites at their privacy cap. One that joins again is asked again, since its operator may have raised it.
+        # Sites at their privacy cap. One that joins again with a higher cap is asked again.
         self.withdrawn: set[str] = set()
+        # Each site's latest word on its budget, and the sites that can pay for no round after the one under way.
+        self.balances: dict[str, Balance] = {}
+        self._spent_out: set[str] = set()
 
     def __getitem__(self, site: str) -> Standing:
         return self._standings[site]
@@ -53,7 +57,10 @@ class Roster:
             )
         if mismatch := differences(self._agreement.terms, hello.terms, "at the coordinator", "at the site"):
             raise ProtocolError(f"the two copies of the job differ: {mismatch}. Use the same job on both sides")
+        check_balance(hello.balance)
         self.enrol(site, hello.rows, hello.scores)
+        if hello.HasField("balance"):
+            self._note_joining_balance(site, hello.balance)
 
     def enrol(self, site: str, rows: int, scores: bool = False) -> None:
         if not 0 < rows <= MAX_ROWS:
@@ -71,15 +78,48 @@ class Roster:
                 "Use the same data, or start a new run in another folder"
             )
         self._change(site, scores=scores)
-        self.withdrawn.discard(site)
 
     def draw(self, count: int, seed: int, is_available: Callable[[str], bool]) -> list[str]:
         """A uniform sample of the available sites; all of them, if there are fewer than `count`."""
         with self._lock:
             return sorted(islice(filter(is_available, _shuffled(self._names, random.Random(seed))), count))
 
-    def note_spent(self, site: str, epsilon: float) -> None:
+    def note_balance(self, site: str, balance: Balance) -> None:
+        """Takes a site's word on its budget, from an answer."""
+        self._set_balance(site, balance)
+        self._set_epsilon(site, balance.epsilon)
+
+    def note_silence(self, site: str, *, scoring: bool) -> None:
+        """A site that was asked for a release may have paid for it, so that counts until the site says otherwise."""
+        if balance := self.balances.get(site):
+            self._set_epsilon(site, max(self[site].epsilon, balance.final_epsilon if scoring else balance.next_epsilon))
+
+    def withdraw_spent_out(self) -> None:
+        """Call once no retry is free. Asking a site that will decline could make the others pay in vain."""
+        self.withdrawn |= self._spent_out.copy()
+
+    def can_afford(self, site: str, rounds: int) -> bool:
+        return site not in self.balances or self.balances[site].rounds_left >= rounds
+
+    def _note_joining_balance(self, site: str, balance: Balance) -> None:
+        # Having spent more than the last commit knows of, it has paid for the open round, and can answer that again.
+        has_paid = site in self.balances or balance.epsilon > self[site].epsilon
+        if balance.rounds_left:
+            self.withdrawn.discard(site)
+        elif not has_paid:
+            self.withdrawn.add(site)
+        self._set_balance(site, balance)
+        self._set_epsilon(site, max(self[site].epsilon, balance.epsilon))  # it may be in the middle of a round
+
+    def _set_balance(self, site: str, balance: Balance) -> None:
+        self.balances[site] = Balance.FromString(balance.SerializeToString())  # or its whole message would be kept
+        (self._spent_out.discard if balance.rounds_left else self._spent_out.add)(site)
+
+    def _set_epsilon(self, site: str, epsilon: float) -> None:
+        has_fallen = epsilon < self[site].epsilon
         self._change(site, epsilon=epsilon)
+        if has_fallen:
+            self.largest_epsilon = max(standing.epsilon for standing in self.standings().values())
         self.largest_epsilon = max(self.largest_epsilon, epsilon)
 
     def note_counted(self, site: str, receipt: str) -> None:
@@ -95,6 +135,11 @@ class Roster:
         with self._lock:
             if (standing := self[site]._replace(**fields)) != self[site]:
                 self._standings[site] = self._changes[site] = standing
+
+
+def check_balance(balance: Balance) -> None:
+    if not all(0 <= epsilon < math.inf for epsilon in (balance.epsilon, balance.next_epsilon, balance.final_epsilon)):
+        raise ProtocolError("the site's epsilon is impossible")
 
 
 def _shuffled(names: list[str], generator: random.Random) -> Iterator[str]:

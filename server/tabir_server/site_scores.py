@@ -36,7 +36,9 @@ class SiteScorer:
         if not (able := {site for site, own in roster.standings().items() if own.scores}):
             return None
         if len(able) < settings.quorum:
-            log.warning("Only %d of the sites have held-out records, and a sum needs %d.", len(able), settings.quorum)
+            log.warning(
+                "Only %d of the sites can score on held-out records, and a sum needs %d.", len(able), settings.quorum
+            )
             return None
         deadline = transport.now() + min(WAIT_SECONDS, settings.federation.round_timeout)
         while not all(map(transport.is_present, able)) and transport.now() < deadline:

@@ -64,6 +64,8 @@ class Exchange:
 
 class Transport(Protocol):
     delivers_result: bool = True
+    # Whether `carry` stops waiting at its timeout, as it does not for simulated sites that it calls itself.
+    has_deadlines: bool = True
 
     def present(self) -> Collection[str]:
         """The admitted sites that can be reached."""

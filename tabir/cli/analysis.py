@@ -1,6 +1,6 @@
 """The commands that one party runs on its own files, with no federation."""
 
-import tempfile
+import logging
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -8,9 +8,24 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tabir.cli.logs import out as console
-from tabir.cli.options import Device, DeviceChoice, JobFile, Overrides, OwnJob, Run
+from tabir.cli.options import (
+    Device,
+    DeviceChoice,
+    JobFile,
+    MaxEpsilon,
+    Overrides,
+    Overwrite,
+    OwnJob,
+    OwnState,
+    PublicRows,
+    StartAfresh,
+    check_out,
+)
+from tabir.cli.terminal import stoppable
 from tabir_core.errors import InputError
-from tabir_core.storage import read_file, replacing, write_file
+from tabir_core.storage import read_file, write_file
+
+log = logging.getLogger(__name__)
 
 
 class Mechanism(StrEnum):
@@ -25,11 +40,14 @@ def init(
         str | None, Option(metavar="COLUMN", help="The column to predict; without a header, its number.")
     ] = None,
     sites: Annotated[int, Option(metavar="N", min=1, help="How many sites will take part.")] = 3,
+    unit: Annotated[
+        str | None, Option(metavar="COLUMN", help="The id column of the people to protect, or `row`.")
+    ] = None,
 ) -> None:
     """Draft a job, and a table's schema."""
     from tabir.standalone.starting import start
 
-    console.print("\n".join(start(folder, data, label, sites)))
+    console.print("\n".join(start(folder, data, label, sites, unit)))
 
 
 def check(
@@ -37,12 +55,15 @@ def check(
     data: Annotated[Path, Option(metavar="FILE", help="One site's records.")],
     test: Annotated[Path | None, Option(metavar="FILE", help="Its held-out records.")] = None,
     overrides: Overrides = None,
-    public_rows: Annotated[int | None, Option(metavar="N", min=1, help="The row count to make public.")] = None,
+    public_rows: PublicRows = None,
+    state: Annotated[Path | None, Option(metavar="DIR", help="Also see whether the job fits this ledger.")] = None,
+    max_epsilon: MaxEpsilon = None,
 ) -> None:
-    """Find a job's problems offline, and print its privacy plan."""
+    """Find a job's problems offline, and print its privacy plan. It spends nothing, and changes no ledger."""
     from tabir.standalone import checking
+    from tabir.standalone.one_table import LedgerOptions
 
-    found = checking.check(job, data, test, overrides or [], public_rows)
+    found = checking.check(job, data, test, overrides or [], LedgerOptions(state, max_epsilon, public_rows))
     for line in found.plan:
         console.print(line)
     if len(problems := found.problems) > 1:
@@ -53,21 +74,26 @@ def check(
 
 
 def predict(
-    run: Run,
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a site's state folder for its newest model.")],
     file: Annotated[Path, Argument(metavar="FILE", help="New records, in the form that was trained on.")],
     out: Annotated[Path, Option(metavar="CSV", help="For a row of predictions for each record.")],
     job: OwnJob = None,
     device: DeviceChoice = Device.auto,
+    overwrite: Overwrite = False,
 ) -> None:
     """Apply a run's model to new records."""
     from tabir.standalone import predicting
+    from tabir_client.results import newest_model
     from tabir_core.data.spreadsheets import csv_bytes
 
-    refuse_overwriting(out, file, ".csv")
+    _check_out(out, ".csv", overwrite, file)
+    if (newest := newest_model(run)) != run:
+        log.info("Using the model in %s.", run := newest)
     write_file(out, csv_bytes(predicting.predict(run, job, file, device.value)), mode=0o600)
     console.print(f"See {out}")
 
 
+@stoppable
 def statistics(
     file: Annotated[Path, Argument(metavar="FILE", help="A table.")],
     schema: Annotated[Path, Option("--schema", metavar="SCHEMA", help="Its schema.")],
@@ -80,14 +106,19 @@ def statistics(
     ] = None,
     cross: Annotated[list[str] | None, Option(metavar="NAME,NAME", help="Columns to count together.")] = None,
     unit: Annotated[str | None, Option(metavar="COLUMN", help="Protect each person, whom this column names.")] = None,
-    state: Annotated[Path | None, Option(metavar="DIR", help="Keep a ledger of what this table has spent.")] = None,
-    max_epsilon: Annotated[float | None, Option(metavar="E", min=0, help="The ledger's cap, from now on.")] = None,
+    state: OwnState = None,
+    max_epsilon: MaxEpsilon = None,
+    public_rows: PublicRows = None,
+    start_afresh: StartAfresh = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Private counts, means, variances, histograms and quantiles of one table."""
-    from tabir.standalone.one_table import job_for_one, run_alone
+    from tabir.standalone.one_table import LedgerOptions, job_for_one, local_run
+    from tabir.tasks.halves import halves_of
+    from tabir_core.data.loading import load_records
     from tabir_core.statistics.task import FILE
 
-    refuse_overwriting(out, file, ".json")
+    _check_out(out, ".json", overwrite, file)
     asked = {
         "mechanism": mechanism.value,
         "columns": column,
@@ -99,15 +130,19 @@ def statistics(
         statistics=asked,
         privacy={"epsilon": epsilon, "delta": delta, "unit": unit},
     )
-    # The file is opened first, so that no budget is spent on a result that cannot be written.
-    with replacing(out) as partial, tempfile.TemporaryDirectory(prefix="tabir-") as run:
-        run_alone(job, file, Path(run), state, max_epsilon)
-        partial.write_bytes(read_file(Path(run, FILE)))
+    halves, ledger = halves_of(job), LedgerOptions(state, max_epsilon, public_rows, start_afresh)
+    with local_run(halves.agreement, file, load_records(job, file), ledger) as run:
+        if (run.folder / FILE).exists():
+            log.info("This job has run on these records before. Its result is given again, which costs nothing.")
+        else:
+            run.run_rounds(halves)
+        write_file(out, read_file(run.folder / FILE))
+        console.print(run.total())
     console.print(f"See {out}")
 
 
-def refuse_overwriting(out: Path, source: Path, suffix: str) -> None:
-    if out.exists() and source.exists() and out.samefile(source):
-        raise InputError(f"--out {out} would replace the records themselves. Choose another file.")
+def _check_out(out: Path, suffix: str, overwrite: bool, source: Path) -> None:
+    check_out(out, True, source)
     if out.is_dir() or out.suffix.lower() != suffix:
         raise InputError(f"--out must name a file that ends in {suffix}, not {out}.")
+    check_out(out, overwrite)

@@ -13,16 +13,17 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def conclude(summary: "Summary", files: Path) -> None:
+def conclude(summary: "Summary", files: Path, failure: type[RunError] = RunError) -> None:
+    """Prints the result, or raises `failure`. `files` is where to look for more."""
     from tabir.monitoring.inspection import figures
-    from tabir_core.summary import MEANINGS
 
-    ending = MEANINGS[summary.stop_reason]
+    ending = summary.ending
     if summary.failed:
-        raise RunError(f"{ending} {files.parent} holds the result as of round {summary.model_round}.")
+        kept = f" {files.parent} holds the result as of round {summary.model_round}." * bool(summary.rounds_completed)
+        raise failure(ending + kept)
     if summary.model_round != summary.rounds_completed:
         ending += f" The model of round {summary.model_round}, the best, is kept."
-    line = f"{ending}  {figures(summary.metrics, summary.privacy.epsilon)}"
+    line = f"{ending}  {figures(summary.metrics, summary.privacy.epsilon, summary.intervals)}"
     if is_json():
         log.info(
             "%s",

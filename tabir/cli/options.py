@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from tabir.cli.logs import FORMAT_VARIABLE, is_json
 from tabir_core.errors import InputError
+from tabir_core.storage import check_writable
 
 
 class Device(StrEnum):
@@ -39,6 +40,21 @@ def rounds_to_capture(every: bool, chosen: list[int] | None, rounds: int) -> Col
     if chosen and max(chosen) > rounds:
         raise InputError(f"--capture-round {max(chosen)} is past the job's last round, {rounds}.")
     return set(chosen) if chosen else range(1, rounds + 1) if every else ()
+
+
+def _at_least_zero(epsilon: float | None) -> float | None:
+    if epsilon is not None and not epsilon >= 0:
+        raise InputError(f"--max-epsilon is a number from 0, or inf; not {epsilon}.")
+    return epsilon
+
+
+def check_out(out: Path, overwrite: bool, *inputs: Path | None) -> None:
+    """Refuses to replace an input of the command and, without --overwrite, any other file."""
+    check_writable(out)
+    if any(out.exists() and own and own.exists() and out.samefile(own) for own in inputs):
+        raise InputError(f"--out {out} would replace the records themselves. Choose another file.")
+    if out.is_file() and not overwrite:
+        raise InputError(f"{out} exists, and is left as it is. Choose another --out, or pass --overwrite.")
 
 
 OUT, TEST = "The run folder. An unfinished run in it is resumed.", "Records on which the coordinator scores the model."
@@ -70,3 +86,13 @@ Logs = Annotated[
     LogFormat,
     setting("LOG_FORMAT", None, "json writes one object a line.", case_sensitive=False, callback=_use_log_format),
 ]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the file that --out names, if it exists.")]
+CAP = "The cap on all jobs on these records, from now on."
+MaxEpsilon = Annotated[float | None, Option(metavar="E", help=CAP, callback=_at_least_zero)]
+DeployedMaxEpsilon = Annotated[float | None, setting("MAX_EPSILON", "E", CAP, callback=_at_least_zero)]
+PublicRows = Annotated[int | None, Option(metavar="N", min=1, help="The row count to make public.")]
+OwnState = Annotated[
+    Path | None, Option(metavar="DIR", help="The folder of the records' ledger. By default Tabir finds or makes one.")
+]
+AFRESH = "Use a ledger that knows nothing of what these records have spent."
+StartAfresh = Annotated[bool, Option("--start-afresh", help=AFRESH)]

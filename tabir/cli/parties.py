@@ -4,11 +4,13 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
+from typer import Option
+
 from tabir.cli import options
 from tabir.cli.ending import conclude
 from tabir.cli.options import DeployedJob, Device, DeviceChoice, IdentityFolder, LogFormat, Logs, Metrics, setting
 from tabir.cli.terminal import showing_rounds, stoppable
-from tabir_core.errors import InputError
+from tabir_core.errors import FinalRunError, RunError
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +32,11 @@ def server(
 ) -> None:
     """Coordinate a run."""
     from tabir.deployment.coordinator import run_server
+    from tabir_core.data.drafted_facts import refuse_unreviewed
     from tabir_core.job.job import Job
 
     loaded = Job.load(job)
+    refuse_unreviewed(loaded)
     captured = options.rounds_to_capture(capture, capture_round, loaded.settings.rounds)
     with showing_rounds(loaded.settings.rounds, out if tensorboard else None) as show:
         summary = run_server(loaded, listen, identity, test, out, metrics, show, captured)
@@ -48,28 +52,36 @@ def client(
     state: Annotated[Path, setting("STATE", "DIR", "Holds the privacy ledger. Keep one for each data set, for good.")],
     test: Annotated[Path | None, setting("TEST", "FILE", "Held-out records, to score the final model on.")] = None,
     device: DeviceChoice = Device.auto,
-    max_epsilon: Annotated[float | None, setting("MAX_EPSILON", "E", "The cap on all jobs, from now on.")] = None,
+    max_epsilon: options.DeployedMaxEpsilon = None,
     public_rows: Annotated[int | None, setting("PUBLIC_ROWS", "N", "The row count to make public.", min=1)] = None,
+    start_afresh: Annotated[bool, Option("--start-afresh", envvar="TABIR_START_AFRESH", help=options.AFRESH)] = False,
     metrics: Metrics = None,
     log_format: Logs = LogFormat.text,
 ) -> None:
     """Take part in a run as a site."""
-    if max_epsilon is not None and not max_epsilon >= 0:
-        raise InputError(f"--max-epsilon is a number from 0, or inf; not {max_epsilon}.")
     from tabir.deployment.site import SiteOptions, run_site
     from tabir.monitoring.inspection import scores_line
+    from tabir_client.known_records import KnownRecords
+    from tabir_client.results import folder_of
     from tabir_client.training.scoring import OwnScores
+    from tabir_core.data.drafted_facts import refuse_unreviewed
     from tabir_core.data.loading import load_records
     from tabir_core.job.job import Job
     from tabir_core.network.identity import Identity
 
     loaded = Job.load(job)
+    refuse_unreviewed(loaded)
     own = Identity.load(identity, "site", loaded.settings.federation.pins)
     records, held_out = load_records(loaded, data), load_records(loaded, test) if test else None
-    summary = run_site(
-        loaded, server, own, records, state, SiteOptions(device.value, max_epsilon, public_rows, metrics, held_out)
-    )
-    if held_out and (own_scores := OwnScores.read(state)):
+    known = KnownRecords(data, records, is_table=loaded.schema is not None)
+    chosen = SiteOptions(device.value, max_epsilon, public_rows, metrics, held_out)
+    with known.using(known.state_folder(state, afresh=start_afresh)):
+        summary = run_site(loaded, server, own, records, state, chosen)
+    is_scored = summary.rounds_completed and (held_out or loaded.settings.data.holdout)
+    if is_scored and (own_scores := OwnScores.read(state)):
         line = scores_line(own_scores.metrics)
         log.info("On this site's %d held-out records, for its eyes only: %s", own_scores.rows, line)
-    conclude(summary, state / RESULTS[loaded.settings.task])
+    # A site that is started again finds the same divergence, and no more budget.
+    failure = RunError if summary.stop_reason == "quorum" else FinalRunError
+    kept = folder_of(state, summary)
+    conclude(summary, (kept if kept.exists() else state) / RESULTS[loaded.settings.task], failure)

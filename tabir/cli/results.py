@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from tabir.cli.logs import out
-from tabir.cli.options import Tensorboard
+from tabir.cli.options import Overwrite, Tensorboard, check_out
 from tabir_core.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -40,41 +40,56 @@ def budget(
     as_json: Annotated[bool, Option("--json", help="Print what another accountant needs to check the claim.")] = False,
 ) -> None:
     """Show the privacy that a site has spent."""
+    from tabir_client.results import kept_runs
     from tabir_client.statement import statement
 
     found = statement(state)
     if as_json:
         print(json.dumps(found.model_dump(), indent=2))
         return
-    _show_budget(found)
+    _show_jobs(found, "job")
     if found.held_out:
-        out.print("The held-out records have a ledger of their own:")
-        _show_budget(found.held_out)
-    if found.epsilon_of_both and len(found.jobs) > 1:
-        out.print(f"A record that has moved between the two has spent at most {found.epsilon_of_both:.3f}.")
+        _show_jobs(found.held_out, "scoring")
+    _show_total(found)
+    for folder, summary in kept_runs(state).items():
+        out.print(f"The result of job {summary.job_digest:.12} after round {summary.rounds_completed} is in {folder}")
 
 
-def _show_budget(found: "Statement") -> None:
+def _show_jobs(found: "Statement", kind: str) -> None:
     for job in found.jobs:
+        # A baseline's digest is its job's, then words for its kind and a random suffix.
+        name = " ".join([kind, job.digest[:12], *job.digest.split()[1:-1]])
         if job.epsilon is None:
-            out.print(f"job {job.digest:.12}  DP off")
+            out.print(f"{name}  DP off")
         else:
             out.print(
-                f"job {job.digest:.12}  {job.mode} DP  epsilon {job.epsilon:.3f} of {job.max_epsilon:g} at delta "
+                f"{name}  {job.mode} DP  epsilon {job.epsilon:.3f} of {job.max_epsilon:g} at delta "
                 f"{job.delta:g}  {job.steps} of {job.planned_steps} steps  noise {job.noise_multiplier:.3f}  "
                 f"sample rate {job.sample_rate:.4f}  public rows {job.public_rows}"
             )
         if job.assumption:
             out.print(f"  provided that {job.assumption}")
-    if not found.jobs:
+
+
+def _show_total(found: "Statement") -> None:
+    if not found.events:
         out.print("Nothing has been released.")
-    elif found.epsilon is None:
+        return
+    if found.epsilon is None:
         out.print("Total: unbounded, since a job ran without DP.", style="bold")
-    else:
-        cap = "no cap" if found.max_epsilon is None else f"capped at {found.max_epsilon:g}"
+        return
+    cap = "no cap" if found.max_epsilon is None else f"capped at {found.max_epsilon:g}"
+    out.print(f"Total: epsilon {found.epsilon:.3f} at delta {found.delta:g} ({found.accountant}), {cap}.", style="bold")
+    out.print(f"That is the most that any one {found.unit or 'row'} has spent, on all of the above together.")
+    if found.epsilon_of_both and found.epsilon_of_both > found.epsilon:
+        out.print("Scoring on records that are proven to be of other people adds nothing to the training beside it.")
+    if found.room:
         out.print(
-            f"Total: epsilon {found.epsilon:.3f} at delta {found.delta:g} ({found.accountant}), {cap}.", style="bold"
+            f"A further job of epsilon up to {found.room:g} at this delta is sure to fit, and a larger one may: "
+            "`tabir check JOB --data FILE --state STATE` tells."
         )
+    elif found.room is not None:
+        out.print("The cap leaves no room to count on for a further job. --max-epsilon raises it.")
 
 
 def report(
@@ -83,6 +98,7 @@ def report(
         Path | None, Option("--out", metavar="HTML", help="By default comparison.html in the first.")
     ] = None,
     tensorboard: Tensorboard = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a run's report.html again, or compare several runs."""
     from tabir.monitoring.tensorboard import writing_scalars
@@ -91,6 +107,8 @@ def report(
 
     if page and page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out must name a file that ends in .html, not {page}.")
+    if page:
+        check_out(page, overwrite)
     page = write_comparison(runs, page or runs[0] / "comparison.html") if len(runs) > 1 else write_report(runs[0], page)
     for run in runs if tensorboard else ():
         with writing_scalars(run) as write:

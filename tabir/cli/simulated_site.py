@@ -8,8 +8,10 @@ import threading
 from tabir.cli.terminal import reporting
 from tabir.deployment.site import SiteOptions, run_site
 from tabir.simulation.processes import Assignment
+from tabir.simulation.scenario import holdout_key
 from tabir_core.job.job import Job
 from tabir_core.network.identity import Identity
+from tabir_core.storage import locked
 
 
 def _leave_with_the_simulation() -> None:
@@ -25,16 +27,10 @@ def main() -> None:
     scenario = assignment.scenario
     job = Job.load(scenario.job, scenario.overrides).with_data(assignment.facts)
     logging.getLogger("tabir_core.data").setLevel(logging.ERROR)  # the simulation has read these files and said it all
-    records = scenario.partition(job, assignment.index)
-    held_out = scenario.partition(job, assignment.index, held_out=True) if scenario.held_out else None
-    run_site(
-        job,
-        assignment.server,
-        Identity.load(assignment.identity, "site"),
-        records,
-        assignment.state,
-        SiteOptions(scenario.device, held_out=held_out),
-    )
+    records, held_out = scenario.partition(job, assignment.index)
+    options = SiteOptions(scenario.device, scenario.max_epsilon, held_out=held_out, holdout_key=holdout_key(job))
+    with locked(assignment.state, mode=0o700):
+        run_site(job, assignment.server, Identity.load(assignment.identity, "site"), records, assignment.state, options)
 
 
 if __name__ == "__main__":

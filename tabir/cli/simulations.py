@@ -15,6 +15,7 @@ from tabir_core.errors import InputError
 
 if TYPE_CHECKING:
     from tabir.simulation import Simulation
+    from tabir_core.summary import Summary
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,12 @@ def simulate(
     baseline: Annotated[
         list[Baseline] | None, Option(case_sensitive=False, help="Also train on pooled records, or at each site alone.")
     ] = None,
+    max_epsilon: Annotated[
+        float | None,
+        Option(
+            metavar="E", min=0, help="Each site's cap, if scoring on --site-test needs more than the job's epsilon."
+        ),
+    ] = None,
     transport: Annotated[
         Transport, Option(case_sensitive=False, help="grpc starts a process for each site; ray uses a Ray cluster.")
     ] = Transport.memory,
@@ -76,11 +83,19 @@ def simulate(
 ) -> None:
     """Run a whole federation on this machine."""
     from tabir.simulation import Simulation
+    from tabir.simulation.resuming import is_exact_run
     from tabir.simulation.scenario import Scenario
     from tabir_core.job.job import Job
 
     scenario = Scenario(
-        job=job, data=data, held_out=site_test or [], split=split, overrides=overrides or [], device=device.value
+        job=job,
+        data=data,
+        held_out=site_test or [],
+        split=split,
+        overrides=overrides or [],
+        device=device.value,
+        max_epsilon=max_epsilon,
+        exact=is_exact_run(out),
     )
     rounds = Job.load(job, scenario.overrides).settings.rounds
     captured = options.rounds_to_capture(capture, capture_round, rounds)
@@ -88,19 +103,29 @@ def simulate(
         simulation = Simulation.of(scenario, test)
         if baseline and simulation.test is None:
             raise InputError("--baseline compares models on the same records, so it needs --test.")
+        if baseline and simulation.job.settings.private:
+            from tabir.simulation.baselines import forecast
+
+            total = forecast(simulation.job, set(baseline))
+            log.info("A baseline trains on the same records again, so epsilon will come to about %.1f in all.", total)
         summary = simulation.run(out, transport.value, workers, show, captured)
     if baseline and not summary.failed:
-        _compare(simulation, [kind.value for kind in baseline], out)
+        summary = _compare(simulation, [kind.value for kind in baseline], out)
     conclude(summary, out / "report.html")
 
 
-def _compare(simulation: "Simulation", kinds: list[str], out: Path) -> None:
+def _compare(simulation: "Simulation", kinds: list[str], out: Path) -> "Summary":
+    """Adds the baselines to the run, and returns its summary with what they cost."""
     from tabir.monitoring.inspection import scores_line
     from tabir.report import write_report
     from tabir.simulation.baselines import add_baselines
+    from tabir_server.run_folder import RunFolder
 
-    found = add_baselines(simulation, kinds, out)
-    write_report(out)
+    try:
+        found = add_baselines(simulation, kinds, out)
+    finally:
+        write_report(out)
     for name, scores in {"pooled": found.pooled, **{f"{site} alone": own for site, own in found.alone.items()}}.items():
         if scores:
             log.info("%s: %s", name, scores_line(scores))
+    return RunFolder(out).summary()

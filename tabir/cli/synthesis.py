@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from tabir.cli.logs import err, is_json
 from tabir.cli.logs import out as console
-from tabir.cli.options import Device, DeviceChoice
+from tabir.cli.options import Device, DeviceChoice, MaxEpsilon, Overwrite, OwnState, PublicRows, StartAfresh, check_out
 from tabir.cli.terminal import stoppable
 from tabir_core.errors import InputError
 
@@ -53,16 +53,20 @@ def synthesize(
     rows: Annotated[int | None, Option(metavar="N", min=1, help="By default, about as many as FILE has.")] = None,
     label: Annotated[str | None, Option(metavar="COLUMN", help="Spend more on this column's relations.")] = None,
     unit: Annotated[str | None, Option(metavar="COLUMN", help="Protect each person, whom this column names.")] = None,
-    state: Annotated[Path | None, Option(metavar="DIR", help="Keep a ledger of what these records have spent.")] = None,
-    max_epsilon: Annotated[float | None, Option(metavar="E", min=0, help="The ledger's cap, from now on.")] = None,
+    state: OwnState = None,
+    max_epsilon: MaxEpsilon = None,
+    public_rows: PublicRows = None,
+    start_afresh: StartAfresh = False,
     save: Annotated[Path | None, Option(metavar="RUN", help="Keep the generator there, for `tabir sample`.")] = None,
     steps: Annotated[int | None, Option(metavar="N", min=1, help="How long ctgan or gan trains.")] = None,
     shape: Annotated[str | None, Option(metavar="CxHxW", help="Scale a folder's images, as in 3x32x32.")] = None,
     seed: Annotated[int | None, Option(metavar="N", min=0, max=2**63 - 1, help="Of gan's first weights.")] = None,
     device: DeviceChoice = Device.auto,
+    overwrite: Overwrite = False,
 ) -> None:
     """Make a synthetic copy of one table, or of one set of images."""
-    from tabir.standalone.synthesizing import Fitting, run_folder
+    from tabir.standalone.one_table import LedgerOptions
+    from tabir.standalone.synthesizing import Fitting, job_for
     from tabir_synth import writing
     from tabir_synth.gan import writing as image_writing
 
@@ -80,26 +84,30 @@ def synthesize(
         raise InputError(f"{stray[0]} is for --method {others}, not {method}. Leave it out.")
     if method is not Method.gan and schema is None:
         raise InputError("A table needs --schema. `tabir init` drafts one.")
-    if any(out.exists() and own and own.exists() and out.samefile(own) for own in (file, schema)):
-        raise InputError(f"--out {out} would replace the records themselves. Choose another file.")
+    check_out(out, overwrite, file, schema)
     if file.is_dir() and file.resolve() in out.resolve().parents:
         raise InputError(f"--out {out} would put synthetic images among the real ones. Choose another place.")
     for option, folder in (("--state", state), ("--save", save)):
         if folder and folder.resolve().is_relative_to(out.resolve()):
             raise InputError(f"{option} {folder} would be in the way of --out {out}. Choose separate places.")
-    (writing if schema else image_writing).check_destination(out, rows)
     epsilon, delta = EPSILON if epsilon is None else epsilon, DELTA if delta is None else delta
-    privacy = {"mode": "off"} if no_privacy else {"epsilon": epsilon, "delta": delta}
-    with run_folder(save) as run, _progress() as show:
-        fitting = Fitting(file, privacy | {"unit": unit}, run, state, max_epsilon, show)
-        generator = (
-            fitting.gan(_shape(shape) if shape else None, steps, seed or 0, device.value)
-            if schema is None
-            else fitting.ctgan(schema, steps, device.value)
-            if method is Method.ctgan
-            else fitting.marginals(schema, label)
-        )
-    written = generator.write(out, rows := rows or generator.rows, seed=seed or 0)
+    privacy = ({"mode": "off"} if no_privacy else {"epsilon": epsilon, "delta": delta}) | {"unit": unit}
+    job = job_for(schema, privacy, label) if schema else None
+    if job:
+        writing.check_destination(out, rows, job.schema)
+    else:
+        image_writing.check_destination(out, rows)
+        check_out(image_writing.sheet_beside(out), overwrite)
+    with _progress() as show:
+        fitting = Fitting(file, privacy, LedgerOptions(state, max_epsilon, public_rows, start_afresh), save, show)
+        if job is None:
+            fitted = fitting.gan(_shape(shape) if shape else None, steps, seed or 0, device.value)
+        elif method is Method.ctgan:
+            fitted = fitting.ctgan(job, steps, device.value)
+        else:
+            fitted = fitting.marginals(job)
+    console.print(fitted.total)
+    written = fitted.generator.write(out, rows := rows or fitted.generator.rows, seed=seed or 0)
     promise = "no privacy guarantee" if no_privacy else f"epsilon {epsilon:g}, delta {delta:g}"
     console.print(f"{rows:,} {'rows' if schema else 'images'}, {promise}. See {' and '.join(map(str, written))}")
 
@@ -115,11 +123,18 @@ def sample(
     seed: Annotated[
         int | None, Option(metavar="N", min=0, max=2**63 - 1, help="The same seed draws the same rows.")
     ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Draw more rows or images from a saved generator. That spends no privacy."""
+    from tabir_synth.gan.generator import Gan
+    from tabir_synth.gan.writing import sheet_beside
     from tabir_synth.loading import load_generator
 
-    written = load_generator(run).write(out, rows, where or (), seed)
+    generator = load_generator(run)
+    check_out(out, overwrite)
+    if isinstance(generator, Gan) and out.name:
+        check_out(sheet_beside(out), overwrite)
+    written = generator.write(out, rows, where or (), seed)
     console.print(f"See {' and '.join(map(str, written))}")
 
 

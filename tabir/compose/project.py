@@ -100,6 +100,7 @@ def _storage_of(out: Path) -> _Storage:
 def _job_files(job: Job) -> dict[str, str | bytes]:
     """The job with all that it names beside it. Its own folder is not mounted, since records may lie there too."""
     content, paths = job.settings.in_use(), list[Path]()
+    content["data"].pop("reviewed", None)  # a compose project is a simulation, which may run on drafted facts
     for table, key in (key.split(".") for key in FILE_KEYS):
         value = content.get(table, {}).get(key, "")
         if is_reference(value) or (value and key == "weights"):

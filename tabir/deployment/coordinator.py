@@ -22,7 +22,7 @@ from tabir_core.network.channel import split_address
 from tabir_core.network.identity import Identity
 from tabir_core.network.pem import REVOKED
 from tabir_core.storage import locked, write_file
-from tabir_core.summary import Summary
+from tabir_core.summary import RESULT_FILES, SUMMARY, Summary
 from tabir_core.task import CoordinatorTask
 from tabir_server.captures import spans
 from tabir_server.checkpoints import Progress, RoundRecord
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 OnRound = Callable[[RoundRecord], None]
 
 PACE_ROUNDS = 20
+RUN_FILES = ("job.toml", "schema.toml", "report.html", "baselines.json", SUMMARY, *RESULT_FILES)
 
 
 def run_server(
@@ -94,8 +95,8 @@ def coordinating(
 
     `check` may refuse to go on, before the folder's copy of the job is replaced.
     """
-    if (out / "job.toml").exists() and not (out / "checkpoints").exists():
-        raise InputError(f"{out} holds a job.toml, which the run's own copy would replace. Choose another --out.")
+    if not (out / "checkpoints").exists() and (taken := [name for name in RUN_FILES if (out / name).exists()]):
+        raise InputError(f"{out} holds a {taken[0]}, which the run's own would replace. Choose another --out.")
     with locked(out):
         coordinator = Coordinator(halves.agreement, task, RunFolder(out), identity, capture)
         check(coordinator.progress)
@@ -187,8 +188,8 @@ class WatchedRun:
         )
         if isinstance(board, Switchboard):
             exchange = board.exchange
-            deadline = board.deadline if exchange else coordinator.waiting_until
-            status.connected, status.absent = board.connected(), coordinator.absent(board)
+            deadline = board.deadline if exchange else coordinator.cohorts.waiting_until
+            status.connected, status.absent = board.connected(), coordinator.cohorts.absent(board)
             status.awaited = sorted(exchange.awaited.copy()) if exchange else []
             status.deadline_seconds = deadline and deadline - board.now()
             status.traffic = dict(board.traffic)

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from tabir.monitoring.status import STALE_SECONDS, CoordinatorStatus, SiteStatus, Status, read_status
 from tabir_core.errors import InputError
 from tabir_core.storage import is_locked
-from tabir_core.summary import MEANINGS, Summary
+from tabir_core.summary import Intervals, Summary
 
 
 class Inspection(BaseModel):
@@ -31,8 +31,8 @@ class Inspection(BaseModel):
         elif self.state == "unresponsive" and status:
             yield f"The process has not reported for {_span(time.time() - status.time)}. It may be paused or stuck."
         elif self.state == "ended" and summary:
-            yield f"Ended after round {summary.rounds_completed}. {MEANINGS[summary.stop_reason]}"
-            yield figures(summary.metrics, summary.privacy.epsilon)
+            yield f"Ended after round {summary.rounds_completed}. {summary.ending}"
+            yield figures(summary.metrics, summary.privacy.epsilon, summary.intervals)
         elif self.state == "starting":
             yield "Starting: reading the job and the data."
         else:
@@ -54,12 +54,21 @@ def inspect(folder: Path) -> Inspection:
     return Inspection(state="ended" if summary else "stopped", status=status, summary=summary)
 
 
-def scores_line(metrics: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.{4 if abs(value) < 1e3 else 0}f}" for name, value in metrics.items())
+def scores_line(metrics: dict[str, float], intervals: Intervals | None = None) -> str:
+    """A score that has noise on it comes with its interval."""
+
+    def spell(name: str, value: float) -> str:
+        decimals = 4 if abs(value) < 1e3 else 0
+        if not (intervals and name in intervals):
+            return f"{name} {value:.{decimals}f}"
+        low, high = intervals[name]
+        return f"{name} {value:.{decimals}f} ({low:.{decimals // 2}f} to {high:.{decimals // 2}f})"
+
+    return "  ".join(spell(name, value) for name, value in metrics.items())
 
 
-def figures(metrics: dict[str, float], epsilon: float | None) -> str:
-    return f"{scores_line(metrics)}  {'no DP' if epsilon is None else f'epsilon {epsilon:.2f}'}".lstrip()
+def figures(metrics: dict[str, float], epsilon: float | None, intervals: Intervals | None = None) -> str:
+    return f"{scores_line(metrics, intervals)}  {'no DP' if epsilon is None else f'epsilon {epsilon:.2f}'}".lstrip()
 
 
 def _coordinator_lines(status: CoordinatorStatus) -> Iterator[str]:

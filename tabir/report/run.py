@@ -9,7 +9,6 @@ from tabir.report.stored import TITLES, Baselines, StoredRun
 from tabir_core.data.facts import Facts
 from tabir_core.pages import render
 from tabir_core.statistics.task import FILE as STATISTICS
-from tabir_core.summary import MEANINGS
 
 MOST_LISTED, MOST_CHARTED, MOST_HISTOGRAMS = 200, 8, 40
 
@@ -24,7 +23,7 @@ def run_page(run: StoredRun) -> str:
     spending, effort = {}, {}
     if len(run.records) > 1:
         if settings.private:
-            spending["Epsilon spent, by site"] = charts.curves(
+            spending["Epsilon spent in the rounds, by site"] = charts.curves(
                 _epsilon_curves(run), {"the job's cap": settings.privacy.epsilon}
             )
         effort["Seconds a round"] = charts.curves({"": {r.round: r.seconds for r in run.records}}, from_zero=True)
@@ -36,7 +35,7 @@ def run_page(run: StoredRun) -> str:
         run=run,
         summary=summary,
         settings=settings,
-        ending=MEANINGS[summary.stop_reason],
+        ending=summary.ending,
         titles=TITLES,
         learning=learning,
         spending=spending,

@@ -1,6 +1,7 @@
 """What a run folder holds, as a report needs it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -28,6 +29,8 @@ class Baselines(BaseModel):
     format: Literal[1] = 1
     pooled: dict[str, float] | None = None
     alone: dict[str, dict[str, float]] = {}
+    # The kinds that the summary's epsilon covers. Earlier releases charged none.
+    charged: set[str] = set()
 
     @classmethod
     def read(cls, run: Path) -> "Baselines":
@@ -53,6 +56,27 @@ class StoredRun:
         folder = RunFolder(run)
         job = Job.of(read_toml(run / "job.toml"), run / "job.toml", allow_draft=True)
         return cls(run, job, folder.summary(), folder.records())
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The summary's, less any noised one that says nothing, which an earlier release may have put there."""
+        summary = self.summary
+        usable = summary.site_scores.usable_metrics if summary.site_scores else {}
+        return {
+            name: value for name, value in summary.metrics.items() if name in usable or name not in summary.intervals
+        }
+
+    @cached_property
+    def uncharged_factor(self) -> int:
+        """What to multiply the summary's epsilons by for baselines that it does not cover, each of which adds one."""
+        baselines = Baselines.read(self.path)
+        trained = {"pooled": baselines.pooled is not None, "alone": bool(baselines.alone)}
+        return 1 + sum(is_trained and kind not in baselines.charged for kind, is_trained in trained.items())
+
+    @property
+    def epsilon(self) -> float:
+        """For all that the run folder shows."""
+        return (self.summary.privacy.epsilon or 0.0) * self.uncharged_factor
 
     def curve(self, metric: str) -> dict[int, float]:
         return {record.round: record.metrics[metric] for record in self.records if metric in record.metrics}

@@ -14,13 +14,15 @@ from tabir.simulation.processes import site_processes
 from tabir.simulation.resuming import hold_to_inputs
 from tabir.simulation.scenario import Scenario, Sources
 from tabir.simulation.workers import WorkerTransport
-from tabir.tasks.halves import halves_of
+from tabir.tasks.halves import Halves, halves_of
+from tabir_core.data.comparing import refuse_private_test
 from tabir_core.data.loading import load_records
 from tabir_core.data.records import Records
 from tabir_core.devices import choose_device
 from tabir_core.errors import InputError, ProtocolError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
+from tabir_core.private_folders import make_private
 from tabir_core.summary import Summary
 from tabir_server.checkpoints import Progress
 from tabir_server.coordinator import Coordinator
@@ -38,12 +40,14 @@ class Simulation:
     device: str = "auto"
     # Where it all came from, if from files. Client processes need those.
     scenario: Scenario | None = None
+    # Each site's cap, if it is not the job's epsilon.
+    max_epsilon: float | None = None
 
     @classmethod
     def of(cls, scenario: Scenario, test: Path | None) -> "Simulation":
         job, sources = scenario.load()
         records = load_records(job, test, for_training=False) if test else None
-        return cls(job, sources, records, scenario.load_held_out(job), scenario.device, scenario)
+        return cls(job, sources, records, scenario.load_held_out(job), scenario.device, scenario, scenario.max_epsilon)
 
     def run(
         self,
@@ -61,12 +65,19 @@ class Simulation:
         halves, identity = halves_of(job, "cpu" if alone and not self.test else device), authority.server([LOOPBACK])
         halves.agreement.aggregation.check_site()
         task = halves.coordinator_half(self.test, alone=alone)
+        if self.test and job.settings.private:
+            refuse_private_test([*sources.sets, *(self.held_out.sets if self.held_out else ())], self.test)
+        if self.held_out and job.settings.data.holdout:
+            raise InputError("The job's data.holdout keeps records back for scoring, so leave out --site-test.")
         if self.held_out:
             halves.try_held_out(self.held_out.sets, sources.sets)
+        elif job.settings.data.holdout:
+            halves.try_held_out(sources.sets, [])
 
         def check(progress: Progress) -> None:
             test = Sources([self.test], ["--test"]) if self.test else None
             given = {"--data or --split": sources, "--test": test, "--site-test": self.held_out}
+            make_private(out / "sites", "the simulated sites' ledgers, exact scores, and hashes of their records")
             hold_to_inputs(out, job, given, has_begun=progress.round > 0)
 
         def opened() -> AbstractContextManager[Coordinator]:
@@ -82,18 +93,22 @@ class Simulation:
             ):
                 return WatchedRun(coordinator, switchboard).run(on_round)
 
-        partitions = replace(sources, sets=[records.on(halves.device) for records in sources.sets]).deal(job)
         for name, records in zip(sources.names, sources.sets, strict=True):
             halves.try_out(records, name)
-        population = Population(
-            halves, partitions, authority, out / "sites", self.held_out.deal(job) if self.held_out else ()
-        )
+        population = self.population(halves, authority, out)
         with _hosting(population, transport, workers) as hosted, opened() as coordinator:
             try:
                 population.enrol(coordinator.roster)
             except ProtocolError as error:
                 raise InputError(f"{out}: {error}.") from error
             return WatchedRun(coordinator, hosted).run(on_round)
+
+    def population(self, halves: Halves, authority: Authority, out: Path) -> Population:
+        """The sites of the run in `out`, with their records on the device that trains."""
+        job, sources = self.job, self.sources
+        partitions = replace(sources, sets=[records.on(halves.device) for records in sources.sets]).deal(job)
+        held_out = sources.deal_held_out(job, self.held_out) if self.held_out else ()
+        return Population(halves, partitions, authority, out / "sites", held_out, self.max_epsilon, exact=sources.exact)
 
 
 @contextmanager

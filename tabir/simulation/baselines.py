@@ -1,50 +1,132 @@
 """What federating gained: the same job on all records in one place, and at each site by itself."""
 
 import logging
-from collections.abc import Collection
+import secrets
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+
+import torch
 
 from tabir.report.stored import Baselines
 from tabir.simulation import Simulation
+from tabir.simulation.population import Population
 from tabir.simulation.scenario import site_name
 from tabir.simulation.trials import run_trial
+from tabir.tasks.halves import halves_of
 from tabir.tasks.plugins import load_strategy
 from tabir.tasks.training import Training
 from tabir_audit.subject import among, without_masking
-from tabir_core.data.records import Joined, Records
+from tabir_client.budget import new_account, rounded_count
+from tabir_client.history import History, rounded_up
+from tabir_client.ledger import Ledger, Spending
+from tabir_client.training.local import private_steps
+from tabir_core.data.records import Joined, Records, Subset
 from tabir_core.data.units import Units
-from tabir_core.errors import RunError
+from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
+from tabir_core.network.authority import Authority
+from tabir_core.privacy.accounting import calibrate, compose
 from tabir_core.storage import write_file
 from tabir_core.tensors import pack
+from tabir_server.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 MOST_SITES = 10
 
 
+def forecast(job: Job, kinds: Collection[str]) -> float:
+    """About what a record spends on the job and these baselines together, from the job alone."""
+    privacy = job.settings.privacy
+    return compose([calibrate(privacy.epsilon, privacy.delta, 1.0, 1)] * (1 + len(kinds)), privacy.delta).epsilon
+
+
 def add_baselines(simulation: Simulation, kinds: Collection[str], run: Path) -> Baselines:
-    job, partitions, found = simulation.job, simulation.sources.deal(simulation.job), Baselines.read(run)
+    """Trains those that the run lacks. Under DP each is charged to the ledgers of the sites whose records it reads."""
+    found = Baselines.read(run)
+    population = simulation.population(halves_of(simulation.job), Authority.create(), run)
+    every_site = range(len(population))
+
+    def save(kind: str) -> None:
+        found.charged.add(kind)
+        write_file(run / "baselines.json", found.model_dump_json(indent=2) + "\n")
+
     if "pooled" in kinds and found.pooled is None:
         log.info("Training on all records in one place.")
-        found.pooled = _score(simulation, Joined(simulation.sources.sets), job.settings.cohort)
-    if "alone" in kinds and not found.alone:
+        found.pooled = _score(simulation, population, every_site, "pooled", run)
+        save("pooled")
+    lacking = [index for index in every_site[:MOST_SITES] if site_name(index) not in found.alone]
+    if "alone" in kinds and lacking:
         log.info("Training at each site by itself.")
-        found.alone = {
-            site_name(at): _score(simulation, partitions[at], 1) for at in range(min(len(partitions), MOST_SITES))
-        }
-    write_file(run / "baselines.json", found.model_dump_json(indent=2) + "\n")
+        for index in lacking:
+            if len(population.sides(index).training):
+                found.alone[site_name(index)] = _score(simulation, population, [index], "alone", run)
+                save("alone")
     return found
 
 
-def _score(simulation: Simulation, records: Records, stands_for: int) -> dict[str, float]:
-    job = _for_one_site(simulation.job, records, stands_for)
+def _score(
+    simulation: Simulation, population: Population, sites: Sequence[int], kind: str, run: Path
+) -> dict[str, float]:
+    """Trains on the records of these sites, and returns the scores on the test set, already charged."""
+    records = _together([population.sides(index).training for index in sites])
+    job = _for_one_site(simulation.job, records, simulation.job.settings.cohort if kind == "pooled" else 1)
+    charge = _planned_charge(simulation, population, sites, job, records, kind, run)
     try:
         model = run_trial(job, [records], device=simulation.device).learner.read()
+        scores = Training(job, simulation.device).coordinator_half(simulation.test).evaluate(pack(model))
     except RunError as error:
         log.warning("%s", error)
-        return {}
-    return Training(job, simulation.device).coordinator_half(simulation.test).evaluate(pack(model))
+        scores = {}
+    charge()
+    return scores
+
+
+def _together(parts: Sequence[Records]) -> Records:
+    """Parts of one file stay a subset of it, which is quicker to draw batches from."""
+    subsets = [part for part in parts if isinstance(part, Subset)]
+    if len(subsets) == len(parts) and all(part.whole is subsets[0].whole for part in subsets):
+        return Subset(subsets[0].whole, torch.cat([part.positions for part in subsets]).sort().values)
+    return Joined(parts)
+
+
+def _planned_charge(
+    simulation: Simulation,
+    population: Population,
+    sites: Sequence[int],
+    job: Job,
+    records: Records,
+    kind: str,
+    run: Path,
+) -> Callable[[], None]:
+    """Refuses a baseline that passes --max-epsilon. Otherwise returns what charges it, and updates the summary."""
+    if not job.settings.private:
+        return lambda: None
+    summary, rows = RunFolder(run).summary(), rounded_count(len(Units(records)))
+    # Under the job's own digest and a suffix, so that it counts towards the job's epsilon.
+    digest = f"{summary.job_digest} {kind} baseline {secrets.token_hex(4)}"
+    account = new_account(digest, job.settings, rows, *private_steps(rows, job.settings.training))
+    totals = {}
+    for index in sites:
+        state, name = population.folder / site_name(index), population.sides(index).training_name
+        history = History.read(Ledger(state, snapshot=True), state)
+        spending = Spending(account, account.plan.steps, frozenset({name}))
+        totals[site_name(index)] = history.updated(spending).total(account.delta).epsilon
+    if simulation.max_epsilon is not None and (most := max(totals.values())) > simulation.max_epsilon:
+        raise InputError(
+            f"The run is whole, but its {kind} baseline is not trained: that needs --max-epsilon {rounded_up(most):g}."
+        )
+
+    def charge() -> None:
+        for index in sites:
+            ledger = Ledger(population.folder / site_name(index))
+            ledger.open_account(account)
+            ledger.charge(digest, digest, account.plan.steps, population.sides(index).training_name)
+            if simulation.max_epsilon is None:  # asking for a baseline is agreeing to its cost
+                ledger.set_max_epsilon(max(account.epsilon, rounded_up(totals[site_name(index)])))
+        summary.with_epsilons(totals).write(run)
+
+    return charge
 
 
 def _for_one_site(job: Job, records: Records, stands_for: int) -> Job:
@@ -53,7 +135,7 @@ def _for_one_site(job: Job, records: Records, stands_for: int) -> Job:
     changes: dict[str, object] = {"early_stopping": None}
     if settings.shares_noise:  # a round is one step, and a site's optimiser lasts only a round
         rounds = min(training.rounds, 10)
-        size = max(1, round(settings.privacy.sample_rate * len(Units(records))))
+        size = max(1, round(settings.privacy.sample_rate * rounded_count(len(Units(records)))))
         changes |= {
             "rounds": rounds,
             "local_steps": training.rounds // rounds,
@@ -65,4 +147,4 @@ def _for_one_site(job: Job, records: Records, stands_for: int) -> Job:
     if load_strategy(job)[0].needs_single_updates:  # which are for choosing among several
         job = job.changed(strategy={"name": "fedavg"} | dict.fromkeys(settings.strategy.options))
     mode = "local" if settings.private else "off"
-    return among(without_masking(job.changed(training=changes, privacy={"mode": mode})), 1)
+    return among(without_masking(job.changed(training=changes, privacy={"mode": mode}, data={"holdout": None})), 1)

@@ -7,7 +7,7 @@ from tabir_server.transport import Exchange, Transport
 
 
 class DirectTransport(Transport):
-    delivers_result = False
+    delivers_result = has_deadlines = False
 
     def __init__(self, sites: Mapping[str, Site]) -> None:
         self._sites, self._clock = sites, 0.0

@@ -11,6 +11,8 @@ from tabir_server.transport import Exchange, Transport
 
 
 class MemoryTransport(Transport):
+    has_deadlines = False
+
     def __init__(self, population: Population) -> None:
         self._population = population
         self._names = frozenset(map(site_name, range(len(population))))

@@ -1,7 +1,8 @@
 """The simulated sites. Each is built when it is asked for and lasts one attempt, so the idle ones cost nothing."""
 
+import logging
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ import cloudpickle
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 
-from tabir.simulation.scenario import site_index, site_name
+from tabir.simulation.scenario import holdout_key, site_index, site_name
 from tabir.simulation.together import Company, group_size
 from tabir.tasks.halves import Halves
 from tabir.tasks.training import Training
-from tabir_client.budget import rounded_count
+from tabir_client.budget import rounded_count, training_count
+from tabir_client.forecast import shortfalls
+from tabir_client.sides import Sides
 from tabir_client.site import Site
 from tabir_core.data.records import Records
 from tabir_core.data.splits import Partitions
@@ -27,6 +30,8 @@ from tabir_core.network.shared_key import SharedKey
 from tabir_core.task import SiteTask
 from tabir_server.roster import Roster
 
+log = logging.getLogger(__name__)
+
 # Up to this many, every site gets a ledger at the start and the model at the end, as in a deployment.
 MOST_FULL_SITES = 100
 
@@ -39,7 +44,13 @@ class Population:
         authority: Authority,
         folder: Path,
         held_out: Sequence[Records] = (),
+        max_epsilon: float | None = None,
+        *,
+        exact: bool = False,
     ) -> None:
+        """`exact` is as for `Sources`. Sites of under 100 records then make their exact count public."""
+        self._max_epsilon, self._exact = max_epsilon, exact
+        self._sides: dict[int, Sides] = {}
         self.halves, self.folder, self._partitions, self._held_out = halves, folder, partitions, held_out
         # As bytes, which can be handed to a worker.
         self._authority = key_pem(authority.key), certificates_pem([authority.certificate])
@@ -48,7 +59,8 @@ class Population:
         self.is_small = len(partitions) <= MOST_FULL_SITES
         self._rows = [len(partition) for partition in partitions]
         # How many sites train in one call. That takes a whole cohort in one process.
-        self.group = group_size(halves, partitions) if isinstance(halves, Training) else 1
+        is_whole = not halves.job.settings.data.holdout
+        self.group = group_size(halves, partitions) if isinstance(halves, Training) and is_whole else 1
         self._company: Company | None = None
 
     def packed(self) -> bytes:
@@ -68,17 +80,32 @@ class Population:
     def largest_first(self, names: Iterable[str]) -> list[str]:
         return sorted(sorted(names), key=lambda name: self._rows[site_index(name)], reverse=True)
 
+    def sides(self, index: int) -> Sides:
+        """A site's training records and its held-out ones."""
+        if index not in self._sides:
+            job, held_out = self.halves.job, self._held_out[index] if self._held_out else None
+            self._sides[index] = Sides.of(job, self._partitions[index], held_out, partial(holdout_key, job))
+        return self._sides[index]
+
     def enrol(self, roster: Roster) -> None:
+        """Puts every site on the roster. In a large population only the first is built, and speaks for the others."""
+        settings, first = self.halves.job.settings, self._site(site_name(0), scores=True)
+        scores = first.hello().scores
+        for shortfall in shortfalls(first.budget):
+            log.warning("%s", shortfall)
         for index, rows in enumerate(self._rows):
             if self.is_small:
-                rows = self._site(site_name(index), scores=True).hello().rows
-            elif self.halves.job.settings.private:
-                rows = rounded_count(len(Units(self._partitions[index])))
-            roster.enrol(site_name(index), rows, bool(self._held_out))
+                roster.admit(site_name(index), self._site(site_name(index), scores=True).hello())
+            elif settings.private:
+                roster.enrol(site_name(index), training_count(self._public_rows(index), settings.data.holdout), scores)
+            else:
+                roster.enrol(
+                    site_name(index), len(self.sides(index).training) if settings.data.holdout else rows, scores
+                )
 
     def answer(self, name: str, request: Message) -> Message:
         envelope = request.envelope
-        if envelope.HasField("finish"):
+        if envelope.HasField("finish") or envelope.HasField("roll_call"):
             return self._site(name, scores=True).answer(request)
         if envelope.HasField("open"):
             if envelope.open.attempt != self._attempt:
@@ -91,12 +118,18 @@ class Population:
 
     def _site(self, name: str, *, scores: bool) -> Site:
         halves, index = self.halves, site_index(name)
-        task: SiteTask = (
-            self._company.member(name) if self._company else halves.site_half(name, self._partitions[index])
-        )
-        scoring = halves.scoring_half(self._held_out[index]) if scores and self._held_out else None
+        sides = self.sides(index)
+        task: SiteTask = self._company.member(name) if self._company else halves.site_half(name, sides.training)
+        scoring = halves.scoring_half(sides.held_out) if scores and sides.held_out is not None else None
         identity = _Unissued(name, self._authority, self._shared_key)
-        return Site(halves.agreement, task, identity, self.folder / name, scoring=scoring)
+        public_rows = self._public_rows(index) if self._exact and halves.job.settings.private else None
+        return Site(
+            halves.agreement, task, identity, self.folder / name, self._max_epsilon, public_rows, scoring, sides
+        )
+
+    def _public_rows(self, index: int) -> int:
+        units = len(Units(self._partitions[index]))
+        return units if self._exact and units < 100 else rounded_count(units)
 
 
 class _Unissued(Identity):

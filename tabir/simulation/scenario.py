@@ -6,17 +6,26 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from tabir_core.data.drafted_facts import as_draft, rounded
 from tabir_core.data.facts import infer
+from tabir_core.data.hashed_splits import split_by_hash, split_like
 from tabir_core.data.images import described
 from tabir_core.data.loading import check_records, load_records
 from tabir_core.data.records import Records
-from tabir_core.data.splits import split
+from tabir_core.data.splits import Rule, check_enough, split
+from tabir_core.data.units import Units
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
+from tabir_core.seeds import derive_seed
 
 
 def site_name(index: int) -> str:
     return f"site-{index}"
+
+
+def holdout_key(job: Job) -> bytes:
+    """A simulation's sites hold out by the job's seed, so that its runs can be compared."""
+    return derive_seed(job.settings.training.seed, "holdout").to_bytes(8)
 
 
 def site_index(name: str) -> int:
@@ -30,20 +39,43 @@ class Sources:
     sets: Sequence[Records]
     names: Sequence[object]
     split: str | None = None
+    # Whether a private job's facts and split follow the records exactly, as in the runs that `is_exact_run` tells.
+    exact: bool = False
 
     def deal(self, job: Job) -> Sequence[Records]:
         """Each site's records."""
         if len(self.sets) > 1:
             return self.sets
-        return split(self.sets[0], job.settings.federation.sites, self.split or "iid", job.settings.training.seed)
+        (whole,), how, sites = self.sets, self.split or "iid", job.settings.federation.sites
+        if not self._is_guarded(job):
+            return split(whole, sites, how, job.settings.training.seed)
+        check_enough(Units(whole), sites)
+        return split_by_hash(whole, job, how, whole)
+
+    def deal_held_out(self, job: Job, held_out: "Sources") -> Sequence[Records]:
+        """Each site's held-out records. A single file is split by the same rule as these, the training records."""
+        if len(held_out.sets) > 1:
+            return held_out.sets
+        (whole,), how, seed = held_out.sets, self.split or "iid", job.settings.training.seed
+        if self._is_guarded(job):
+            return split_by_hash(whole, job, how, self.sets[0])
+        if Rule.parse(how).kind == "iid":
+            return split(whole, job.settings.federation.sites, how, seed)
+        return split_like(whole, split(self.sets[0], job.settings.federation.sites, how, seed), seed)
 
     def complete(self, job: Job) -> Job:
-        """The job, with the facts that it leaves out inferred."""
+        """The job, with the facts that it leaves out inferred. Those of a private job are a draft, rounded outward."""
         if (facts := infer(job, self.sets)) == job.settings.data:
             return job
+        if self._is_guarded(job):
+            facts = rounded(facts, job.settings.data, self.sets)
         for name, records in zip(self.names, self.sets, strict=True) if len(self.sets) > 1 else ():
             check_records(records, facts, name)
-        return job.with_data(facts)
+        return job.with_data(as_draft(facts) if job.settings.private else facts)
+
+    def _is_guarded(self, job: Job) -> bool:
+        """Whether nothing that is worked out here may give a record away."""
+        return job.settings.private and not self.exact
 
 
 def check_count(job: Job, count: int, option: str, how: str | None) -> None:
@@ -66,10 +98,11 @@ def with_images_described(job: Job, paths: Sequence[Path]) -> Job:
         or (data.shape and data.classes)
     ):
         return job
-    return job.with_data(described(paths, data))
+    facts = described(paths, data)
+    return job.with_data(as_draft(facts) if job.settings.private else facts)
 
 
-class Scenario(BaseModel):
+class Scenario(BaseModel, ser_json_inf_nan="constants"):
     """As files, which a site's own process can read again."""
 
     job: Path
@@ -78,12 +111,15 @@ class Scenario(BaseModel):
     split: str | None = None
     overrides: list[str] = []
     device: str = "auto"
+    max_epsilon: float | None = None
+    # As for `Sources`.
+    exact: bool = False
 
     def load(self) -> tuple[Job, Sources]:
         job = Job.load(self.job, self.overrides)
         check_count(job, len(self.data), "--data", self.split)
         job = with_images_described(job, self.data)
-        sources = Sources([load_records(job, path) for path in self.data], self.data, self.split)
+        sources = Sources([load_records(job, path) for path in self.data], self.data, self.split, self.exact)
         return sources.complete(job), sources
 
     def load_held_out(self, job: Job) -> Sources | None:
@@ -92,9 +128,12 @@ class Scenario(BaseModel):
         check_count(job, len(self.held_out), "--site-test", None)
         return Sources([load_records(job, path) for path in self.held_out], self.held_out)
 
-    def partition(self, job: Job, index: int, *, held_out: bool = False) -> Records:
-        """One site's records, reading no file that is another's alone."""
-        paths, how = (self.held_out, None) if held_out else (self.data, self.split)
-        if len(paths) > 1:
-            return load_records(job, paths[index])
-        return Sources([load_records(job, paths[0])], paths, how).deal(job)[index]
+    def partition(self, job: Job, index: int) -> tuple[Records, Records | None]:
+        """One site's training records and its held-out ones, reading no file that is another's alone."""
+        own = self.data[index] if len(self.data) > 1 else self.data[0]
+        sources = Sources([load_records(job, own)], [own], self.split, self.exact)
+        records = sources.sets[0] if len(self.data) > 1 else sources.deal(job)[index]
+        if len(self.held_out) > 1:
+            return records, load_records(job, self.held_out[index])
+        held_out = self.load_held_out(job)
+        return records, sources.deal_held_out(job, held_out)[index] if held_out else None

@@ -15,7 +15,6 @@ from tabir_core.data.records import Records
 from tabir_core.errors import RunError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
-from tabir_core.summary import MEANINGS
 from tabir_server.captures import Capture
 from tabir_server.checkpoints import RoundRecord
 from tabir_server.coordinator import Coordinator
@@ -28,8 +27,11 @@ log = logging.getLogger(__name__)
 def run_trial(
     job: Job, partitions: Sequence[Records], watch: Callable[[Capture], None] | None = None, device: str = "cpu"
 ) -> Subject:
-    training, authority = Training(job.changed(training={"early_stopping": None}), device), Authority.create()
-    training.try_out(partitions[0], "a trial run")
+    training, authority = (
+        Training(job.changed(training={"early_stopping": None}, data={"holdout": None}), device),
+        Authority.create(),
+    )
+    training.try_out(max(partitions, key=len), "a trial run")
     rounds, reminded = job.settings.rounds, time.monotonic()
 
     def on_round(record: RoundRecord) -> None:
@@ -52,6 +54,6 @@ def run_trial(
         transport = MemoryTransport(population)
         transport.delivers_result = False
         if not (summary := coordinator.run(transport, on_round)).is_final:
-            raise RunError(f"A trial run of the job has failed. {MEANINGS[summary.stop_reason]}")
+            raise RunError(f"A trial run of the job has failed. {summary.ending}")
         training.learner.module.load_state_dict(folder.model())
     return Subject(job, training.learner, training.strategy)

@@ -78,7 +78,7 @@ class WorkerTransport(MemoryTransport):
 
     def carry(self, exchange: Exchange, timeout: float) -> None:
         kind, workers = next(iter(exchange.requests.values())).envelope.WhichOneof("kind"), range(self._workers.count)
-        if kind == "finish":
+        if kind in ("finish", "roll_call"):
             super().carry(exchange, timeout)
             return
         if kind == "open":

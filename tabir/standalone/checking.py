@@ -1,6 +1,8 @@
 """`tabir check`: all that a site can find out about a job by itself, with no network and no release."""
 
 import json
+import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,17 +11,23 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from tabir.deployment.coordinator import describe
+from tabir.deployment.site import site_tasks
 from tabir.simulation.scenario import Sources, with_images_described
+from tabir.standalone.one_table import LedgerOptions
 from tabir.tasks.halves import halves_of
-from tabir_client.budget import check_delta, rounded_count
+from tabir_client.budget import JobBudget
+from tabir_client.forecast import count_notice, repeat_notice, scoring_shortfall, training_shortfall
+from tabir_client.known_records import KnownRecords
+from tabir_client.ledger import FILE, Ledger
+from tabir_client.sides import Sides
 from tabir_core.data.loading import load_records
+from tabir_core.data.records import Records, TensorRecords
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
-from tabir_core.job.settings import Settings
+from tabir_core.job.keys import DataSettings
 from tabir_core.job.toml import read_toml
 from tabir_core.network.shared_key import SHARED_KEY
 from tabir_core.privacy import accounting
-from tabir_core.task import SiteTask
 from tabir_core.tensors import layout_bytes
 
 
@@ -37,7 +45,8 @@ class Check:
             self.problems += str(error).splitlines()
 
 
-def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], public_rows: int | None) -> Check:
+def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], ledger: LedgerOptions) -> Check:
+    """The job is checked against a copy of the ledger in `ledger.state`, or else against an empty one."""
     found, records, held_out, halves = Check(), None, None, None
     written = job = Job.of(read_toml(job_file), job_file, overrides, allow_draft=True)
     with found.step():
@@ -45,6 +54,7 @@ def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], p
     with found.step():
         job = with_images_described(job, [data])
         records = load_records(job, data)
+        found.problems += records.warnings if isinstance(records, TensorRecords) else ()
         job = Sources([records], [data]).complete(job)
     with found.step():
         held_out = load_records(job, test) if test else None
@@ -56,18 +66,14 @@ def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], p
     ]
     if halves is None or records is None:
         return found
-    if job.settings.data != written.settings.data:
-        given = written.settings.data.model_dump()
-        lacking = [f"{k} = {json.dumps(v)}" for k, v in job.settings.data.model_dump().items() if v != given[k]]
-        found.plan.append(f"A simulation infers these. For a deployment, add them under [data]: {'; '.join(lacking)}.")
+    found.plan += _drafted_facts(job.settings.data, written.settings.data)
     aggregation, layout = halves.agreement.aggregation, halves.agreement.shapes.contribution
     with found.step():
         aggregation.check_site()
-    if held_out:
-        with found.step():
-            halves.try_held_out([held_out], [records])
     with found.step():
-        halves.try_out(records, data)
+        state = _state_folder(job, data, records, ledger.state)
+        sides = Sides.of(job, records, held_out, lambda: Ledger(state, snapshot=True).holdout_key())
+        task, scoring = site_tasks(halves, str(data), records, sides)
         found.plan += [
             f"{data}: {len(records):,} records. A round's contribution is {decimal(layout_bytes(layout))}.",
             describe(job.settings),
@@ -75,26 +81,59 @@ def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], p
         ]
         if aggregation.needs_shared_key:
             found.plan.append(f"This site's identity folder will need {SHARED_KEY}; see `tabir certs share --help`.")
-        found.plan += _privacy_plan(job.settings, halves.site_half("check", records), public_rows)
+        limits = ledger.max_epsilon, ledger.public_rows
+        budget = JobBudget(state, halves.agreement, task, scoring, sides, *limits, dry_run=True)
+        found.plan += _privacy_plan(budget)
+        _check_ledger(found, budget, state)
     return found
 
 
-def _privacy_plan(settings: Settings, task: SiteTask, public_rows: int | None) -> list[str]:
+def _drafted_facts(facts: DataSettings, written: DataSettings) -> list[str]:
+    if written.reviewed is False:
+        return ["The facts under [data] are a draft. Before a deployment, review them and remove `reviewed = false`."]
+    given = written.model_dump() | {"reviewed": facts.reviewed}
+    lacking = [f"{key} = {json.dumps(value)}" for key, value in facts.model_dump().items() if value != given[key]]
+    advice = "For a deployment, check that they are public knowledge and add them under [data]"
+    return [f"A simulation infers these from the records. {advice}: {'; '.join(lacking)}."] if lacking else []
+
+
+def _state_folder(job: Job, data: Path, records: Records, given: Path | None) -> Path:
+    """The folder whose ledger to check against. One that does not exist stands for a new ledger."""
+    if given is None:
+        return Path(os.devnull)
+    return KnownRecords(data, records, is_table=job.schema is not None).state_folder(given)
+
+
+def _privacy_plan(budget: JobBudget) -> list[str]:
+    settings = budget.settings
     if not settings.private:
         return ["Nothing bounds what this job reveals about a record."]
-    privacy, rows = settings.privacy, public_rows or rounded_count(task.rows)
-    check_delta(privacy.delta, max(task.rows, rows))
-    rate, steps = task.releases(rows)
-    plan = accounting.plan_for(settings, rate, steps)
-    spent, spare = accounting.compose([plan], privacy.delta), settings.spare_attempts
+    privacy, rows, plan, spare = settings.privacy, budget.weight, budget.training.account.plan, settings.spare_attempts
+    epsilon = budget.spent(plan.steps, scored=budget.can_score)
+    accountant = accounting.compose([plan], privacy.delta).accountant
     lines = {
         f"public {'people' if privacy.person_column else 'rows'}": f"{rows:,}",
-        "sample rate": f"{rate:.4g}, or about {rate * rows:,.0f} a step",
-        "steps": f"{plan.steps:,}: {steps:,} in each of {settings.rounds:,} rounds"
+        "sample rate": f"{plan.sample_rate:.4g}, or about {plan.sample_rate * rows:,.0f} a step",
+        "steps": f"{plan.steps:,}: {plan.steps // (settings.rounds + spare):,} in each of {settings.rounds:,} rounds"
         + f" and {spare} retries" * bool(spare),
         "noise multiplier": f"{plan.noise_multiplier:.3f}"
         + f", on a clip of {privacy.clip:g}" * (settings.task == "train"),
-        "epsilon": f"{spent.epsilon:.3f} at delta {privacy.delta:g} ({spent.accountant})",
+        "epsilon": f"{epsilon:.3f} at delta {privacy.delta:g} ({accountant})" + ", scoring included" * budget.can_score,
         "dropouts survived": f"{settings.cohort - settings.quorum} of {settings.cohort} sites",
     }
     return ["The privacy plan, for this file as one site:", *(f"  {name:<18} {value}" for name, value in lines.items())]
+
+
+def _check_ledger(found: Check, budget: JobBudget, state: Path) -> None:
+    """Adds what the job would do to the ledger, and what would not fit."""
+    budget.join()
+    found.problems += filter(None, [training_shortfall(budget)])
+    found.plan += filter(None, [scoring_shortfall(budget)])
+    if not (state / FILE).exists() or not budget.settings.private:
+        return
+    (found.problems if budget.has_stale_count else found.plan).extend(filter(None, [count_notice(budget)]))
+    found.problems += filter(None, [repeat_notice(budget)])
+    after = budget.total(budget.training.account.plan.steps, scored=budget.can_score)
+    cap = f"its cap is {budget.cap.epsilon:g}" if math.isfinite(budget.cap.epsilon) else "it has no cap"
+    found.plan.append(f"The ledger in {state} stands at epsilon {budget.total():.2f}, and {cap}.")
+    found.plan.append(f"The whole job would take it to {after:.2f}.")

@@ -1,11 +1,13 @@
 """`tabir init`: a job to start from and, for a table, a draft of its schema."""
 
+import json
 import math
 from pathlib import Path
 from typing import Any
 
-from tabir_core.data.drafting import draft_schema
-from tabir_core.data.facts import infer
+from tabir.simulation.scenario import Sources
+from tabir_core.data.drafted_facts import as_draft
+from tabir_core.data.drafting import Draft, draft_schema
 from tabir_core.data.images import described
 from tabir_core.data.loading import load_records
 from tabir_core.errors import InputError
@@ -20,12 +22,16 @@ HEADING = """\
 # `tabir check job.toml --data FILE` tries it on a site's records, and prints the privacy plan.
 
 """
+CHOOSE_A_UNIT = """\
+# An id repeats. The job is refused until one of these lines says whom the guarantee is for:
+# all rows with the same id in that column, or each row by itself.
+"""
 # With fewer rows, a larger model would learn mostly noise.
 ROWS_FOR_A_NETWORK = 5000
 
 
-def start(folder: Path, data: Path | None, label: str | None, sites: int) -> list[str]:
-    """Returns what to tell the user."""
+def start(folder: Path, data: Path | None, label: str | None, sites: int, unit: str | None = None) -> list[str]:
+    """Writes the job, and a table's schema. Returns what to tell the user."""
     job_file, schema_file = folder / "job.toml", folder / "schema.toml"
     if taken := next((path for path in (job_file, schema_file) if path.exists()), None):
         raise InputError(f"{taken} exists, and is left as it is. Choose another folder, or remove it.")
@@ -37,12 +43,15 @@ def start(folder: Path, data: Path | None, label: str | None, sites: int) -> lis
             "--label names the column to predict: a table given with --data needs it, and nothing else has one."
         )
     facts, privacy, said, rows = dict[str, Any](), dict[str, Any](epsilon=3.0), list[str](), ROWS_FOR_A_NETWORK
-    classifies = True
+    classifies, undecided = True, list[str]()
     if data and is_table:
         draft = draft_schema(data, label)
         facts, rows = {"schema": schema_file.name, "label": draft.label}, draft.rows
         classifies = draft.schema.columns[draft.label or ""].type == "category"
-        privacy |= {"unit": draft.person} if draft.person else {}
+        if unit:
+            privacy["unit"] = _unit_column(draft, unit)
+        elif draft.repeating:
+            undecided = [name for name, column in draft.schema.columns.items() if column.type == "id"]
         said = [
             f"  {name}: {'left out. ' * (name not in draft.schema.columns)}{note}" for name, note in draft.notes.items()
         ]
@@ -52,6 +61,11 @@ def start(folder: Path, data: Path | None, label: str | None, sites: int) -> lis
         write_file(schema_file, draft.text())
     elif data:
         facts, rows = _facts_of_arrays(job_file, data)
+        privacy |= {"unit": unit} if unit else {}
+        said = [
+            "Its [data] was drafted from the records. Before a deployment, check that those facts are public "
+            "knowledge, and remove the line `reviewed = false`."
+        ]
         classifies = "classes" in facts
     content = {
         **_learning(rows, sites, facts, classifies),
@@ -59,8 +73,25 @@ def start(folder: Path, data: Path | None, label: str | None, sites: int) -> lis
         "privacy": privacy | {"delta": min(1e-6, 10.0 ** -math.ceil(math.log10(10 * rows)))},
         "aggregation": {"method": "masked" if sites >= MIN_MASKED_QUORUM else "plain"},
     }
-    write_file(job_file, HEADING + toml_text({name: table for name, table in content.items() if table}))
+    text = HEADING + toml_text({name: table for name, table in content.items() if table})
+    if undecided:
+        choices = "".join(f"# unit = {json.dumps(name)}\n" for name in [*undecided, "row"])
+        text = text.replace("\n[privacy]\n", f"\n[privacy]\n{CHOOSE_A_UNIT}{choices}")
+        said.append(f"An id repeats, so choose whom to protect: remove the # from one `unit` line of {job_file}.")
+    write_file(job_file, text)
     return [f"Wrote {job_file}.", *said]
+
+
+def _unit_column(draft: Draft, unit: str) -> str:
+    if unit.lower() == "row":
+        return "row"
+    ids = [name for name, column in draft.schema.columns.items() if column.type == "id"]
+    if (name := draft.schema.name_of(unit)) not in ids:
+        raise InputError(
+            f"--unit is row, or one of the id columns ({', '.join(ids) or 'none'}); not {unit!r}. For another column, "
+            "leave it out, give the column type id in the schema, and set privacy.unit in the job."
+        )
+    return str(name)
 
 
 def _facts_of_arrays(job_file: Path, data: Path) -> tuple[dict[str, Any], int]:
@@ -68,7 +99,8 @@ def _facts_of_arrays(job_file: Path, data: Path) -> tuple[dict[str, Any], int]:
     if data.is_dir():
         job = job.with_data(described([data], job.settings.data))
     records = load_records(job, data)
-    return infer(job, [records]).model_dump(exclude_none=True), len(records)
+    facts = Sources([records], [data]).complete(job).settings.data
+    return as_draft(facts).model_dump(exclude_none=True), len(records)
 
 
 def _learning(rows: int, sites: int, facts: dict[str, Any], classifies: bool) -> dict[str, dict[str, Any]]:

@@ -34,7 +34,7 @@ def test_a_written_table_reads_back_to_the_same_values(tmp_path, suffix):
     drawn = (np.r_[each.first, each.last, each.gap, rng.integers(each.first, each.gap, 60)] for each in lattices)
     values = np.column_stack([each.values(own.astype(float)) for each, own in zip(lattices, drawn, strict=True)])
     write_table(path, schema, lattices, np.array_split(values, 3), len(values))
-    found = read_rows(path, schema, one_row_per_id=True)
+    found = read_rows(path, schema, check_ids=True)
     np.testing.assert_allclose(np.column_stack(list(found.values.values())), values, rtol=1e-14)
 
 

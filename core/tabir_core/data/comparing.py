@@ -1,6 +1,5 @@
 """Whether two sets of records are the same, or have some in common."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,10 +8,14 @@ import xxhash
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tabir_core.data.records import Joined, Records, TensorRecords, in_order
+from tabir_core.data.hashing import batch_digests
+from tabir_core.data.records import PERSON, Joined, Records, in_order
 from tabir_core.errors import InputError
 from tabir_core.seeds import seeded_torch
 from tabir_core.tensors import raw_bytes
+
+# So many records, beside copies of the commonest, do not stand in the same order in two files by chance.
+LONG_EXCERPT = 30
 
 
 def checksum_of(records: Records) -> str:
@@ -26,37 +29,50 @@ def checksum_of(records: Records) -> str:
 
 
 def refuse_overlap(training: Sequence[Records], held_out: Sequence[Records]) -> None:
-    """Each set has a budget of its own, so a record or a person in both would be charged twice without its showing."""
-    ours, theirs = (torch.cat([torch.zeros(0, dtype=torch.int64), *_identities(side)]) for side in (training, held_out))
-    if both := int(torch.isin(theirs.unique(), ours).sum()):
+    """Refuses held-out records that their ids, or more copies than chance explains, show to be training records."""
+    if not training:
+        return
+    ours, theirs = Joined(training), Joined(held_out)
+    our_ids = ours.ids()
+    for column, ids in theirs.ids().items():
+        if column in our_ids and (both := int(torch.isin(ids[ids != 0].unique(), our_ids[column]).sum())):
+            raise InputError(
+                f"{both} of the held-out records' ids are in --data too. Keep each person in one file. "
+                "If an id only numbers the rows of a file, write `person = false` under it in the schema."
+            )
+    if copies := overlap(ours, theirs):
+        raise InputError(f"{copies} of the {len(theirs)} held-out records are in --data too. Keep each in one only.")
+
+
+def refuse_private_test(training: Sequence[Records], test: Records) -> None:
+    """Refuses a coordinator's test set that holds the sites' records, since its scores are published without noise."""
+    ours = Joined(training)
+    shared, our_ids = overlap(ours, test), ours.ids()
+    for column, ids in test.ids().items():
+        if column == PERSON and column in our_ids:
+            shared = max(shared, int(torch.isin(ids, our_ids[column]).sum()))
+        elif column in our_ids:  # files may each number their rows from 1, so the content must match too
+            known = set(zip(our_ids[column].tolist(), _contents(ours), strict=True))
+            same = sum(row in known for row in zip(ids.tolist(), _contents(test), strict=True) if row[0])
+            shared = max(shared, same if 2 * same > len(test) else 0)
+    if shared:
         raise InputError(
-            f"{both} of the held-out records' ids are in --data too. Keep each person in one file. "
-            "If an id only numbers the rows of a file, remove it from the schema."
+            f"{shared} of the {len(test)} records of --test are in --data too, or are of people who are. Scores on "
+            "--test are published without noise, so give it other records, or set data.holdout = 0.2 in its place."
         )
-    if copies := overlap(Joined(training), whole := Joined(held_out)):
-        raise InputError(f"{copies} of the {len(whole)} held-out records are in --data too. Keep each in one only.")
 
 
 def overlap(first: Records, second: Records) -> int:
     """How many of the second's records are among the first's; or 0, if chance explains them."""
-    seen, wanted = _counted(first), _counted(second)
+    ours, theirs = _contents(first), _contents(second)
+    seen, wanted = Counter(ours), Counter(theirs)
     # Where records have few values, some are alike by chance: about as many as are within the first.
     by_chance = 1 - sum(count == 1 for count in seen.values()) / seen.total()
     copies, expected = sum(count for one, count in wanted.items() if one in seen), by_chance * wanted.total()
-    return copies if seen == wanted or copies > expected + 4 * (expected + 0.5) ** 0.5 else 0
+    is_excerpt = wanted.total() - max(wanted.values()) >= LONG_EXCERPT and b"".join(theirs) in b"".join(ours)
+    return copies if seen == wanted or is_excerpt or copies > expected + 4 * (expected + 0.5) ** 0.5 else 0
 
 
-def _identities(sets: Sequence[Records]) -> list[Tensor]:
-    found = (
-        records.ids if isinstance(records, TensorRecords) and records.owners is None else records.people()
-        for records in sets
-    )
-    return [own for own in found if own is not None]
-
-
-def _counted(records: Records) -> Counter[bytes]:
-    found = Counter[bytes]()
-    for batch in in_order(records):
-        for parts in zip(*tree_leaves(batch.inputs), batch.targets, strict=True):
-            found[hashlib.sha256(b"".join(raw_bytes(part.float()) for part in parts)).digest()] += 1
-    return found
+def _contents(records: Records) -> list[bytes]:
+    """A digest of each record, whatever types its numbers are stored in."""
+    return [digest for batch in in_order(records) for digest in batch_digests(batch.map(Tensor.float))]

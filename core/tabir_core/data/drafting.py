@@ -1,18 +1,18 @@
 """Guesses a schema from a table. It is made from records, so a person must review it before a private run."""
 
 import json
-import math
 import re
 from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from tabir_core.data import ids
+from tabir_core.data.bounds import rounded_outward
 from tabir_core.data.cells import GAPS, MOST_UNREADABLE, Floats, read_column, readings
 from tabir_core.data.dates import SEVERAL_CENTURIES
 from tabir_core.data.schema import Column, Schema, category_key, fold
@@ -23,12 +23,6 @@ from tabir_core.job.toml import toml_text
 MOST_CATEGORIES, MOST_CLASSES = 100, 20
 # Whole numbers of no more values than this are taken for codes.
 MOST_CODES = 5
-PEOPLE = (
-    "pat|patient|subj|subject|person|participant|cust|customer|client|user|account|member|case|nhs|employee|student"
-)
-ID_NAME = re.compile(rf"(^|_)(id|uuid|guid|key|mrn|ssn)$|^id_|^({PEOPLE})(_?(id|no|nr|num|number|code|ref))?$")
-# Such a column is an id however few values it has, where `subject` alone might be maths or music.
-PERSON_ID = re.compile(rf"({PEOPLE})_?(id|no|nr|number)|mrn|ssn")
 IF_A_PERSON = "If it names a person, give it type id and set privacy.unit."
 ANY_NUMBER = Column(type="number", min=-1e300, max=1e300)
 ANY_DATE = Column(type="datetime", min=date(1700, 1, 1), max=date(2200, 1, 1))
@@ -39,8 +33,8 @@ class Draft:
     schema: Schema
     label: str | None
     rows: int
-    # The id column that repeats, and so names a person.
-    person: str | None
+    # The id columns in which a value repeats. Only a person can say which of them, if any, is the privacy unit.
+    repeating: list[str]
     # What a reviewer should know, by column. One that is not in the schema was left out.
     notes: dict[str, str]
 
@@ -73,16 +67,10 @@ def draft_schema(path: Path, label: str | None = None, *, keep_rare: bool = Fals
         if keys.get("type") == "id" and cells.map(category_key).duplicated().any():
             repeating.append(name)
         notes |= {name: note} if note else {}
-    person = repeating[0] if len(repeating) == 1 else None
-    advice = "so it is taken to name a person." if person else "as another id does. Set privacy.unit to the person's."
-    notes |= dict.fromkeys(repeating, f"It repeats, {advice}")
+    notes |= dict.fromkeys(repeating, "It repeats. If it names the people to protect, it is the job's privacy.unit.")
     if not any(column.width for name, column in columns.items() if name != label):
         raise InputError(f"{path} has no column of numbers, dates or categories{f' beside {label}' * bool(label)}.")
-    return Draft(Schema(header=has_header, reviewed=False, columns=columns), label, len(sheet.cells), person, notes)
-
-
-def _words(name: str) -> str:
-    return "_".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name))).casefold()
+    return Draft(Schema(header=has_header, reviewed=False, columns=columns), label, len(sheet.cells), repeating, notes)
 
 
 def _without_gaps(cells: "pd.Series[str]") -> "pd.Series[str]":
@@ -106,8 +94,8 @@ def _column(
     which, distinct = pd.factorize(cells)
     texts, count = [str(text) for text in distinct], len(cells)
     is_unique = len(texts) == count >= 20
-    is_named_id = ID_NAME.search(_words(name)) and len(texts) > min(20, count / 10)
-    if not is_label and (is_named_id or PERSON_ID.fullmatch(_words(name))):
+    is_named_id = ids.is_like_an_id(name) and len(texts) > min(20, count / 10)
+    if not is_label and (is_named_id or ids.is_surely_an_id(name)):
         return {"type": "id"}, ""
 
     def reads_as(column: Column) -> bool:
@@ -139,16 +127,11 @@ def _read(sheet: Sheet, name: str, column: Column) -> Floats:
 
 
 def _numbers(values: Floats, is_whole: bool) -> dict[str, Any]:
-    """The true extremes are two people's values, so the bounds are rounded outward."""
-    least, most = Decimal(str(values.min())), Decimal(str(values.max()))
-    span = most - least or abs(most) or Decimal(1)
-    step = Decimal(10) ** span.adjusted()
-    step = max(step / 2 if span < 3 * step else step, Decimal(is_whole))
-    low, high = math.floor(least / step) * step, max(math.ceil(most / step), math.floor(least / step) + 1) * step
+    low, high = rounded_outward(values.min(), values.max(), is_whole=is_whole)
     if is_whole:
-        return {"type": "integer", "min": math.floor(low), "max": math.ceil(high)}
+        return {"type": "integer", "min": low, "max": high}
     decimals = next((places for places in range(1, 7) if (values.round(places) == values).all()), None)
-    return {"type": "number", "min": float(low), "max": float(high)} | ({"decimals": decimals} if decimals else {})
+    return {"type": "number", "min": low, "max": high} | ({"decimals": decimals} if decimals else {})
 
 
 def _dates(sheet: Sheet, name: str, texts: list[str]) -> tuple[dict[str, Any], str]:

@@ -53,9 +53,9 @@ def from_sheet(job: Job, sheet: "Sheet", *, for_training: bool) -> Records:
 
     assert job.schema is not None
     settings, person = job.settings, job.settings.privacy.person_column
-    one_row_per_id = for_training and settings.private and settings.privacy.unit is None
+    check_ids = for_training and settings.private and settings.privacy.unit != "row"
     labels = settings.data.labels if settings.task == "train" else []
-    rows = tables.rows_of(sheet, job.schema, labels, person=person, one_row_per_id=one_row_per_id)
+    rows = tables.rows_of(sheet, job.schema, labels, person=person, check_ids=check_ids)
     return tables.for_learning(rows, job.schema, labels) if labels else tables.for_counting(rows)
 
 

@@ -1,7 +1,7 @@
 """Records: anything from which a batch can be taken by position. Tabir does the sampling itself."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +15,8 @@ from tabir_core.seeds import derive_seed
 LABEL_KEYS = ("label", "labels", "target", "y")
 # The most of its free memory that records may take.
 SHARE_OF_A_GPU = 0.25
+# Stands for the column of `privacy.unit`, whose name a ledger holds fixed.
+PERSON = "the person"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,14 @@ class Records(Protocol):
         """A number for each record's person, where the job names a column of them."""
         return None
 
+    def ids(self) -> dict[str, Tensor]:
+        """By id column, a number for each record's id, or 0 where it has none. With `people`, only their column."""
+        return {}
+
+    def identifiers(self) -> dict[str, Tensor]:
+        """Those of `ids` that every record has."""
+        return {column: ids for column, ids in self.ids().items() if ids.all()}
+
 
 @dataclass(frozen=True)
 class TensorRecords(Records):
@@ -55,11 +65,16 @@ class TensorRecords(Records):
     # Whether uint8 inputs are read as 0 to 1.
     scales_bytes: bool = True
     owners: Tensor | None = None
-    # Numbers for the values of id columns that must not repeat, in no order.
-    ids: Tensor | None = None
+    # The id columns in which no value repeats, as `ids` gives them.
+    unique_ids: Mapping[str, Tensor] = field(default_factory=dict)
+    # What looks wrong with their file, for `tabir check` to report.
+    warnings: Sequence[str] = ()
 
     def people(self) -> Tensor | None:
         return self.owners
+
+    def ids(self) -> dict[str, Tensor]:
+        return dict(self.unique_ids) if self.owners is None else {PERSON: self.owners}
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -118,10 +133,14 @@ class Subset(Records):
         whole, own = self.whole, self.positions
         if device.type == "cpu" or not isinstance(whole, TensorRecords):
             return self
-        return replace(whole, inputs=whole.inputs[own], targets=whole.targets[own], owners=self.people()).on(device)
+        inputs, targets = whole.inputs[own], whole.targets[own]
+        return TensorRecords(inputs, targets, whole.scales_bytes, self.people(), self.ids()).on(device)
 
     def people(self) -> Tensor | None:
         return None if (people := self.whole.people()) is None else people[self.positions]
+
+    def ids(self) -> dict[str, Tensor]:
+        return {column: ids[self.positions] for column, ids in self.whole.ids().items()}
 
 
 @dataclass(frozen=True)
@@ -146,6 +165,11 @@ class Joined(Records):
     def people(self) -> Tensor | None:
         each = [people for part in self.parts if (people := part.people()) is not None]
         return torch.cat(each) if len(each) == len(self.parts) else None
+
+    def ids(self) -> dict[str, Tensor]:
+        each = [part.ids() for part in self.parts]
+        shared = [column for column in each[0] if all(column in own for own in each)]
+        return {column: torch.cat([own[column] for own in each]) for column in shared}
 
 
 def number_people(ids: Iterable[str]) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +28,12 @@ class Partitions(Sequence[Subset]):
     order: torch.Tensor
     starts: list[int]
 
+    @classmethod
+    def of(cls, whole: Records, owners: Positions, sites: int) -> "Partitions":
+        """`owners` has each record's site."""
+        starts = [0, *np.bincount(owners, minlength=sites).cumsum().tolist()]
+        return cls(whole, torch.from_numpy(np.argsort(owners, kind="stable")), starts)
+
     def __len__(self) -> int:
         return len(self.starts) - 1
 
@@ -35,28 +42,74 @@ class Partitions(Sequence[Subset]):
         return Subset(self.whole, self.order[self.starts[site] : self.starts[site + 1]])
 
 
+class Rule(NamedTuple):
+    """What `--split` says."""
+
+    kind: Literal["iid", "dirichlet", "labels"]
+    # Dirichlet's alpha, or the classes at each site.
+    parameter: float = 0
+
+    @classmethod
+    def parse(cls, how: str) -> "Rule":
+        match how.lower().replace(" ", "").split(":"):
+            case ["iid"]:
+                return cls("iid")
+            case ["dirichlet", alpha] if 0 < _number(alpha) < math.inf:
+                return cls("dirichlet", float(alpha))
+            case ["labels", count] if count.isdecimal() and 0 < _number(count) < math.inf:
+                return cls("labels", int(count))
+        raise InputError(f"--split is iid, dirichlet:A with A above 0, or labels:K with K from 1; not {how!r}.")
+
+
 def split(records: Records, sites: int, how: str, seed: int) -> Partitions:
-    """`how` is `iid`, `dirichlet:A` or `labels:K`. Every record goes to one site, and every site gets some."""
-    units = Units(records)
+    """Deals records by their positions, as evenly as `how` allows. Every site gets some. It is not for private jobs."""
+    units, rule = Units(records), Rule.parse(how)
+    check_enough(units, sites)
+    rng = np.random.default_rng(derive_seed(seed, "split"))
+    if rule.kind == "iid":
+        owners = rng.permutation(len(units)) % sites
+    else:
+        labels = labels_of_units(units, classes_of(records, label_deciles(records)))
+        if rule.kind == "dirichlet":
+            owners = _dirichlet(labels, sites, rule.parameter, rng)
+        else:
+            owners = _by_label(labels, sites, int(rule.parameter), rng)
+    return Partitions.of(records, owners if units.owners is None else owners[units.owners.numpy()], sites)
+
+
+def check_enough(units: Units, sites: int) -> None:
     if len(units) < sites:
         kind = "records" if units.owners is None else "people"
         raise InputError(f"{len(units)} {kind} cannot be split among {sites} sites. Lower federation.sites.")
-    rng = np.random.default_rng(derive_seed(seed, "split"))
-    # A person stays whole, and goes by the label of their first record.
-    of_record = slice(None) if units.owners is None else units.owners.numpy()
-    first = slice(None) if units.owners is None else np.unique(units.owners.numpy(), return_index=True)[1]
-    match how.lower().replace(" ", "").split(":"):
-        case ["iid"]:
-            owners = rng.permutation(len(units)) % sites
-        case ["dirichlet", alpha] if 0 < _number(alpha) < math.inf:
-            owners = _dirichlet(_labels(records)[first], sites, float(alpha), rng)
-        case ["labels", count] if count.isdecimal() and int(count) > 0:
-            owners = _by_label(_labels(records)[first], sites, int(count), rng)
-        case _:
-            raise InputError(f"--split is iid, dirichlet:A with A above 0, or labels:K with K from 1; not {how!r}.")
-    owners = owners[of_record]
-    starts = [0, *np.bincount(owners, minlength=sites).cumsum().tolist()]
-    return Partitions(records, torch.from_numpy(np.argsort(owners, kind="stable")), starts)
+
+
+def labels_of_units(units: Units, labels: Positions) -> Positions:
+    """A person stays whole, and goes by the label of their first record."""
+    return labels if units.owners is None else labels[np.unique(units.owners.numpy(), return_index=True)[1]]
+
+
+def holders_of(position: int, classes: int, sites: int, count: int) -> Positions:
+    """Under `labels:count`, the sites that hold the class at this position in a shuffled list."""
+    if not (fewest := math.ceil(classes / sites)) <= count <= classes:
+        raise InputError(f"With {classes} classes and {sites} sites, labels:K needs K from {fewest} to {classes}.")
+    return np.arange(position, sites * count, classes) // count
+
+
+def targets_of(records: Records) -> NDArray[Any]:
+    targets = torch.cat([batch.targets for batch in in_order(records)])
+    if targets[0].numel() > 1:
+        raise InputError("Only --split iid can deal records that have several labels each.")
+    return targets.flatten().cpu().numpy()
+
+
+def label_deciles(records: Records) -> NDArray[np.float64]:
+    return np.asarray(np.quantile(targets_of(records), np.arange(1, REGRESSION_BINS) / REGRESSION_BINS))
+
+
+def classes_of(records: Records, edges: NDArray[np.float64]) -> Positions:
+    """Each record's class. For a number to predict, its bin among `edges` stands in for one."""
+    targets = targets_of(records)
+    return np.searchsorted(edges, targets) if targets.dtype.kind == "f" else targets
 
 
 def _dirichlet(labels: Positions, sites: int, alpha: float, rng: np.random.Generator) -> Positions:
@@ -74,28 +127,14 @@ def _dirichlet(labels: Positions, sites: int, alpha: float, rng: np.random.Gener
 def _by_label(labels: Positions, sites: int, count: int, rng: np.random.Generator) -> Positions:
     """Each site holds `count` classes, and each class is shared evenly among the sites that hold it."""
     classes = rng.permutation(np.unique(labels))
-    if not (fewest := math.ceil(len(classes) / sites)) <= count <= len(classes):
-        raise InputError(
-            f"With {len(classes)} classes and {sites} sites, labels:K needs K from {fewest} to {len(classes)}."
-        )
     owners = np.empty_like(labels)
     for index, label in enumerate(classes):
-        holders = np.arange(index, sites * count, len(classes)) // count
+        holders = holders_of(index, len(classes), sites, count)
         members = rng.permutation(np.flatnonzero(labels == label))
         owners[members] = np.resize(holders, len(members))
     if len(np.unique(owners)) < sites:
         raise InputError(f"labels:{count} leaves some of the {sites} sites without records. Use fewer sites.")
     return owners
-
-
-def _labels(records: Records) -> Positions:
-    targets = torch.cat([batch.targets for batch in in_order(records)])
-    if targets[0].numel() > 1:
-        raise InputError("Only --split iid can deal records that have several labels each.")
-    labels = targets.flatten().cpu().numpy()
-    if targets.is_floating_point():
-        labels = np.searchsorted(np.quantile(labels, np.arange(1, REGRESSION_BINS) / REGRESSION_BINS), labels)
-    return labels
 
 
 def _number(text: str) -> float:

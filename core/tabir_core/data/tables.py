@@ -10,13 +10,18 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from tabir_core.data.cells import GAPS, Floats, read_column
+from tabir_core.data import ids
+from tabir_core.data.cells import Floats, read_column
 from tabir_core.data.records import TensorRecords, number_people
 from tabir_core.data.schema import Column, Schema, category_key
 from tabir_core.data.sheets import Sheet, read_sheet
 from tabir_core.errors import InputError
 
 log = logging.getLogger(__name__)
+
+# Shares of a column's values outside its bounds: `tabir check` reports more than the first, and all refuse the second.
+SUSPICIOUS_OUTSIDE, MOST_OUTSIDE = 0.5, 0.9
+FEWEST_TO_JUDGE = 10
 
 
 @dataclass(frozen=True)
@@ -27,28 +32,43 @@ class Rows:
     # For each column that is modelled: numbers within its bounds or categories' positions, with NaN for a gap.
     values: dict[str, Floats]
     people: torch.Tensor | None
-    ids: torch.Tensor
+    unique_ids: dict[str, torch.Tensor]
+    # What looks wrong with the file, though a job can run on it.
+    warnings: list[str]
 
 
 def read_rows(
-    path: Path, schema: Schema, labels: Sequence[str] = (), *, person: str | None = None, one_row_per_id: bool = False
+    path: Path, schema: Schema, labels: Sequence[str] = (), *, person: str | None = None, check_ids: bool = False
 ) -> Rows:
-    return rows_of(read_sheet(path, schema), schema, labels, person=person, one_row_per_id=one_row_per_id)
+    return rows_of(read_sheet(path, schema), schema, labels, person=person, check_ids=check_ids)
 
 
 def rows_of(
-    sheet: Sheet, schema: Schema, labels: Sequence[str] = (), *, person: str | None = None, one_row_per_id: bool = False
+    sheet: Sheet, schema: Schema, labels: Sequence[str] = (), *, person: str | None = None, check_ids: bool = False
 ) -> Rows:
-    """Every column is read before any is refused, so that one message has all that is wrong with the file."""
-    path, values, notes, problems = sheet.path, dict[str, Floats](), list[str](), list[str]()
-    owners, ids = sheet.cells[person].map(category_key) if person else None, list[str]()
+    """Reads the schema's columns. All are read before any is refused, so that one message has every problem.
+
+    Args:
+        person: The column of the privacy unit, unless that is a row.
+        check_ids: Whether to refuse ids that show one person's rows to lie in several units.
+    """
+    path, values = sheet.path, dict[str, Floats]()
+    notes, warnings, problems = list[str](), list[str](), list[str]()
+    found = ids.read_ids(sheet, schema, person)
+    owners = sheet.cells[person].map(category_key) if person else None
     votes = None if owners is None else 1 / owners.map(owners.value_counts()).to_numpy(float)
-    for name, column in schema.columns.items():
+    try:
+        if person:
+            ids.refuse_unknown_people(sheet, found, person)
+        if person and check_ids:
+            ids.refuse_ids_across_units(sheet, found, person)
+        elif check_ids:
+            ids.refuse_repeated_ids(sheet, found)
+    except InputError as error:
+        problems.append(str(error))
+    for name in schema.inputs():
         try:
-            if column.type != "id":
-                values[name] = _within_bounds(sheet, schema, name, notes, votes)
-            elif name == person or one_row_per_id:
-                ids += [f"{name} {key}" for key in _checked_ids(sheet, schema, name, is_person=name == person)]
+            values[name] = _within_bounds(sheet, schema, name, votes, notes, warnings)
         except InputError as error:
             problems.append(str(error))
     if problems:
@@ -62,7 +82,8 @@ def rows_of(
         log.warning("%s: %s.", path, "; ".join(notes))
     cells = sheet.cells.iloc[np.flatnonzero(labelled)]
     people = number_people(map(category_key, cells[person])) if person else None
-    return Rows(cells, {name: column[labelled] for name, column in values.items()}, people, number_people(ids))
+    unique_ids = {} if person else ids.unique_ids({name: keys.loc[cells.index] for name, keys in found.items()})
+    return Rows(cells, {name: column[labelled] for name, column in values.items()}, people, unique_ids, warnings)
 
 
 def for_learning(rows: Rows, schema: Schema, labels: Sequence[str]) -> TensorRecords:
@@ -70,13 +91,17 @@ def for_learning(rows: Rows, schema: Schema, labels: Sequence[str]) -> TensorRec
     targets = np.stack([values if c.type == "category" else _scaled(c, values) for c, values in columns], 1)
     kind = torch.int64 if columns[0][0].type == "category" else torch.float32
     inputs = encode(schema.inputs(labels), rows.values)
-    return TensorRecords(inputs, torch.from_numpy(targets).to(kind).squeeze(1), owners=rows.people, ids=rows.ids)
+    return _records(rows, inputs, torch.from_numpy(targets).to(kind).squeeze(1))
 
 
 def for_counting(rows: Rows) -> TensorRecords:
     """Each record's inputs are its values as they are, in the schema's order. It has no target."""
     values = torch.from_numpy(np.stack(list(rows.values.values()), 1))
-    return TensorRecords(values, torch.zeros(len(values), dtype=torch.int64), owners=rows.people)
+    return _records(rows, values, torch.zeros(len(values), dtype=torch.int64))
+
+
+def _records(rows: Rows, inputs: torch.Tensor, targets: torch.Tensor) -> TensorRecords:
+    return TensorRecords(inputs, targets, owners=rows.people, unique_ids=rows.unique_ids, warnings=rows.warnings)
 
 
 def encode(columns: Mapping[str, Column], values: Mapping[str, Floats]) -> torch.Tensor:
@@ -94,30 +119,31 @@ def _scaled(column: Column, values: Floats) -> Floats:
     return (2 * values - low - high) / (high - low)
 
 
-def _within_bounds(sheet: Sheet, schema: Schema, name: str, notes: list[str], votes: Floats | None) -> Floats:
+def _within_bounds(
+    sheet: Sheet, schema: Schema, name: str, votes: Floats | None, notes: list[str], warnings: list[str]
+) -> Floats:
+    """A column's values, clamped. What that changed is added to `notes`, and what looks wrong to `warnings`."""
     column, values = schema.columns[name], read_column(sheet, schema, name, votes)
+    numbers = values.numbers
     if values.unreadable:
         notes.append(f"{values.unreadable} unknown or unreadable in {name} count as missing")
+    if not (known := int(np.isfinite(numbers).sum())):
+        notes.append(f"{name} has no value in any row")
+        warnings.append(
+            f"{sheet.path}: column {name!r} has no value in any row. Mend the export, or if this site does not record "
+            "it, run the job as it is: every row then counts as missing there."
+        )
     if column.type == "category":
-        return values.numbers
+        return numbers
     low, high = column.bounds
-    if outside := int(((values.numbers < low) | (values.numbers > high)).sum()):
+    if outside := int(((numbers < low) | (numbers > high)).sum()):
         notes.append(f"{outside} outside the bounds of {name} are clamped")
-    return values.numbers.clip(low, high)
-
-
-def _checked_ids(sheet: Sheet, schema: Schema, name: str, *, is_person: bool) -> set[str]:
-    ids = sheet.cells[name].map(category_key)
-    is_gap = ids.isin(GAPS | set(map(category_key, (*schema.missing, *schema.columns[name].missing))))
-    if is_person and is_gap.any():
-        raise InputError(
-            f"{sheet.path}, row {ids.index[is_gap][0]}: column {name!r} is empty, so the row's person is not known "
-            "and cannot be protected. Fill it in, or remove the row."
+    if outside > SUSPICIOUS_OUTSIDE * known:
+        problem = (
+            f"{sheet.path}: {outside} of the {known} values in column {name!r} are outside the schema's bounds, "
+            f"{column.min} to {column.max}. If they are in another unit, convert them. Otherwise widen the bounds."
         )
-    if not is_person and (repeated := ids[ids.duplicated() & ~is_gap]).size:
-        raise InputError(
-            f"{sheet.path}, row {repeated.index[0]}: the id in column {name!r} occurs more than once, and the privacy "
-            f'guarantee covers one row, not one person\'s several. Cover each person with privacy.unit = "{name}", '
-            'or accept that with privacy.unit = "row". With no job file, the option is --unit.'
-        )
-    return set(ids[~is_gap])
+        if outside > max(MOST_OUTSIDE * known, FEWEST_TO_JUDGE):
+            raise InputError(problem)
+        warnings.append(problem)
+    return numbers.clip(low, high)

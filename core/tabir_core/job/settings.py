@@ -54,6 +54,8 @@ class Settings(Table):
             raise ValueError("data: label is required with a schema: name the column to predict")
         if self.task != "train" and not self.data.schema_file:
             raise ValueError(f'task = "{self.task}" is for a table, so it needs data.schema')
+        if self.task != "train" and self.data.holdout:
+            raise ValueError(f'data.holdout is for scoring a model, and task = "{self.task}" has none. Remove it')
         if self.mechanism == "laplace" and self.shares_noise:
             raise ValueError('Laplace noise cannot be shared, so use privacy.mode = "local" or the gaussian mechanism')
         if self.training.flower_client and self.private:

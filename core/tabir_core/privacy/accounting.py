@@ -7,7 +7,7 @@ grid would be too large, the looser RDP accountant (Mironov et al., 2019) answer
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
@@ -97,21 +97,6 @@ def plan_for(settings: Settings, sample_rate: float, steps_a_round: int) -> Even
     if settings.mechanism == "laplace":
         return Event(math.nextafter(steps / privacy.epsilon, math.inf), sample_rate, steps, "laplace")
     return calibrate(privacy.epsilon, privacy.delta, sample_rate, steps)
-
-
-def affordable_steps(before: Sequence[Event], plan: Event, epsilon: float, delta: float) -> int:
-    """How many of the plan's steps can follow the events `before`, with the total staying within epsilon."""
-
-    def fits(steps: int) -> bool:
-        return compose([*before, replace(plan, steps=steps)], delta).epsilon <= epsilon
-
-    if epsilon == math.inf or fits(plan.steps):
-        return plan.steps
-    low, high = 0, plan.steps
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
-    return low
 
 
 @lru_cache(maxsize=65536)

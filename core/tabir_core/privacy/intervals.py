@@ -14,7 +14,7 @@ from tabir_core.tensors import Tensors
 
 Key = TypeVar("Key")
 
-DRAWS = 200
+DRAWS, LEAST_DEFINED = 200, 0.95
 
 
 def deviation(settings: Settings, sensitivity: float, sites: int, steps_a_round: int = 1) -> float:
@@ -29,11 +29,16 @@ def deviation(settings: Settings, sensitivity: float, sites: int, steps_a_round:
 def intervals(
     estimate: Callable[[Tensors], Mapping[Key, float]], sums: Tensors, deviation: float
 ) -> dict[Key, tuple[float, float]]:
-    """95% intervals, from the estimates' spread when as much noise is added again."""
-    found = estimate(sums)
+    """95% intervals, from the estimates' spread when as much noise is added again.
+
+    An estimate has none if the noise often leaves it undefined, as it does a ratio whose divisor is near zero.
+    """
     with seeded_torch(0):
         draws = [estimate(sums + sums.map(torch.randn_like) * deviation) for _ in range(DRAWS if deviation else 1)]
-    spread = {
-        key: np.quantile([draw.get(key, value) for draw in draws], [0.025, 0.975]) for key, value in found.items()
-    }
-    return {key: (min(float(low), found[key]), max(float(high), found[key])) for key, (low, high) in spread.items()}
+    found = {}
+    for key, value in estimate(sums).items():
+        spread = [draw[key] for draw in draws if key in draw]
+        if len(spread) >= LEAST_DEFINED * len(draws):
+            low, high = np.quantile(spread, [0.025, 0.975])
+            found[key] = min(float(low), value), max(float(high), value)
+    return found

@@ -47,7 +47,7 @@ def _numbers(axis: Axis, quantiles: list[float], sums: Tensors, deviation: float
     values, spread = estimate(sums), intervals(estimate, sums, deviation)
 
     def figure(name: str | float) -> Figure | None:
-        if name not in values:
+        if name not in spread:
             return None
         three = [values[name], *spread[name]]
         if isinstance(name, float):  # the histogram says nothing of where in its bin a quantile is

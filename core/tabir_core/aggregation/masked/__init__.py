@@ -6,6 +6,9 @@ from tabir_core.aggregation.hook import Aggregation, Attempt, Conversation, Payl
 from tabir_core.aggregation.masked import coordinator, site
 from tabir_core.tensors import Tensors
 
+# Counted from 0. The phases before it carry only keys and shares, which tell nothing of a contribution.
+CONTRIBUTION_PHASE = 2
+
 
 class Masked(Aggregation):
     def protect(self, attempt: Attempt, contribution: Tensors, weight: int) -> Generator[Payload, Payload, None]:

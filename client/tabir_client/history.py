@@ -1,0 +1,93 @@
+"""What a site's ledgers add up to: the largest epsilon that any one record or person has spent."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from tabir_client.ledger import FILE, HELD_OUT, Ledger, Spending
+from tabir_core.privacy import accounting
+
+
+@dataclass(frozen=True)
+class Total:
+    epsilon: float
+    # The spending that adds up to it.
+    counted: Sequence[Spending]
+
+
+@dataclass(frozen=True)
+class History:
+    """The releases of a site's training records and of its held-out ones.
+
+    They all add up, except where the ledger holds a proof that two sets of records are of different people.
+    """
+
+    training: Sequence[Spending]
+    held_out: Sequence[Spending]
+    # Pairs of names, of a training set and of a held-out set that have nobody in common.
+    disjoint: set[tuple[str, str]]
+
+    @classmethod
+    def read(cls, ledger: Ledger, state: Path, held_out: Ledger | None = None) -> Self:
+        """`ledger` is that of the folder `state`. Give `held_out`, its second ledger, if that is open already."""
+        if held_out is None and (state / HELD_OUT / FILE).exists():
+            held_out = Ledger(state / HELD_OUT, snapshot=True)
+        return cls(ledger.spending(), held_out.spending() if held_out else [], ledger.disjoint())
+
+    @property
+    def all(self) -> list[Spending]:
+        return [*self.training, *self.held_out]
+
+    def of(self, digest: str) -> Spending | None:
+        return next((spending for spending in self.all if spending.account.digest == digest), None)
+
+    def only(self, wanted: Callable[[str], bool]) -> Self:
+        """With just the jobs whose digests are `wanted`."""
+        training = [spending for spending in self.training if wanted(spending.account.digest)]
+        held_out = [spending for spending in self.held_out if wanted(spending.account.digest)]
+        return replace(self, training=training, held_out=held_out)
+
+    def updated(self, spending: Spending, *, held_out: bool = False) -> Self:
+        """With this in place of what its job had spent."""
+        if not spending.steps:
+            return self
+        others = self.only(lambda digest: digest != spending.account.digest)
+        if held_out:
+            return replace(others, held_out=[*others.held_out, spending])
+        return replace(others, training=[*others.training, spending])
+
+    def total(self, delta: float) -> Total:
+        """The tightest bound that the proofs allow.
+
+        Take some training jobs and some scorings, with each of the first disjoint from each of the second. Everyone is
+        then outside all of the first, or outside all of the second. So the larger of the two remainders is a bound.
+        """
+        bounds = []
+        for training, held_out in self._disjoint_groups():
+            remainders = ([own for own in self.all if own not in group] for group in (held_out, training))
+            bounds.append(max((_total(own, delta) for own in remainders), key=lambda total: total.epsilon))
+        return min(bounds, key=lambda total: total.epsilon) if bounds else _total(self.all, delta)
+
+    def _disjoint_groups(self) -> set[tuple[frozenset[Spending], frozenset[Spending]]]:
+        groups = set()
+        for scoring in self.held_out:
+            if training := frozenset(own for own in self.training if self._are_disjoint(own, scoring)):
+                held_out = (own for own in self.held_out if all(self._are_disjoint(job, own) for job in training))
+                groups.add((training, frozenset(held_out)))
+        return groups
+
+    def _are_disjoint(self, training: Spending, held_out: Spending) -> bool:
+        return all((one, other) in self.disjoint for one in training.records for other in held_out.records)
+
+
+def _total(counted: Sequence[Spending], delta: float) -> Total:
+    if len(counted) == 1:
+        return Total(accounting.spent_so_far(counted[0].account.plan, counted[0].steps, delta), counted)
+    return Total(accounting.compose((spending.event for spending in counted), delta).epsilon, counted)
+
+
+def rounded_up(epsilon: float) -> float:
+    """To two decimals, as a cap to suggest."""
+    return math.ceil(100 * epsilon) / 100 if math.isfinite(epsilon) else epsilon

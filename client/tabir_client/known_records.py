@@ -1,0 +1,137 @@
+"""This user's index of which ledger belongs to which records, so that no slip starts their budget from zero."""
+
+import logging
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import filelock
+from pydantic import BaseModel, ValidationError
+
+from tabir_client.history import History
+from tabir_client.ledger import FILE, Ledger
+from tabir_client.sketches import Sketch, sketches_of
+from tabir_core.data.records import Records
+from tabir_core.errors import InputError, RunError
+from tabir_core.private_folders import make_private
+from tabir_core.storage import locked, read_file, write_file, writing
+
+log = logging.getLogger(__name__)
+
+AFRESH = "If these are other people's records, or you mean to forget what they have spent, pass --start-afresh."
+
+
+class _Entry(BaseModel):
+    """One version of a file, and the ledger that it was charged to."""
+
+    format: Literal[1] = 1
+    ledger_id: str
+    state: Path
+    data: Path
+    sketches: dict[str, Sketch]
+    # When it was last used, in nanoseconds.
+    time: int
+
+    def is_of(self, data: Path, sketches: dict[str, Sketch]) -> bool:
+        overlaps = (own.overlaps(sketches[kind]) for kind, own in self.sketches.items() if kind in sketches)
+        return self.data == data or any(overlaps)
+
+    @property
+    def is_in_place(self) -> bool:
+        return _ledger_id(self.state) == self.ledger_id
+
+    @property
+    def may_have_spent(self) -> bool:
+        return not self.is_in_place or bool(History.read(Ledger(self.state, snapshot=True), self.state).all)
+
+
+def home() -> Path:
+    """The folder for the index, and for the ledgers of commands that are given no --state."""
+    if chosen := os.environ.get("TABIR_HOME"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "tabir").absolute()  # noqa: PTH111
+
+
+class KnownRecords:
+    """What the index knows of one file's records. They are known by its path, or by half of their rows."""
+
+    def __init__(self, data: Path, records: Records, *, is_table: bool) -> None:
+        self._home, self._given, self._data = home(), data, data.resolve()
+        self._key = self._open_index()
+        self._sketches = sketches_of(data, records, self._key, is_table=is_table) if self._key else {}
+        self._entries = dict(self._read_entries()) if self._key else {}
+        own = (entry for entry in self._entries.values() if entry.is_of(self._data, self._sketches))
+        self._own = sorted(own, key=lambda entry: entry.time, reverse=True)
+
+    def state_folder(self, given: Path | None, *, afresh: bool = False) -> Path:
+        """The folder whose ledger to charge. Unless `afresh`, it must know what these records have spent."""
+        if given is None and not self._key:
+            raise InputError(f"Cannot keep a ledger in {self._home}. Name a folder for it with --state, or TABIR_HOME.")
+        if given is not None and (afresh or _ledger_id(given) in {entry.ledger_id for entry in self._own}):
+            return given
+        spent = None if afresh else next((entry for entry in self._own if entry.may_have_spent), None)
+        if spent and not spent.is_in_place:
+            raise InputError(
+                f"The records of {self._given} had a ledger in {spent.state}, which is no longer there. "
+                f"Put it back, or name its new place with --state. {AFRESH}"
+            )
+        if spent and given is not None:
+            raise InputError(
+                f"The records of {self._given} have a ledger in {spent.state}, and {given} knows nothing of what they "
+                f"have spent. Give --state {spent.state}. {AFRESH}"
+            )
+        if given is not None:
+            return given
+        unused = (entry.state for entry in self._own if not afresh and self.is_default(entry.state))
+        return spent.state if spent else next(unused, self._home / "ledgers" / secrets.token_hex(4))
+
+    def is_default(self, state: Path) -> bool:
+        """Whether Tabir chose the folder, for lack of a --state."""
+        return state.resolve().parent == (self._home / "ledgers").resolve()
+
+    @contextmanager
+    def using(self, state: Path) -> Iterator[None]:
+        """Locks the state folder, and notes that its ledger is that of these records."""
+        with locked(state, mode=0o700):
+            ledger_id = Ledger(state).id
+            if self._key:
+                self._note(ledger_id, state.resolve())
+            yield
+
+    def _note(self, ledger_id: str, state: Path) -> None:
+        new = _Entry(ledger_id=ledger_id, state=state, data=self._data, sketches=self._sketches, time=time.time_ns())
+        file = self._home / "known" / f"{secrets.token_hex(8)}.json"
+        for path, entry in self._entries.items():
+            if (entry.ledger_id, entry.data, entry.sketches) == (ledger_id, new.data, new.sketches):
+                file = path
+            elif entry.ledger_id == ledger_id and entry.state != state:  # the folder has been moved
+                write_file(path, entry.model_copy(update={"state": state}).model_dump_json(), mode=0o600)
+        write_file(file, new.model_dump_json(), mode=0o600)
+
+    def _open_index(self) -> bytes:
+        """The key of its hashes, or nothing where this user has no folder to write, as in a read-only container."""
+        path = self._home / "known" / "key"
+        try:
+            make_private(path.parent, "hashes by which Tabir knows records again")
+            with writing(path), filelock.FileLock(path.with_name("key.lock")):
+                if not path.exists():
+                    write_file(path, secrets.token_bytes(32), mode=0o600)
+        except RunError:
+            log.info("Cannot write %s, so a wrong --state goes unnoticed. TABIR_HOME names another folder.", self._home)
+            return b""
+        return read_file(path)
+
+    def _read_entries(self) -> Iterator[tuple[Path, _Entry]]:
+        for path in self._home.glob("known/*.json"):
+            try:
+                yield path, _Entry.model_validate_json(read_file(path))
+            except ValidationError:
+                raise InputError(f"{path} is damaged, or from a newer Tabir. Upgrade, or remove the file.") from None
+
+
+def _ledger_id(state: Path) -> str | None:
+    return Ledger(state, snapshot=True).id if (state / FILE).exists() else None

@@ -1,0 +1,18 @@
+"""Folders that are as private as the records, and say so to whoever is about to pass them on."""
+
+from pathlib import Path
+
+from tabir_core.storage import write_file, writing
+
+NOTICE = "PRIVATE.txt"
+
+
+def make_private(folder: Path, holds: str) -> None:
+    """Makes the folder, for its owner's eyes only. `holds` says what is in it."""
+    if (folder / NOTICE).exists():
+        return
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    text = f"This folder is private. It holds {holds}.\nEpsilon does not cover it: guard it as you do the records, "
+    write_file(folder / NOTICE, text + "and leave it out of whatever you pass on.\n")

@@ -1,0 +1,116 @@
+"""Chooses the sites of each attempt, so that no site pays for one that cannot count."""
+
+import logging
+
+from tabir_core.job.settings import Settings
+from tabir_core.summary import StopReason
+from tabir_server.lateness import SHORT_CALL_SECONDS, Lateness
+from tabir_server.roster import Roster
+from tabir_server.transport import REMINDER_SECONDS, Transport, some_of
+
+log = logging.getLogger(__name__)
+
+
+class Stop(Exception):
+    """The run cannot go on. The message gives the cause and the fix."""
+
+    def __init__(self, reason: StopReason, cause: str) -> None:
+        super().__init__(cause)
+        self.reason = reason
+
+
+class Cohorts:
+    def __init__(self, settings: Settings, roster: Roster) -> None:
+        self._settings, self._roster = settings, roster
+        self.lateness = Lateness(roster)
+        # For onlookers: until when the engine waits for absent sites, if that is what it is doing.
+        self.waiting_until: float | None = None
+
+    def absent(self, transport: Transport) -> list[str]:
+        """The sites that are away, and then those that have yet to join, as a number."""
+        known = self._roster.standings()
+        absent = [site for site in known if not transport.is_present(site)]
+        if unknown := self._settings.federation.sites - len(known):
+            absent.append(f"{unknown} more site{'s' * (unknown > 1)} to join")
+        return absent
+
+    def gather(self, transport: Transport, count: int) -> None:
+        """Waits for that many sites, for no longer than a round would."""
+        reminder = transport.now()
+        self.waiting_until = deadline = reminder + self._settings.federation.round_timeout
+        while len(transport.present()) < count and transport.now() < deadline:
+            if transport.now() >= reminder:
+                log.info("Waiting for %s.", some_of(self.absent(transport)))
+                reminder += REMINDER_SECONDS
+            transport.wait(min(reminder, deadline) - transport.now())
+        self.waiting_until = None
+
+    def require_budget(self, transport: Transport) -> None:
+        """Waits for a quorum of sites that can each afford every round, or stops the run if there can be none."""
+        settings, roster = self._settings, self._roster
+        deadline = transport.now() + settings.federation.patience
+        while True:
+            short = sorted(site for site in roster.balances.copy() if not roster.can_afford(site, settings.rounds))
+            if settings.federation.sites - len(short) < settings.quorum:
+                raise Stop(
+                    "budget",
+                    f"{some_of(short)} cannot afford all {settings.rounds} rounds, and a quorum of {settings.quorum} "
+                    "must. No site has spent anything on this run. Each of those names the fix in its own log.",
+                )
+            if len(set(transport.present()).difference(short)) >= settings.quorum:
+                self.waiting_until = None
+                return
+            self._wait_for_quorum(transport, deadline)
+
+    def draw(self, transport: Transport, number: int, seed: int, unfit: set[str], deadline: float) -> list[str]:
+        """Waits until a quorum of sites is ready to contribute to round `number`, or stops the run.
+
+        A site that was late is drawn only once it has answered a roll call. One that keeps being late sits out some
+        rounds, unless the quorum needs it.
+        """
+        settings, roster, lateness = self._settings, self._roster, self.lateness
+        timeout = settings.federation.round_timeout
+
+        def is_able(site: str) -> bool:
+            return transport.is_present(site) and site not in roster.withdrawn and site not in unfit
+
+        def is_ready(site: str) -> bool:
+            return is_able(site) and site not in lateness.silent
+
+        def is_due(site: str) -> bool:
+            return not lateness.is_resting(site, number)
+
+        while True:
+            self._stop_unless_possible(unfit)
+            due = [site for site in lateness.silent if is_able(site) and is_due(site)]
+            unanswered = lateness.roll_call(due, transport, min(SHORT_CALL_SECONDS, timeout))
+            lateness.note_missed(unanswered, number, transport)
+            cohort = roster.draw(settings.cohort, seed, lambda site: is_ready(site) and is_due(site))
+            if len(cohort) < settings.quorum:
+                needed = [site for site in lateness.silent if is_able(site)]
+                lateness.roll_call(needed, transport, max(0, min(timeout, deadline - transport.now())))
+                cohort = roster.draw(settings.cohort, seed, is_ready)
+            if len(cohort) >= settings.quorum and transport.now() < deadline:
+                self.waiting_until = None
+                return cohort
+            self._wait_for_quorum(transport, deadline)
+
+    def _stop_unless_possible(self, unfit: set[str]) -> None:
+        withdrawn = self._roster.withdrawn.copy()
+        left = self._settings.federation.sites - len(withdrawn)
+        if left < self._settings.quorum:
+            raise Stop("budget", f"the privacy cap is reached at {len(withdrawn)} of the sites.")
+        if left - len(unfit - withdrawn) < self._settings.quorum:
+            raise Stop("diverged", "the sites' updates cannot be summed. Lower the learning rate, or scale the data.")
+
+    def _wait_for_quorum(self, transport: Transport, deadline: float) -> None:
+        quorum, patience = self._settings.quorum, self._settings.federation.patience
+        awaited = some_of([*sorted(filter(transport.is_present, self.lateness.silent)), *self.absent(transport)])
+        if (left := deadline - transport.now()) <= 0:
+            raise Stop(
+                "quorum", f"no quorum of {quorum} for {patience:g} s, waiting for {awaited or 'usable answers'}."
+            )
+        log.warning("Below the quorum of %d. Waiting for %s.", quorum, awaited)
+        self.waiting_until = deadline
+        is_busy = any(map(transport.is_present, self.lateness.silent))
+        transport.wait(min(SHORT_CALL_SECONDS if is_busy else REMINDER_SECONDS, left))

@@ -1,0 +1,60 @@
+"""Sites that have left a request unanswered. None is asked for work again until it has answered a roll call."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from tabir_core.network.message import Message
+from tabir_protos import federation_pb2 as wire
+from tabir_server.roster import Roster, check_balance
+from tabir_server.transport import Exchange, Transport
+
+log = logging.getLogger(__name__)
+
+# How long a roll call holds up a round that has its quorum anyway.
+SHORT_CALL_SECONDS = 2.0
+# The rounds that a site sits out after its first, second, third and further misses in a row.
+RESTS = (0, 3, 15, 63)
+
+
+class Lateness:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        # Those that have not answered since they missed a request.
+        self.silent: set[str] = set()
+        self._misses = Counter[str]()
+        # The last round that each late site sits out, unless the quorum needs it.
+        self._rests_through: dict[str, int] = {}
+
+    def note_missed(self, sites: Iterable[str], round_number: int, transport: Transport) -> None:
+        for site in sites:
+            self.silent.add(site)
+            if transport.is_present(site):  # one that has gone holds up no round
+                rest = RESTS[min(self._misses[site], len(RESTS) - 1)]
+                self._misses[site] += 1
+                self._rests_through[site] = round_number + rest
+                if rest:
+                    log.warning("%s is late again. It sits out %d rounds, unless the quorum needs it.", site, rest)
+
+    def note_counted(self, sites: Iterable[str]) -> None:
+        for site in sites:
+            self._misses.pop(site, None)
+            self._rests_through.pop(site, None)
+
+    def is_resting(self, site: str, round_number: int) -> bool:
+        return round_number <= self._rests_through.get(site, 0)
+
+    def roll_call(self, sites: Collection[str], transport: Transport, seconds: float) -> set[str]:
+        """Asks these sites whether they are ready, and what they have spent. Returns those that did not answer."""
+
+        def take(site: str, answer: Message) -> None:
+            reply = answer.envelope.reply
+            if reply.HasField("balance"):
+                check_balance(reply.balance)
+                self._roster.note_balance(site, reply.balance)
+            self.silent.discard(site)
+
+        if sites:
+            request = Message(wire.Envelope(roll_call=wire.RollCall()), {})
+            transport.carry(Exchange(dict.fromkeys(sorted(sites), request), take, {}), seconds)
+        return self.silent.intersection(sites)
