@@ -83,8 +83,6 @@ def simulate(
     """
     if not isinstance(workers, int | np.integer) or workers < 1:
         raise InputError(f"workers is a number of processes, 1 or more, not {workers!r}.")
-    if max_epsilon is not None and not max_epsilon >= 0:
-        raise InputError(f"max_epsilon is a number from 0, or math.inf; not {max_epsilon!r}.")
     given = {"model.factory": model, "model.loss": loss, "strategy.name": strategy}
     loaded = job_with(job, overrides or {}, {key: value for key, value in given.items() if value is not None})
     if loaded.settings.task != "train":

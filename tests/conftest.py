@@ -1,5 +1,6 @@
 import logging
 import os
+import tempfile
 
 os.environ["OMP_NUM_THREADS"] = "1"  # test workers and their child processes share the cores
 os.environ["GRPC_VERBOSITY"] = "NONE"
@@ -7,6 +8,9 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = os.environ["FLWR_TELEMETRY_ENABLED"] = "
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = os.environ["HF_HUB_OFFLINE"] = "1"
 for variable in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith("TABIR_")]:
     del os.environ[variable]
+# For fixtures that outlive a test. No test may touch the real user's ledgers.
+_HOME = tempfile.TemporaryDirectory(prefix="tabir-home-")
+os.environ["TABIR_HOME"] = _HOME.name
 
 import pytest
 

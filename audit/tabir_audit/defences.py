@@ -19,7 +19,7 @@ from tabir_audit.inversion.evidence import Evidence, read_evidence
 from tabir_audit.inversion.scoring import Score, score
 from tabir_audit.spaces import space_of
 from tabir_audit.subject import Runner, Subject, among, defences_of, undefended
-from tabir_client.budget import rounded_count
+from tabir_client.budget import rounded_count, two_figures
 from tabir_client.training.local import private_steps
 from tabir_core.data.records import Joined, Records, Subset, TensorRecords
 from tabir_core.data.units import Units
@@ -156,8 +156,6 @@ def _thinned(job: Job, defence: Defence, sites: int, records: int, rows: int) ->
         return thinned
     noise = accounting.plan_for(settings, rate, steps).noise_multiplier
     # Sites derive their noise from epsilon, so they are given the epsilon that this noise amounts to here.
-    epsilon = accounting.compose(
-        [Event(noise, min(1, size / rounded_count(records)), few_steps)], privacy.delta
-    ).epsilon
+    epsilon = accounting.compose([Event(noise, min(1, size / two_figures(records)), few_steps)], privacy.delta).epsilon
     mode = "shared" if settings.shares_noise and defence.method == "masked" else "local"
     return thinned.changed(privacy={"mode": mode, "epsilon": epsilon, "sample_rate": 1.0, "spare_attempts": 0})

@@ -260,7 +260,12 @@ def new_account(digest: str, settings: Settings, public_rows: int, sample_rate: 
 
 def rounded_count(rows: int) -> int:
     """The row count that is public by default: two significant figures, but never finer than tens, and never zero."""
-    return int(float(f"{rows:.2g}")) if rows >= 100 else max(10, (rows + 5) // 10 * 10)
+    return two_figures(rows) if rows >= 100 else max(10, (rows + 5) // 10 * 10)
+
+
+def two_figures(rows: int) -> int:
+    """The count of an audit's own sites, and of runs from earlier releases. Below 100 it is exact."""
+    return int(float(f"{rows:.2g}"))
 
 
 def training_count(public_rows: int, holdout: float | None) -> int:

@@ -22,12 +22,12 @@ class Results:
 
     def keep(self, summary: Summary, save: Callable[[Path], None]) -> None:
         """`save` writes the run's result and summary into the folder that it is given."""
-        folder = folder_of(self._state, summary)
-        if (kept := Summary.read(folder)) and kept.rounds_completed > summary.rounds_completed:
-            return
         newest = Summary.read(self._state)
         if newest and newest.rounds_completed and not Summary.read(folder_of(self._state, newest)):
             _copy_results(self._state, folder_of(self._state, newest))  # from a version that kept only the newest
+        folder = folder_of(self._state, summary)
+        if (kept := Summary.read(folder)) and kept.rounds_completed > summary.rounds_completed:
+            return
         for name, content in self._job_files.items():
             write_file(folder / name, content)
         save(folder)

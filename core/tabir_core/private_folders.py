@@ -15,4 +15,4 @@ def make_private(folder: Path, holds: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)
     text = f"This folder is private. It holds {holds}.\nEpsilon does not cover it: guard it as you do the records, "
-    write_file(folder / NOTICE, text + "and leave it out of whatever you pass on.\n")
+    write_file(folder / NOTICE, text + "and leave it out of whatever you pass on.\n", mode=0o600)

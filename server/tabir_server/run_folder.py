@@ -64,6 +64,8 @@ class RunFolder:
 
     def model(self) -> Tensors:
         """The state dict that the run ended with."""
+        if (summary := Summary.read(self.path)) and not summary.rounds_completed:
+            raise InputError(f"{self.path} holds no trained model. {summary.ending}")
         return load_tensors(self.path / "model.safetensors")[0]
 
 

@@ -74,7 +74,7 @@ def defences(
     from tabir_audit.defences import audit_defences
     from tabir_audit.inversion.attacks import Effort
 
-    scenario = Scenario(job=job, data=data, split=split, overrides=overrides or [])
+    scenario = Scenario(job=job, data=data, split=split, overrides=overrides or [], exact=True)
     loaded, sources = scenario.load()
     subject, runner = _subject(Training(loaded, device.value)), partial(run_trial, device=device.value)
     with auditing(out):
@@ -146,7 +146,7 @@ def extraction(
     from tabir.simulation.trials import run_trial
     from tabir_audit.extraction.audit import audit_extraction
 
-    scenario = Scenario(job=job, data=data, overrides=overrides or [])
+    scenario = Scenario(job=job, data=data, overrides=overrides or [], exact=True)
     (loaded, sources), runner = scenario.load(), partial(run_trial, device=device.value)
     with auditing(out):
         found = audit_extraction(loaded, sources.deal(loaded), runner, repeats or [1, 8, 32])

@@ -59,6 +59,12 @@ class Simulation:
     ) -> Summary:
         if workers and transport == "grpc":
             raise InputError("--transport grpc starts a process for each site, so leave out --workers.")
+        privacy = self.job.settings.privacy
+        if self.job.settings.private and self.max_epsilon is not None and not self.max_epsilon >= privacy.epsilon:
+            raise InputError(
+                f"--max-epsilon is {self.max_epsilon:g}, so no site could finish a job of epsilon {privacy.epsilon:g}. "
+                "Raise it, or lower privacy.epsilon."
+            )
         job, sources, authority = self.job, self.sources, Authority.create()
         # Where each site is a process of its own, this one needs the device only to score a test set.
         alone, device = transport == "grpc", choose_device(self.device).type

@@ -73,7 +73,7 @@ def _score(
     job = _for_one_site(simulation.job, records, simulation.job.settings.cohort if kind == "pooled" else 1)
     charge = _planned_charge(simulation, population, sites, job, records, kind, run)
     try:
-        model = run_trial(job, [records], device=simulation.device).learner.read()
+        model = run_trial(job, [records], device=simulation.device, exact=False).learner.read()
         scores = Training(job, simulation.device).coordinator_half(simulation.test).evaluate(pack(model))
     except RunError as error:
         log.warning("%s", error)

@@ -14,8 +14,8 @@ from tabir.simulation.scenario import holdout_key, site_index, site_name
 from tabir.simulation.together import Company, group_size
 from tabir.tasks.halves import Halves
 from tabir.tasks.training import Training
-from tabir_client.budget import rounded_count, training_count
-from tabir_client.forecast import shortfalls
+from tabir_client.budget import rounded_count, training_count, two_figures
+from tabir_client.forecast import scoring_shortfall
 from tabir_client.sides import Sides
 from tabir_client.site import Site
 from tabir_core.data.records import Records
@@ -88,11 +88,13 @@ class Population:
         return self._sides[index]
 
     def enrol(self, roster: Roster) -> None:
-        """Puts every site on the roster. In a large population only the first is built, and speaks for the others."""
-        settings, first = self.halves.job.settings, self._site(site_name(0), scores=True)
-        scores = first.hello().scores
-        for shortfall in shortfalls(first.budget):
-            log.warning("%s", shortfall)
+        """Puts every site on the roster. Those of a large population are not built for that."""
+        settings = self.halves.job.settings
+        scores = self.sides(0).held_out is not None
+        if scores and settings.private:  # all have the same cap, so the first speaks for the others
+            if shortfall := scoring_shortfall(self._site(site_name(0), scores=True).budget):
+                log.warning("%s", shortfall)
+            scores = not shortfall
         for index, rows in enumerate(self._rows):
             if self.is_small:
                 roster.admit(site_name(index), self._site(site_name(index), scores=True).hello())
@@ -129,7 +131,7 @@ class Population:
 
     def _public_rows(self, index: int) -> int:
         units = len(Units(self._partitions[index]))
-        return units if self._exact and units < 100 else rounded_count(units)
+        return two_figures(units) if self._exact else rounded_count(units)
 
 
 class _Unissued(Identity):

@@ -39,7 +39,7 @@ class Sources:
     sets: Sequence[Records]
     names: Sequence[object]
     split: str | None = None
-    # Whether a private job's facts and split follow the records exactly, as in the runs that `is_exact_run` tells.
+    # Whether a private job's facts and split follow the records exactly: for an audit, or where `is_exact_run` says.
     exact: bool = False
 
     def deal(self, job: Job) -> Sequence[Records]:

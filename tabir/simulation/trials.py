@@ -25,8 +25,14 @@ log = logging.getLogger(__name__)
 
 
 def run_trial(
-    job: Job, partitions: Sequence[Records], watch: Callable[[Capture], None] | None = None, device: str = "cpu"
+    job: Job,
+    partitions: Sequence[Records],
+    watch: Callable[[Capture], None] | None = None,
+    device: str = "cpu",
+    *,
+    exact: bool = True,
 ) -> Subject:
+    """Trains on these sites. With `exact`, small ones make their true count public, which favours an attack."""
     training, authority = (
         Training(job.changed(training={"early_stopping": None}, data={"holdout": None}), device),
         Authority.create(),
@@ -46,7 +52,7 @@ def run_trial(
     with tempfile.TemporaryDirectory(prefix="tabir-") as scratch:
         folder, population = (
             RunFolder(Path(scratch)),
-            Population(training, partitions, authority, Path(scratch, "sites")),
+            Population(training, partitions, authority, Path(scratch, "sites"), exact=exact),
         )
         task, identity = training.coordinator_half(None), authority.server(["127.0.0.1"])
         coordinator = Coordinator(training.agreement, task, folder, identity, range(1, rounds + 1) if watch else ())

@@ -94,7 +94,17 @@ def test_a_site_that_uploads_something_else_is_dropped(tmp_path, spoil):
 
 def test_a_private_simulation_on_workers_makes_its_own_key_and_reports_what_it_assumed(tmp_path):
     job, data = write_job(tmp_path, aggregation=CKKS, privacy=PRIVATE), save(tmp_path / "data.npz", blobs(600))
-    run = simulate(job, data, "--workers", 2, "--capture", "--site-test", save(tmp_path / "held.npz", blobs(90, 1)))
+    run = simulate(
+        job,
+        data,
+        "--workers",
+        2,
+        "--capture",
+        "--max-epsilon",
+        5,
+        "--site-test",
+        save(tmp_path / "held.npz", blobs(90, 1)),
+    )
     summary, page = json.loads((run / "summary.json").read_text()), (run / "report.html").read_text()
 
     assert (summary["aggregation"], len(summary["site_scores"]["sites"])) == ("ckks", 3)

@@ -50,7 +50,7 @@ def test_a_model_unfit_for_dp_is_found(tmp_path):
 
 
 def predicted(run, data, *options):
-    result = tabir("predict", run, data, "--out", run / "predictions.csv", *options)
+    result = tabir("predict", run, data, "--out", run / "predictions.csv", "--overwrite", *options)
     assert result.status == 0, result.err
     return pd.read_csv(run / "predictions.csv", keep_default_na=False)
 

@@ -70,12 +70,6 @@ def test_a_drafted_job_is_refused_until_reviewed_and_then_trains_well_untouched(
     assert json.loads((tmp_path / "run/summary.json").read_text())["metrics"]["accuracy"] > 0.78
 
 
-def test_an_id_that_repeats_becomes_the_unit_of_privacy(tmp_path):
-    job = started(tmp_path / "job", write(tmp_path / "visits.csv", visits(visits_each=3)))
-
-    assert tomllib.loads(job.read_text())["privacy"]["unit"] == "Patient ID"
-
-
 def test_a_long_tail_of_rare_values_does_not_make_the_file_unreadable(tmp_path):
     table = visits()
     table.loc[:100, "region"] = [f"village {at}" for at in range(101)]
@@ -100,7 +94,7 @@ def test_arrays_and_images_need_no_schema(tmp_path):
     arrays, images = (tomllib.loads((tmp_path / name / "job.toml").read_text()) for name in "ab")
 
     assert (arrays["data"]["shape"], arrays["data"]["classes"], arrays["aggregation"]["method"]) == ([4], 3, "plain")
-    assert images["data"] == {"shape": [1, 64, 32], "classes": ["cat", "Dog"], "range": [0, 1]}
+    assert images["data"] == {"shape": [1, 64, 32], "classes": ["cat", "Dog"], "range": [0, 1], "reviewed": False}
 
 
 @pytest.mark.parametrize(
@@ -130,7 +124,7 @@ def test_a_job_that_exists_is_left_alone(tmp_path):
 def test_numeric_ids_are_known_by_their_names(tmp_path, name):
     table = visits(200).drop(columns="Patient ID").assign(**{name: [str(7000 + 13 * (at // 4)) for at in range(200)]})
 
-    assert draft_schema(write(tmp_path / "visits.csv", table), "outcome").person == name
+    assert draft_schema(write(tmp_path / "visits.csv", table), "outcome").repeating == [name]
 
 
 def test_of_two_ids_that_repeat_neither_is_taken_for_the_person(tmp_path):
@@ -152,7 +146,7 @@ def test_a_draft_keeps_signs_and_dotted_codes_and_knows_a_few_peoples_ids(tmp_pa
     columns = columns_of(path)
 
     assert [columns[name].get("values") for name in own] == [own["rhesus"], own["icd"], None, own["subject"]]
-    assert draft_schema(path, "outcome").person == "subject_id"
+    assert draft_schema(path, "outcome").repeating == ["subject_id"]
 
 
 def test_a_draft_puts_two_digit_years_in_the_past(tmp_path):

@@ -92,12 +92,12 @@ def test_augmentation_sees_one_record_and_only_in_training(tmp_path, mode):
 def test_several_labels_for_a_record(mode):
     x = torch.randn(2000, 5, generator=torch.Generator().manual_seed(0))
     data = x, (x[:, :3] > 0).long()
-    result = simulate(data, mode, {"rounds": 3, "learning_rate": 1.0}, test=data)
+    result = simulate(data, mode, {"rounds": 3, "learning_rate": 1.0}, test=(-x, 1 - data[1]))
 
     assert result.model(x).shape == (2000, 3)
     assert result.summary.metrics["accuracy"] > 0.9
     assert result.summary.metrics["loss"] == pytest.approx(
-        functional.binary_cross_entropy_with_logits(result.model(x), data[1].float()).item()
+        functional.binary_cross_entropy_with_logits(result.model(-x), 1 - data[1].float()).item()
     )
 
 
@@ -124,4 +124,4 @@ def test_segmentation_with_augmentation_of_image_and_mask(tmp_path, mode, channe
         **ONE_SITE,
     )
 
-    assert tabir.simulate(job, data, test=data).summary.metrics["accuracy"] > 0.9
+    assert tabir.simulate(job, data, test=tuple(part.flip(-1) for part in data)).summary.metrics["accuracy"] > 0.9

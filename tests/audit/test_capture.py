@@ -37,7 +37,7 @@ def test_a_capture_is_what_moved_the_model_and_is_private(tmp_path, data):
 
 def test_under_masking_there_is_only_the_sum(tmp_path, data):
     run = simulate(write_job(tmp_path, aggregation=MASKED), data, "--capture-round", 2)
-    (file,) = (run / "captures").iterdir()
+    (file,) = (run / "captures").glob("round-*")
 
     assert list(Captures(run)) == [2]
     assert {name.split("/")[0] for name in load_file(file)} == {"broadcast", "mean"}

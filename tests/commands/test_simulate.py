@@ -134,7 +134,7 @@ def test_a_users_model_and_loss_with_dp(tmp_path):
     write_job(
         tmp_path, code, model=model, data=UNDECLARED, training={"rounds": 8, "learning_rate": 0.5}, privacy=PRIVATE
     )
-    simulate("--test", "two.npz", data=save("two.npz", blobs(1500, classes=2)))
+    simulate("--test", save("others.npz", blobs(500, 1, classes=2)), data=save("two.npz", blobs(1500, classes=2)))
 
     assert summary_of(tmp_path / "run")["metrics"]["accuracy"] > 0.9
 

@@ -22,7 +22,7 @@ def test_every_command_and_snippet_runs(page, tmp_path, monkeypatch):
         tiny_pretrained(tmp_path, monkeypatch)
     for name in ("train", "t10k") if "idx3" in text else ():
         (tmp_path / "fashion").mkdir(exist_ok=True)
-        pixels, labels = np.random.default_rng(0).bytes(16 + 300 * 784), bytes(8) + bytes(range(10)) * 30
+        pixels, labels = np.random.default_rng(len(name)).bytes(16 + 300 * 784), bytes(8) + bytes(range(10)) * 30
         (tmp_path / f"fashion/{name}-images-idx3-ubyte.gz").write_bytes(gzip.compress(pixels))
         (tmp_path / f"fashion/{name}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
     follow(page, tmp_path)

@@ -124,13 +124,13 @@ def test_a_site_whose_update_is_not_finite_keeps_it_to_itself(tmp_path, caplog, 
     "tables",
     [{"training": {"learning_rate": 1e9}, "aggregation": MASKED}, {"strategy": {"server_learning_rate": 1e45}}],
 )
-def test_a_run_that_diverges_fails_at_once_and_keeps_the_last_good_model(tmp_path, tables):
+def test_a_run_that_diverges_in_its_first_round_fails_at_once_and_gives_no_model(tmp_path, tables):
     federation = Federation(make_job(tmp_path, federation=FOUR, **tables), PARTITIONS, tmp_path)
-    start = federation.committed()["weights"]
     summary = federation.run()
 
     assert (summary.stop_reason, summary.failed, federation.clock) == ("diverged", True, 0)
-    assert_close(federation.model(), dict(start))
+    assert summary.rounds_completed == 0
+    assert not list(tmp_path.rglob("model.safetensors"))
 
 
 def test_below_quorum_the_coordinator_says_who_is_awaited_and_gives_up_after_its_patience(tmp_path, caplog):
@@ -157,13 +157,13 @@ def test_round_one_waits_for_every_site_and_then_settles_for_a_quorum(tmp_path):
     [
         ("site-0", {"rows": 0}, "1 to"),
         ("site-0", {"rows": 21}, "joined this run with 20 rows and now has 21"),
-        ("site-0", {"protocol": 99}, "speaks protocol 1 and the site 99"),
+        ("site-0", {"protocol": 99}, "speaks protocol 2 and the site 99"),
         ("fifth", {}, "others have taken every place"),
     ],
 )
 def test_who_may_not_join(tmp_path, name, changes, message):
     federation = Federation(make_job(tmp_path, federation=FOUR), PARTITIONS, tmp_path)
-    fields = {"protocol": 1, "rows": 20, "terms": federation.training.agreement.terms} | changes
+    fields = {"protocol": wire.PROTOCOL_VERSION, "rows": 20, "terms": federation.training.agreement.terms} | changes
     with pytest.raises(ProtocolError, match=message):
         federation.coordinator.roster.admit(name, wire.Hello(**fields))
 

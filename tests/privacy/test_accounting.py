@@ -6,7 +6,7 @@ from scipy import optimize, stats
 
 from support.accountant import independent_epsilon
 from tabir_core.errors import InputError
-from tabir_core.privacy.accounting import Event, affordable_steps, calibrate, compose, spent_so_far
+from tabir_core.privacy.accounting import Event, calibrate, compose, spent_so_far
 
 
 def gaussian_epsilon(event, delta):
@@ -66,15 +66,6 @@ def test_an_unreachable_target_is_explained():
 def test_no_steps_cost_nothing_and_no_noise_costs_everything():
     assert compose([], 1e-6).epsilon == spent_so_far(Event(1.0, 0.5, 9), 0, 1e-6) == 0
     assert compose([Event(2.0, 0.5, 9), Event(0.0, 1.0, 1)], 1e-6).epsilon == math.inf
-
-
-def test_affordable_steps_stop_at_the_cap():
-    before, plan = Event(10.0, 1.0, 20), Event(10.0, 1.0, 100)
-    steps = affordable_steps([before], plan, 3.0, 1e-6)
-
-    assert (
-        gaussian_epsilon(Event(10.0, 1.0, 20 + steps), 1e-6) <= 3 < gaussian_epsilon(Event(10.0, 1.0, 22 + steps), 1e-6)
-    )
 
 
 @pytest.mark.parametrize("steps", [100, 1000, 10_000])

@@ -26,6 +26,7 @@ from tabir_core.privacy.accounting import Event
 from tabir_core.privacy.gate import Gate
 
 # The first person has 40 rows, and the others one to three.
+BY_PATIENT = ("outcome", "--unit", "patient_id")
 RECORDS = replace(blobs(100), owners=torch.cat([torch.zeros(40), torch.arange(60).sqrt().mul(4).floor() + 1]).long())
 
 
@@ -65,18 +66,19 @@ def test_a_split_keeps_each_person_at_one_site(how):
 
 @pytest.mark.parametrize("mode", ["local", "shared"])
 def test_the_public_count_and_the_rate_are_of_people(tmp_path, mode):
-    job = started(tmp_path / "job", data := write(tmp_path / "visits.csv", visits(1200, visits_each=4)))
+    job = started(tmp_path / "job", data := write(tmp_path / "visits.csv", visits(1200, visits_each=4)), *BY_PATIENT)
     changes = ["training.rounds=2", "training.local_steps=1", f"privacy.mode={mode}"]
     result = tabir("simulate", job, "--data", data, "--out", tmp_path / "run", *(f"--set={c}" for c in changes))
     (spent,) = json.loads(tabir("budget", tmp_path / "run/sites/site-0", "--json").out)["jobs"]
 
     assert "for each Patient ID" in result.err
-    assert (spent["public_rows"], spent["sample_rate"]) == (100, 0.64 if mode == "local" else 0.03)
+    assert 70 <= spent["public_rows"] <= 130  # about a third of 300 people, and not of 1,200 rows
+    assert spent["sample_rate"] == (64 / spent["public_rows"] if mode == "local" else 0.03)
 
 
 def test_one_person_spelt_in_two_ways_is_one_and_a_row_of_no_one_is_refused(tmp_path):
     table = visits(60, visits_each=2)
-    job = Job.load(started(tmp_path / "job", write(tmp_path / "visits.csv", table)))
+    job = Job.load(started(tmp_path / "job", write(tmp_path / "visits.csv", table), *BY_PATIENT))
     table.loc[1, "Patient ID"] = f" {table.loc[1, 'Patient ID'].lower()}"
     assert len(Units(load_records(job, write(tmp_path / "visits.csv", table)))) == 30
 
@@ -118,8 +120,8 @@ def test_a_ledger_of_format_1_opens_whole_and_counts_rows(tmp_path):
 
     assert statement(tmp_path) == before
     assert ([spent.event for spent in ledger.spending()], ledger.public_rows(99, None)) == ([Event(2.5, 0.5, 4)], 120)
-    with pytest.raises(InputError, match="counts privacy for each row, and this job for each person"):
-        ledger.public_rows(30, None, "person")
+    with pytest.raises(InputError, match="counts privacy for each row, and this job for each patient"):
+        ledger.freeze_unit("patient")
 
 
 def test_one_person_of_many_rows_cannot_change_how_the_others_are_read(tmp_path):

@@ -109,7 +109,7 @@ def test_without_its_noise_it_is_central_clipped_descent_even_across_a_restart(t
             norm = math.hypot(*(part.norm() for part in gradient))
             total = [so_far + part * min(1, 0.5 / norm) for so_far, part in zip(total, gradient, strict=True)]
         for parameter, summed in zip(model.parameters(), total, strict=True):
-            parameter.grad = summed / (23 + 71 + 130 + 200)
+            parameter.grad = summed / (20 + 70 + 130 + 200)  # the public counts
         central.step()
     assert_close(federation.model(), dict(model.state_dict()), atol=1e-5, rtol=0)
 
@@ -168,7 +168,10 @@ def test_every_attempt_is_fresh_and_charged_and_the_spare_ones_are_a_twentieth(
         Masked, "protect", lambda *a: masked.add(tuple(a[2]["1.weight"].flatten().tolist())) or protect(*a)
     )
     failing_attempts(federation, failures)
-    summary = federation.run()
+    if (summary := federation.run()).stop_reason == "quorum":
+        assert failures >= 2  # after which it waits for its operator
+        federation.restart_coordinator()
+        summary = federation.run()
     claim = json.loads(tabir("budget", tmp_path / "site-0", "--json").out)
 
     assert (summary.stop_reason, summary.rounds_completed) == (ending, rounds)

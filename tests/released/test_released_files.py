@@ -1,6 +1,7 @@
 """What released versions stored still opens, and what they left half done still finishes. `make.py` wrote the files."""
 
 import json
+import math
 import tarfile
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tabir.tasks.halves import halves_of
 from tabir_core.errors import ProtocolError
 from tabir_core.job.job import Job
 from tabir_core.network.identity import Identity
+from tabir_core.summary import Summary
 from tabir_server.captures import Captures
 
 RELEASES = ("c7c5019", "096f80b")
@@ -110,10 +112,10 @@ def test_every_ledger_keeps_its_jobs_and_its_cap():
         now = budget(state)
         assert (now["max_epsilon"], now["delta"]) == (before["max_epsilon"], before["delta"]), state
         for job, was in zip(now["jobs"], before["jobs"], strict=True):
-            assert job["epsilon"] == pytest.approx(was.pop("epsilon"), rel=1e-3), state
+            assert (job["epsilon"] or math.inf) == pytest.approx(was.pop("epsilon") or math.inf, rel=1e-3), state
             assert {key: job[key] for key in was} == was, state
         if not before.get("held_out"):
-            assert now["epsilon"] == pytest.approx(before["epsilon"], rel=1e-3), state
+            assert (now["epsilon"] or math.inf) == pytest.approx(before["epsilon"] or math.inf, rel=1e-3), state
 
 
 @every_release
@@ -143,3 +145,20 @@ def test_a_half_done_generator_finishes_and_pays_once():
 def test_a_capture_holds_the_step_that_its_run_took():
     capture, model = Captures(Path("captured"))[1], load_file("captured/model.safetensors")
     assert_close(capture.broadcast["weights/1.bias"] + capture.mean["strategy/delta/1.bias"], model["1.bias"])
+
+
+def test_a_released_site_whose_ids_prove_its_files_apart_gets_its_total_back_when_it_next_starts(monkeypatch):
+    before = read("budgets.json")["north"]
+    assert budget("north")["epsilon"] == pytest.approx(before["epsilon_of_both"], rel=1e-3)  # it kept no ids
+
+    monkeypatch.setattr("tabir_client.connection.Connection.work", lambda _: Summary.read(Path("north")))
+    options = "--identity certs/sites/north --data north.csv --test north-test.csv --state north"
+    run(f"client pair.toml --server 127.0.0.1:1 {options}")
+    assert budget("north")["epsilon"] == pytest.approx(before["epsilon"], abs=0.02)
+
+
+def test_a_released_ledger_of_people_takes_the_name_of_the_next_jobs_unit():
+    command = "statistics north.csv --schema schema.toml --epsilon 0.5 --state ledger --out new.json"
+    assert "counts privacy for each person, and this job for each row" in tabir(*command.split()).err
+    run(f"{command} --unit patient")
+    assert (budget("ledger")["unit"], len(budget("ledger")["jobs"])) == ("patient", 3)

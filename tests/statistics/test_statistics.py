@@ -151,9 +151,9 @@ def test_one_table_has_a_ledger_on_request_which_refuses_a_second_release(job):
     ]
     first = tabir("statistics", *options, "--mechanism", "Laplace", "--column", "AGE", "--cross", "ward,region")
     kept = (job.parent / "out.json").read_text()
-    second = tabir("statistics", *options)
+    second = tabir("statistics", *options, "--overwrite")
 
-    assert (first.status, second.status, "raise --max-epsilon" in second.err) == (0, 2, True)
+    assert (first.status, second.status, "needs --max-epsilon 2" in second.err) == (0, 2, True)
     assert (job.parent / "out.json").read_text() == kept
     assert json.loads(kept)["privacy"] == {"mode": "local", "epsilon": 1, "delta": 0, "mechanism": "laplace"}
 

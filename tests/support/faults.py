@@ -30,7 +30,6 @@ from tabir_core import storage
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import ProtocolError, RunError
 from tabir_core.privacy.accounting import compose
-from tabir_core.privacy.gate import Gate
 from tabir_server.coordinator import Coordinator
 from tabir_server.run_folder import RunFolder
 from tabir_server.transport import Transport
@@ -86,8 +85,8 @@ class Storm(Transport):
         self.clock, self.events, self.order = 0.0, [], count()
         self.sites, self.exchange, self.coordinator, self.acting = {}, None, None, None
         self.free_at, self.seen = defaultdict(float), Counter()
-        # For each site: the noised steps of each release, and which releases have left it.
-        self.made, self.sent = defaultdict(dict), defaultdict(set)
+        # For each site: the receipts of its shares of noise, and which releases have left it.
+        self.made, self.sent = defaultdict(set), defaultdict(set)
 
     def happens(self, fault, where):
         if self.faults_left and self.random.random() < self.fault_rate:
@@ -105,7 +104,10 @@ class Storm(Transport):
             while True:
                 with suppress(Killed):
                     try:
-                        return self.start_coordinator().run(self)
+                        # A round that was paid for twice in vain stops the run, and its operator starts it again.
+                        if (summary := self.start_coordinator().run(self)).stop_reason != "quorum":
+                            return summary
+                        assert self.kind[1] == "shared"
                     except RunError as error:
                         assert "No space left" in str(error), error
                 self.coordinator = self.exchange = None
@@ -113,7 +115,7 @@ class Storm(Transport):
 
     def interceptions(self):
         """Every durable write may be a process's last, or may find the disk full."""
-        charge, release, connect = ledger.Ledger.charge, Gate.release, sqlite3.connect
+        charge, connect = ledger.Ledger.charge, sqlite3.connect
 
         def sync(path):
             party = "coordinator" if self.acting is None else "site"
@@ -129,10 +131,6 @@ class Storm(Transport):
             if self.happens("kill", "after charging"):
                 raise Killed
 
-        def releasing(gate, *arguments):
-            self.steps_now += 1
-            return release(gate, *arguments)
-
         def without_waiting(*arguments, **options):
             database = connect(*arguments, **options, factory=_Unsynced)
             database.execute("PRAGMA journal_mode = MEMORY")
@@ -141,7 +139,6 @@ class Storm(Transport):
         return [
             (storage, "sync", sync),
             (ledger.Ledger, "charge", charging),
-            (Gate, "release", releasing),
             (sqlite3, "connect", without_waiting),
         ]
 
@@ -149,8 +146,8 @@ class Storm(Transport):
         task = self.training.coordinator_half(None)
         task.initial_state = lambda: self.first_state.map(torch.clone)
         self.coordinator = Coordinator(self.training.agreement, task, RunFolder(self.folder / "run"), SERVER)
-        for name, (_, hello) in self.sites.items():
-            self.coordinator.roster.admit(name, hello)
+        for name, (site, _) in self.sites.items():
+            self.coordinator.roster.admit(name, site.hello())
         return self.coordinator
 
     def start_site(self, name):
@@ -197,11 +194,11 @@ class Storm(Transport):
         if self.happens("kill", f"site before {step_of(request)}"):
             self.kill(name)
             return
-        self.steps_now, (site, _) = 0, self.sites[name]
+        site, _ = self.sites[name]
         answer = self.as_site(name, lambda: site.answer(request))
         if answer is None:
             return
-        if request.envelope.HasField("open") and not answer.envelope.reply.declined:
+        if answer.tensors:
             self.note_release(name, site, answer)
         self.travel(("from", name), f"answer {step_of(request)}", self.submit, name, answer)
         if self.happens("kill", f"site after {step_of(request)}"):
@@ -213,8 +210,9 @@ class Storm(Transport):
         if mode == "local":
             self.sent[name].add(answer.tensors["strategy/delta_y/weight"].numpy().tobytes())
         elif mode == "shared":
-            assert self.steps_now == 1, "an attempt without fresh noise"
-            self.sent[name].add(answer.envelope.body)
+            self.sent[name].add(answer.envelope.id)
+            assert answer.envelope.reply.receipt not in self.made[name], "one share of noise in two sums"
+            self.made[name].add(answer.envelope.reply.receipt)
         released = len(self.sent[name]) * (STEPS if mode == "local" else 1)
         assert mode == "off" or charged(self.folder / name) >= released, f"{name} has under-counted"
 
@@ -311,6 +309,7 @@ def weather(seed):
         for site in storm.sites if mode != "off" else ():
             events = [spending.event for spending in ledger.Ledger(folder / site).spending()]
             assert compose(events, 1e-6).epsilon <= 3, f"{site} has passed its cap"
+            assert summary.privacy.epsilon_by_site.get(site, 0) >= compose(events, 1e-6).epsilon - 0.05, site
         return storm.seen + Counter({("ending", f"{mode} {summary.stop_reason}"): 1})
 
 

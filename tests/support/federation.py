@@ -43,7 +43,8 @@ class Federation(Transport):
         self.folder, self.test, self.training = folder, test, Training(job, device)
         self.partitions = {f"site-{index}": partition for index, partition in enumerate(partitions)}
         self.sites, self.absent, self.clock, self.round = {}, set(), 0.0, 0
-        self.link = self.deliver
+        # The sites that leave even a roll call unanswered. Roll calls do not pass through `link`.
+        self.link, self.busy = self.deliver, set()
         self.restart_coordinator()
         for name in self.partitions:
             self.restart_site(name)
@@ -67,6 +68,9 @@ class Federation(Transport):
     def deliver(self, name, request):
         return self.sites[name].answer(request)
 
+    def _roll_call(self, name, request):
+        return None if name in self.busy else self.deliver(name, request)
+
     def model(self):
         return load_file(self.run_folder / "model.safetensors")
 
@@ -89,7 +93,8 @@ class Federation(Transport):
     def carry(self, exchange, timeout):
         for name, request in exchange.requests.items():
             self.round = request.envelope.open.round or self.round
-            if name not in self.absent and (answer := self.link(name, request)) is not None:
+            link = self._roll_call if request.envelope.HasField("roll_call") else self.link
+            if name not in self.absent and (answer := link(name, request)) is not None:
                 with suppress(ProtocolError):
                     exchange.submit(name, answer)
         if exchange.awaited - self.absent:

@@ -40,9 +40,9 @@ def write(path, table, separator=",", encoding="utf-8", above=()):
     return path
 
 
-def started(folder, data, label="outcome"):
+def started(folder, data, label="outcome", *options):
     """`tabir init`, and the review."""
-    result = tabir("init", folder, "--data", data, "--label", label)
+    result = tabir("init", folder, "--data", data, "--label", label, *options)
     assert result.status == 0, result.err
     schema = folder / "schema.toml"
     schema.write_text(schema.read_text().replace("reviewed = false", ""))

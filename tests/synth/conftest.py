@@ -53,7 +53,7 @@ class Clinic:
         self.schema.write_text(SCHEMA)
 
     def synthesize(self, *options):
-        return tabir("synthesize", self.data, "--schema", self.schema, "--out", self.out, *options)
+        return tabir("synthesize", self.data, "--schema", self.schema, "--out", self.out, "--overwrite", *options)
 
     def made(self, path=None):
         """As text, with "" for a gap."""

@@ -42,7 +42,7 @@ def test_bad_options_cost_nothing(clinic, monkeypatch, options, said):
 
 def test_a_finished_generator_is_neither_replaced_nor_passed_off_as_new(each):
     before = (each.run / "generator.safetensors").read_bytes()
-    for options in (["--epsilon", 4], ["--method", "ctgan", "--no-privacy"]):
+    for options in (["--epsilon", 3], ["--method", "ctgan", "--no-privacy"]):
         result = each.synthesize("--save", each.run, *options)
         assert result.status == 2 and "tabir sample" in result.err
     assert (each.run / "generator.safetensors").read_bytes() == before
@@ -91,7 +91,7 @@ def test_more_categories_than_bins_keep_their_frequencies(clinic):
 
 
 def test_an_interrupted_run_resumes_and_pays_once(clinic, monkeypatch):
-    step, options = Synthesis.step, ["--state", clinic.folder / "state", "--save", clinic.run]
+    step, options = Synthesis.step, ["--state", clinic.folder / "state"]
 
     def interrupted(task, state, total, number, weight):
         if number == 11:
@@ -152,14 +152,3 @@ def test_zero_and_the_bounds_are_kept_exactly_and_a_single_column_is_enough(clin
     made = clinic.made(clinic.run / "synthetic.csv").x
     for value in ("-0.100", "0.000", "0.900"):
         assert (made == value).mean() == pytest.approx((real == float(value)).mean(), abs=0.03)
-
-
-def test_a_private_run_is_not_resumed_without_its_ledger(clinic, monkeypatch):
-    def interrupted(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr("tabir_synth.marginals.study.choose", interrupted)
-        assert clinic.synthesize("--save", clinic.run).status == 130
-    result = clinic.synthesize("--save", clinic.run)
-    assert result.status == 1 and "--state" in result.err

@@ -165,7 +165,7 @@ def test_sampling_obeys_its_conditions_and_draws_a_sheet(tmp_path):
     synthesize(real, tmp_path / "made.npz", *QUICK, "--save", run)
 
     def sample(*options):
-        assert tabir("sample", run, "--rows", 30, "--out", out, *options).status == 0
+        assert tabir("sample", run, "--rows", 30, "--out", out, "--overwrite", *options).status == 0
         return dict(np.load(out))
 
     dogs, others = sample("--where", "class=dog"), sample("--where", "class != Dog")
@@ -178,7 +178,7 @@ def test_sampling_obeys_its_conditions_and_draws_a_sheet(tmp_path):
     for condition in ("class=Fox", "age>3"):
         assert (
             "The classes are: Cat, Dog, Elk"
-            in tabir("sample", run, "--rows", 1, "--where", condition, "--out", out).err
+            in tabir("sample", run, "--rows", 1, "--where", condition, "--out", out, "--overwrite").err
         )
 
 

@@ -96,13 +96,15 @@ def test_a_condition_on_a_late_column_moves_the_earlier_ones_as_filtering_would(
 )
 def test_a_bad_condition_is_explained_and_leaves_the_old_file(fitted, tmp_path, where, said):
     (out := tmp_path / "more.csv").write_text("old")
-    result = tabir("sample", fitted("marginals").run, "--rows", 5, "--where", where, "--out", out)
+    result = tabir("sample", fitted("marginals").run, "--rows", 5, "--where", where, "--out", out, "--overwrite")
     assert result.status == 2 and said in result.err and out.read_text() == "old"
 
 
 def test_rows_are_fresh_unless_a_seed_is_given(each, tmp_path):
     def drawn(*options):
-        assert tabir("sample", each.run, "--rows", 20, *options, "--out", tmp_path / "more.csv").status == 0
+        assert (
+            tabir("sample", each.run, "--rows", 20, *options, "--overwrite", "--out", tmp_path / "more.csv").status == 0
+        )
         return (tmp_path / "more.csv").read_text()
 
     assert drawn("--seed", 3) == drawn("--seed", 3) != drawn() != drawn()

@@ -85,7 +85,7 @@ def test_the_ledger_has_every_release_and_refuses_a_second_table(clinic, monkeyp
     assert event["steps"] == len(noises) and np.mean(noises) == pytest.approx(event["noise_multiplier"], rel=0.02)
     assert 0.95 < independent_epsilon([event], 1e-5) <= 1
     first = clinic.out.read_text()
-    again = clinic.synthesize("--epsilon", 1, "--delta", 1e-5, "--state", state)
+    again = clinic.synthesize("--epsilon", 0.5, "--delta", 1e-5, "--state", state)
     assert again.status and "ledger" in again.err and clinic.out.read_text() == first
     unprotected = clinic.synthesize("--method", "ctgan", "--no-privacy", "--steps", 1, "--state", state)
     assert unprotected.status == 2 and "--max-epsilon inf" in unprotected.err

@@ -6,7 +6,7 @@ import torch
 
 from tabir_audit.inversion.evidence import Evidence, read_evidence, trainable_alone, work_of
 from tabir_audit.subject import Subject
-from tabir_client.budget import rounded_count
+from tabir_client.budget import rounded_count, two_figures
 from tabir_core.data.records import Joined, Records
 from tabir_core.data.units import Units
 from tabir_core.errors import InputError
@@ -31,7 +31,10 @@ def most_exposed(subject: Subject, round_number: int, truth: Records) -> str:
 
     def size(records: Records) -> int:
         """As a site with these records would declare it."""
-        return rounded_count(len(Units(records))) if settings.private else len(records)
+        if not settings.private:
+            return len(records)
+        units = len(Units(records))
+        return two_figures(units) if two_figures(units) in rows.values() else rounded_count(units)
 
     files = truth.parts if isinstance(truth, Joined) else [truth]
     is_by_site = all(size(file) in rows.values() for file in files)
