@@ -1,16 +1,20 @@
 """A site's link to the coordinator. Work outlives a connection: one thread listens and redials while another trains."""
 
 import logging
+import queue
 import random
 import threading
 import time
-from contextlib import suppress
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import Any
 
 import grpc
 
-from tabir_client.dialling import Diagnosis, open_channel
+from tabir_client.diagnosis import Diagnosis
+from tabir_client.dialling import DialError, Link
 from tabir_client.site import Site
 from tabir_core.errors import ProtocolError, RunError
 from tabir_core.network import channel
@@ -26,6 +30,8 @@ Code = grpc.StatusCode
 
 # For a last word, which the coordinator may no longer be there to hear.
 PARTING_SECONDS = 5.0
+# The longest that the main thread sleeps. Python runs a signal's handler only when that thread wakes.
+TICK_SECONDS = 0.5
 
 
 class UnreachableError(RunError):
@@ -44,69 +50,73 @@ class Connection:
         """Gives up after `first_patience` seconds without ever being admitted, or `patience` since it last was."""
         self._site, self._address = site, address
         self._patience, self._first_patience = patience, first_patience
-        self._hello = site.hello()
-        self._channel, self._route = open_channel(address, site.identity)
-        self._attend: Any = self._channel.unary_stream(f"/{channel.SERVICE}/Attend")
-        self._answer: Any = self._channel.stream_unary(f"/{channel.SERVICE}/Answer")
-        # The same call on the wire, but gRPC starts no thread to feed it.
-        self._answer_in_one: Any = self._channel.unary_unary(f"/{channel.SERVICE}/Answer")
-        self._news = threading.Condition()
+        site.hello()  # so that a ledger which refuses the job does so before any dialling
+        self._link = Link(address, site.identity)
+        # The id of the latest request, which the coordinator need not send again.
+        self._holding = ""
         self._closed = threading.Event()
         # Only the newest request matters: the coordinator no longer waits for any before it.
-        self._newest: Message | BaseException | None = None
+        self._newest = deque[Message | BaseException](maxlen=1)
+        # Wakes the main thread. A Condition would not do: a signal's exception can leave its lock held for good.
+        self._bell = queue.SimpleQueue[None]()
         self.is_admitted = False
 
     def work(self) -> Summary:
         """Answers requests until the run ends."""
         listener = threading.Thread(target=self._listen, name="tabir-listener", daemon=True)
-        listener.start()
         try:
+            listener.start()
             while self._site.summary is None:
                 self._handle(self._next_request())
             return self._site.summary
         finally:
             self._closed.set()
-            self._channel.close()
-            listener.join()
+            self._link.close()
+            if listener.is_alive():
+                listener.join(PARTING_SECONDS)
 
     def _next_request(self) -> Message:
-        with self._news:
-            while self._newest is None:
-                self._news.wait()
-            newest, self._newest = self._newest, None
+        while not self._newest:
+            self._wait_for_news(TICK_SECONDS)
+        newest = self._newest.pop()
         if isinstance(newest, BaseException):
             raise newest
         return newest
+
+    def _wait_for_news(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._newest and (left := deadline - time.monotonic()) > 0:
+            self._link.close_unless_trusted()
+            with suppress(queue.Empty):
+                self._bell.get(timeout=min(left, TICK_SECONDS))
 
     def _handle(self, request: Message) -> None:
         try:
             answer = self._site.answer(request)
         except Exception as error:
-            with suppress(grpc.RpcError):
+            with suppress(grpc.RpcError, DialError):
                 self._upload(self._site.failure(request, error), PARTING_SECONDS)
             raise
         del request
         parting_at = time.monotonic() + PARTING_SECONDS
         backoff = _Backoff()
-        while self._newest is None:
+        while not self._newest:
             try:
                 self._upload(answer, PARTING_SECONDS if self._site.summary else None)
                 return
+            except DialError:
+                pass  # the listener is dialling again
             except grpc.RpcError as error:
                 if error.code() is Code.INVALID_ARGUMENT:
                     log.warning("The coordinator refused this site's answer: %r.", error.details())
                     return
             if self._site.summary and time.monotonic() > parting_at:
                 return
-            with self._news:
-                self._news.wait_for(lambda: self._newest is not None, backoff.next())
+            self._wait_for_news(backoff.next())
 
     def _upload(self, answer: Message, timeout: float | None) -> None:
         first, *second = islice(frames := to_frames(answer), 2)
-        if second:
-            ack = self._answer(chain([first], second, frames), timeout=timeout)
-        else:
-            ack = self._answer_in_one(first, timeout=timeout)
+        ack = self._link.answer(chain([first], second, frames) if second else first, timeout)
         if parse(wire.Ack, ack).outcome != wire.OUTCOME_ACCEPTED:
             log.info("The coordinator no longer needed this answer.")
 
@@ -117,36 +127,49 @@ class Connection:
             self._post(error)
 
     def _post(self, news: Message | BaseException) -> None:
-        with self._news:
-            self._newest = news
-            self._news.notify_all()
+        self._newest.append(news)
+        self._bell.put(None)
 
     def _redial(self) -> None:
         backoff, reached_at, ever_admitted, told = _Backoff(), time.monotonic(), False, False
-        diagnosis = Diagnosis(self._address)
+        diagnosis, route = Diagnosis(self._address, self._site.identity), self._link.route
         while not self._closed.is_set():
-            call, obstacle = self._attend(self._hello.SerializeToString()), ""
+            obstacle = ""
             try:
-                if channel.ADMITTED in dict(call.initial_metadata() or ()):
-                    level = logging.DEBUG if ever_admitted and not told else logging.INFO
-                    log.log(level, "Connected to %s.", self._route)
-                    backoff, self.is_admitted, ever_admitted, told = _Backoff(), True, True, False
-                self._receive(call)
-            except grpc.RpcError as error:
+                with self._attending() as call:
+                    if channel.ADMITTED in dict(call.initial_metadata() or ()):
+                        level = logging.DEBUG if ever_admitted and not told else logging.INFO
+                        log.log(level, "Connected to %s.", route)
+                        backoff, self.is_admitted, ever_admitted, told = _Backoff(), True, True, False
+                    self._receive(call)
+            except (grpc.RpcError, DialError) as error:
                 obstacle = diagnosis.obstacle(error, ever_admitted)
             except ProtocolError as error:
                 raise RunError(f"The coordinator at {self._address} broke the protocol: {error}.") from error
-            finally:
-                call.cancel()
             patience = self._patience if ever_admitted else self._first_patience
             if self.is_admitted:
                 reached_at, self.is_admitted = time.monotonic(), False
             elif time.monotonic() - reached_at > patience:
-                raise UnreachableError(self._route, patience, obstacle, ever_admitted)
+                raise UnreachableError(route, patience, obstacle, ever_admitted)
             elif not told and not self._closed.is_set() and not self._site.summary:
-                log.info("Waiting for the coordinator at %s (%s).", self._route, obstacle)
+                log.info("Waiting for the coordinator at %s (%s).", route, obstacle)
                 told = True
             self._closed.wait(backoff.next())
+
+    @contextmanager
+    def _attending(self) -> Iterator[Any]:
+        """Dials with a fresh Hello, since what the site has spent may have changed since the last."""
+        self._link = self._link.vetted()
+        if self._closed.is_set():  # `work` may have closed only the link before this one
+            self._link.close()
+            raise DialError("the site is stopping")
+        hello = self._site.hello()
+        hello.holding = self._holding
+        call = self._link.attend(hello.SerializeToString())
+        try:
+            yield call
+        finally:
+            call.cancel()
 
     def _receive(self, call: Any) -> None:
         def admit(envelope: wire.Envelope, layout: Layout) -> MemorySink:
@@ -156,7 +179,7 @@ class Connection:
         assembler = Assembler(admit)
         for data in call:
             if request := assembler.feed(data):
-                self._hello.holding, assembler = request.envelope.id, Assembler(admit)
+                self._holding, assembler = request.envelope.id, Assembler(admit)
                 self._post(request)
                 del request
 

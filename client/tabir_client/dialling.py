@@ -1,24 +1,21 @@
-"""Opens a site's channel, and says why a call on it failed."""
+"""Opens a site's channel, and only to a coordinator whose certificate has not been revoked."""
 
-import base64
-import re
-import time
-import urllib.parse
-import urllib.request
-from typing import NamedTuple
+import http.client
+import ssl
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
 
 import grpc
+from cryptography import x509
 
-from tabir_core.errors import InputError, RunError
+from tabir_client.proxies import proxy_for
 from tabir_core.network import channel
 from tabir_core.network.identity import Identity
 from tabir_core.network.pem import certificates_pem, key_pem
+from tabir_core.network.revocations import serial_of
 
-Code = grpc.StatusCode
-
-REFUSALS = (Code.FAILED_PRECONDITION, Code.PERMISSION_DENIED, Code.ALREADY_EXISTS, Code.ABORTED)
-# Longer than gRPC repeats the error of a single try.
-HANG_UP_SECONDS = 5.0
+HANDSHAKE_SECONDS = 20.0
 OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", int(channel.LONGEST_BACKOFF_SECONDS * 500)),
@@ -29,84 +26,102 @@ OPTIONS = [
 ]
 
 
-def open_channel(address: str, identity: Identity) -> tuple[grpc.Channel, str]:
-    """The channel, and its route in words."""
+class DialError(Exception):
+    """A call did not get as far as gRPC."""
+
+
+class RevokedServerError(DialError):
+    """The server's certificate is on this site's revocation list."""
+
+
+class Link:
+    """A channel to the coordinator, and the calls on it.
+
+    gRPC's Python API neither takes a revocation list nor shows the server's certificate. So a site that has a list
+    fetches that certificate and checks it first, and then opens a channel that accepts this one certificate alone.
+    """
+
+    def __init__(self, address: str, identity: Identity, pinned: x509.Certificate | None = None) -> None:
+        self._address, self._identity, self._pinned = address, identity, pinned
+        self._channel, self.route = open_channel(address, identity, pinned)
+        self._is_closed = False
+        self._attend: Any = self._channel.unary_stream(f"/{channel.SERVICE}/Attend")
+        self._answer: Any = self._channel.stream_unary(f"/{channel.SERVICE}/Answer")
+        # The same call on the wire, but gRPC starts no thread to feed it.
+        self._answer_in_one: Any = self._channel.unary_unary(f"/{channel.SERVICE}/Answer")
+
+    def vetted(self) -> "Link":
+        """Returns the link to dial on next: this one, or a new one in its place. Raises DialError if there is none."""
+        pinned = None
+        if self._identity.revoked_serials():
+            pinned = _server_certificate(self._address, self._identity)
+            if serial_of(pinned) in self._identity.revoked_serials():
+                raise RevokedServerError(
+                    f"Cannot trust the server at {self._address}: its certificate has been revoked. "
+                    "The coordinator's operator must start it with a new identity."
+                )
+        if pinned == self._pinned and not self._is_closed:
+            return self
+        self.close()
+        return Link(self._address, self._identity, pinned)
+
+    def attend(self, hello: bytes) -> Any:
+        with self._calling():
+            return self._attend(hello)
+
+    def answer(self, frames: bytes | Iterator[bytes], timeout: float | None) -> Any:
+        with self._calling():
+            return (self._answer_in_one if isinstance(frames, bytes) else self._answer)(frames, timeout=timeout)
+
+    def close_unless_trusted(self) -> None:
+        """Ends all calls if the revocation list now names this coordinator, or might."""
+        revoked = self._identity.revoked_serials()
+        if revoked and (self._pinned is None or serial_of(self._pinned) in revoked):
+            self.close()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._channel.close()
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        self.close_unless_trusted()
+        try:
+            yield
+        except ValueError as error:  # gRPC's answer on a closed channel
+            if not self._is_closed:
+                raise
+            raise DialError("the connection was closed") from error
+
+
+def open_channel(address: str, identity: Identity, pinned: x509.Certificate | None = None) -> tuple[grpc.Channel, str]:
+    """Returns the channel, and its route in words. It accepts only the `pinned` certificate, if there is one."""
     credentials = grpc.ssl_channel_credentials(
-        certificates_pem(identity.authority), key_pem(identity.key), certificates_pem(identity.chain)
+        certificates_pem([pinned] if pinned else identity.authority),
+        key_pem(identity.key),
+        certificates_pem(identity.chain),
     )
-    proxy = _proxy_for(address)
+    proxy = proxy_for(address)
     way = proxy.options if proxy else [("grpc.enable_http_proxy", 0)]
     route = f"{address} through the proxy {proxy.address}" if proxy else address
     # Without the scheme, a host named `dns` or `unix` would be taken for one.
     return grpc.secure_channel(f"dns:///{address}", credentials, [*channel.OPTIONS, *OPTIONS, *way]), route
 
 
-class _Proxy(NamedTuple):
-    address: str
-    login: bytes
-
-    @property
-    def options(self) -> list[tuple[str, object]]:
-        """The login goes apart, since an older gRPC passes by a proxy whose user or password holds an @."""
-        header = ("grpc.http_connect_headers", f"Proxy-Authorization:Basic {base64.b64encode(self.login).decode()}")
-        return [("grpc.http_proxy", f"http://{self.address}"), *[header] * bool(self.login)]
-
-
-def _proxy_for(address: str) -> _Proxy | None:
-    """gRPC would read the variables only in lower case, and ignore a proxy that it does not understand."""
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get("grpc") or proxies.get("https") or proxies.get("http")
-    if not proxy or urllib.request.proxy_bypass(address):
-        return None
+def _server_certificate(address: str, identity: Identity) -> x509.Certificate:
+    """Returns the server's certificate, if the site's authority signed it. The handshake shows nothing of the site."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(cadata=certificates_pem(identity.authority).decode())
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in gRPC, an intermediate may be the one trusted
+    context.check_hostname = False  # gRPC checks it
+    context.set_alpn_protocols(["h2"])
+    proxy = proxy_for(address)
     try:
-        parts = urllib.parse.urlsplit(proxy if "://" in proxy else f"http://{proxy}")
-        port = parts.port
-    except ValueError:
-        raise InputError(
-            "https_proxy must be http://USER:PASSWORD@HOST:PORT, with any / ? # [ ] in the password percent-encoded."
-        ) from None
-    if parts.scheme != "http":
-        raise InputError(f"The proxy in https_proxy must be an http:// one, not {parts.scheme}://. TLS runs inside it.")
-    login, _, place = parts.netloc.rpartition("@")
-    return _Proxy(place if port else f"{place}:80", urllib.parse.unquote_to_bytes(login))  # gRPC would try port 443
-
-
-class Diagnosis:
-    """Of a site's failures to connect, one after another."""
-
-    def __init__(self, address: str) -> None:
-        self._address = address
-        self._hung_up_since: float | None = None
-
-    def obstacle(self, error: grpc.RpcError, ever_admitted: bool) -> str:
-        """What is in the way, if redialling may help. If it cannot, raises the error to end with."""
-        details = channel.printable(error.details() or "")
-        if error.code() in REFUSALS:
-            raise (RunError if ever_admitted else InputError)(f"The coordinator refused this site: {details}.")
-        cause = self._known_cause(details)
-        if cause and not ever_admitted:
-            raise InputError(cause)
-        return cause or re.sub(r".*last error: \w+: \S+ ", "", details)[:200]
-
-    def _known_cause(self, details: str) -> str | None:
-        # A server that rejects a certificate says nothing, and hangs up once the site's half of TLS is done.
-        got_through = "last error" in details and not re.search("[Hh]andshake|connect to remote host|[Pp]roxy", details)
-        hung_up = got_through and re.search("closed|reset|pipe", details)
-        self._hung_up_since = (self._hung_up_since or time.monotonic()) if hung_up else None
-        if self._hung_up_since and time.monotonic() - self._hung_up_since > HANG_UP_SECONDS:
-            return (
-                f"The coordinator at {self._address} does not accept this site's certificate: it is from an authority "
-                "that the coordinator does not trust, or is not valid by the coordinator's clock. Ask for another."
-            )
-        host, _ = channel.split_address(self._address, "--server")
-        distrust = f"Cannot trust the server at {self._address}:"
-        causes = {
-            "Hostname Verification Check failed": f"{distrust} its certificate was not issued for {host!r}. Dial a "
-            "name that was given to `tabir certs issue --host`, or issue it again with this one.",
-            "certificate has expired": f"{distrust} its certificate has expired. Its operator must renew it.",
-            "CERTIFICATE_VERIFY_FAILED": f"{distrust} its certificate is not from this site's authority. Use "
-            "identities from one and the same authority.",
-            "WRONG_VERSION_NUMBER": f"{distrust} it does not speak TLS, so it is no coordinator. Check the port.",
-            "response code 407": "The proxy wants a password. Set https_proxy to http://USER:PASSWORD@HOST:PORT.",
-        }
-        return next((cause for sign, cause in causes.items() if sign in details), None)
+        first_hop = proxy.address if proxy else address
+        with closing(http.client.HTTPSConnection(first_hop, timeout=HANDSHAKE_SECONDS, context=context)) as connection:
+            if proxy:
+                connection.set_tunnel(address, headers=proxy.headers)
+            connection.connect()
+            return x509.load_der_x509_certificate(connection.sock.getpeercert(binary_form=True) or b"")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise DialError(str(error)) from error

@@ -19,6 +19,7 @@ Days = Annotated[int, Option(metavar="N", min=1, max=3650, help="How long a cert
 Hosts = Annotated[list[str] | None, Option(metavar="NAME", help="A name or address that sites will dial.")]
 Sites = Annotated[list[str] | None, Option(metavar="NAME", help="A site's name.")]
 Site = Annotated[str | None, Option(metavar="NAME", help="The site's name.")]
+Server = Annotated[bool, Option("--server", help="The coordinator's.")]
 Own = Annotated[Path, Argument(metavar="IDENTITY", help="This site's identity folder.")]
 Pins = Annotated[Path | None, Option("--job", metavar="JOB", help="A job whose federation.pins both sites must match.")]
 
@@ -73,7 +74,7 @@ def sign(
 def renew(
     folder: Registry,
     site: Sites = None,
-    server: Annotated[bool, Option("--server", help="The coordinator's.")] = False,
+    server: Server = False,
     days: Days = 365,
 ) -> None:
     """Write new certificates for the same keys: for the parties named, or for all."""
@@ -85,12 +86,14 @@ def renew(
 
 
 @app.command()
-def revoke(folder: Registry, site: Annotated[list[str], Option(metavar="NAME", help="A site to remove.")]) -> None:
-    """Remove a site from the federation."""
+def revoke(folder: Registry, site: Sites = None, server: Server = False) -> None:
+    """Remove a site from the federation, or withdraw the coordinator's certificate."""
     from tabir.deployment import certificates
 
-    out.print(f"Copy {certificates.revoke(folder, site)} into every party's identity folder.")
-    out.print("A running coordinator heeds it within seconds, and a site when it next starts.")
+    out.print(f"Copy {certificates.revoke(folder, site or [], server)} into every party's identity folder.")
+    out.print("A running party heeds it within seconds.")
+    if server:
+        out.print("Give the coordinator a new identity, with `tabir certs issue --host`, or `request` and `sign`.")
 
 
 @app.command()

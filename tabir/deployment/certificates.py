@@ -79,10 +79,13 @@ def renew(folder: Path, sites: Sequence[str], server: bool, days: int = DEFAULT_
         return [registry.certify(old, *_party(old), hosts_of(old), days) for old in named or registry.current()]
 
 
-def revoke(folder: Path, sites: Sequence[str]) -> Path:
-    """Every certificate that these sites were ever given. Returns the list, which every party should get."""
+def revoke(folder: Path, sites: Sequence[str], server: bool = False) -> Path:
+    """Revokes every certificate that these parties were ever given. Returns the list, which every party should get."""
+    if not sites and not server:
+        raise InputError("Name what to revoke: --site for each site, or --server for the coordinator.")
     with _Registry.open(folder) as registry:
-        leaving = [registry.require("site", site) for site in dict.fromkeys(sites)]
+        leaving = [registry.require("server", SERVER_NAME)] if server else []
+        leaving += [registry.require("site", site) for site in dict.fromkeys(sites)]
         registry.revoke([old for old in registry.issued if _party(old) in map(_party, leaving)])
         for old in leaving:
             registry.set_aside(old)

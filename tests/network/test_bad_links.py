@@ -13,6 +13,7 @@ from support.loopback import Loopback
 from support.relay import relaying
 from tabir_client import dialling
 from tabir_client.connection import Connection
+from tabir_client.diagnosis import Diagnosis
 from tabir_core.errors import InputError, RunError
 from tabir_core.network import channel
 from tabir_server import limits
@@ -94,8 +95,8 @@ def test_a_site_that_is_sent_away_for_pinging_comes_back(tmp_path, monkeypatch):
     job = make_job(tmp_path, training={"rounds": 1})
     with Loopback(job, tmp_path).serving() as loopback:
         monkeypatch.setattr(channel, "OPTIONS", [*(dict(channel.OPTIONS) | {"grpc.keepalive_time_ms": 50}).items()])
-        obstacles, diagnose = [], dialling.Diagnosis.obstacle
-        monkeypatch.setattr(dialling.Diagnosis, "obstacle", lambda *a: obstacles.append(a[1].details()) or diagnose(*a))
+        obstacles, diagnose = [], Diagnosis.obstacle
+        monkeypatch.setattr(Diagnosis, "obstacle", lambda *a: obstacles.append(a[1].details()) or diagnose(*a))
         loopback.start_all(PARTITIONS)
         until(lambda: any("ping" in details.lower() for details in obstacles), 30)
         loopback.run()

@@ -14,7 +14,7 @@ from support.commands import until
 from support.federation import AUTHORITY, SERVER, Federation, identity
 from support.jobs import MASKED, blob_sites, blobs, make_job
 from support.loopback import Loopback, in_thread
-from tabir_client import dialling
+from tabir_client import diagnosis, dialling
 from tabir_core.errors import InputError, RunError
 from tabir_core.network import channel, frames, pem
 from tabir_core.network.authority import Authority
@@ -171,12 +171,14 @@ def foreign():
 
 
 @pytest.mark.parametrize(
-    "own", [foreign(), AUTHORITY.site("site-3", days=-0.01), SERVER], ids=["foreign", "expired", "server"]
+    ("own", "failure"),
+    [(foreign(), RunError), (AUTHORITY.site("site-3", days=-0.01), InputError), (SERVER, InputError)],
+    ids=["foreign", "expired", "server"],
 )
-def test_a_certificate_that_tls_rejects(tmp_path, monkeypatch, own):
-    monkeypatch.setattr(dialling, "HANG_UP_SECONDS", 0.3)
+def test_a_certificate_that_tls_rejects(tmp_path, monkeypatch, own, failure):
+    monkeypatch.setattr(diagnosis, "HANG_UP_SECONDS", 0.3)
     with Loopback(make_job(tmp_path), tmp_path).serving() as loopback:
-        with pytest.raises(InputError, match="does not accept this site's certificate"):
+        with pytest.raises(failure, match="does not accept this site's certificate"):
             loopback.start(loopback.site("site-3", blobs(5), own=own)).result(30)
         loopback.start_all(PARTITIONS[:3])
         assert list(loopback.run().sites) == ["site-0", "site-1", "site-2"]

@@ -165,6 +165,14 @@ def test_an_organisations_own_authority(tmp_path, requested):
 
 
 @needs_openssl
+def test_sites_that_have_a_list_accept_a_coordinator_under_an_intermediate(tmp_path, requested, monkeypatch):
+    organisation_signs(tmp_path, requested, "clientAuth")
+    monkeypatch.setattr(Identity, "revoked_serials", lambda self: {("another issuer", 1)})
+
+    assert federate(tmp_path).stop_reason == "completed"
+
+
+@needs_openssl
 def test_certificates_for_both_ends_of_tls_need_pins(tmp_path, requested):
     organisation_signs(tmp_path, requested, "serverAuth,clientAuth")
     with pytest.raises(InputError, match=r"or name the sites in federation.pins"):

@@ -13,10 +13,11 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509 import verification
 
-from tabir_core.errors import InputError, ProtocolError
+from tabir_core.errors import InputError, ProtocolError, RunError
 from tabir_core.network import pem
 from tabir_core.network.peer import ECDSA, Peer, Role, name_of, roles_of
 from tabir_core.network.pem import AUTHORITY, CERTIFICATE, KEY, REVOKED
+from tabir_core.network.revocations import RevocationFile, Serial, serial_of
 from tabir_core.network.shared_key import SHARED_KEY, SharedKey
 from tabir_core.storage import write_file
 
@@ -32,11 +33,13 @@ class Identity:
     # Its own certificate first, then any intermediates.
     chain: tuple[x509.Certificate, ...]
     authority: tuple[x509.Certificate, ...]
-    revoked: frozenset[tuple[x509.Name, int]] = frozenset()
+    revoked: frozenset[Serial] = frozenset()
     # Fingerprints by name. Where there are any, there are no other sites.
     pins: Mapping[str, str] | None = None
     # A site's, where the aggregation method needs one.
     shared_key: SharedKey | None = None
+    # Lists further revoked certificates, and is read again whenever it changes.
+    revocation_file: RevocationFile | None = None
 
     @classmethod
     def load(cls, folder: Path, role: Role, pins: Mapping[str, str] | None = None) -> "Identity":
@@ -48,6 +51,12 @@ class Identity:
             raise InputError(f"{folder} has no {lacking[0]}. {fix}")
         chain, authority = pem.load_certificates(folder / CERTIFICATE), pem.load_certificates(folder / AUTHORITY)
         identity = cls(pem.load_key(folder / KEY), chain, authority, pins=pins).heeding(folder / REVOKED)
+        if (start := _latest_start(chain, authority)) > (now := datetime.now(UTC)):
+            # Not an InputError: a service manager should try again, by when the clock may have been set.
+            raise RunError(
+                f"{folder}: the certificate is valid only from {start:%Y-%m-%d %H:%M} UTC, and this machine's clock "
+                f"says {now:%Y-%m-%d %H:%M}. Set the clock, and start again."
+            )
         if problem := identity._problem(role):
             raise InputError(f"{folder}: {problem}.")
         if role == "server" and (folder / SHARED_KEY).exists():
@@ -60,11 +69,12 @@ class Identity:
         return replace(identity, shared_key=SharedKey.find(folder))
 
     def heeding(self, revocations: Path) -> "Identity":
-        """With the certificates on that list revoked as well, if there is such a file."""
-        if not revocations.exists():
-            return self
-        listed = pem.load_revocations(revocations, [*self.authority, *self.chain[1:]])
-        return replace(self, revoked=self.revoked | {(listed.issuer, entry.serial_number) for entry in listed})
+        """Returns an identity that also refuses the certificates on that list, whenever there is such a file."""
+        return replace(self, revocation_file=RevocationFile(revocations, [*self.authority, *self.chain[1:]]))
+
+    def revoked_serials(self) -> frozenset[Serial]:
+        listed = self.revocation_file.serials() if self.revocation_file else frozenset()
+        return listed | self.revoked if self.revoked else listed
 
     def save(self, folder: Path) -> None:
         pem.save_key(folder / KEY, self.key)
@@ -93,7 +103,7 @@ class Identity:
         name = repr(peer.name)
         if peer.valid_until < datetime.now(UTC):
             raise ProtocolError(f"the certificate of {name} has expired. Ask for `tabir certs renew`")
-        if self.revoked and peer.serial in self.revoked:
+        if (revoked := self.revoked_serials()) and peer.serial in revoked:
             raise ProtocolError(f"the certificate of {name} has been revoked. Ask the authority for a new identity")
         if self.pins and peer.name not in self.pins:
             raise ProtocolError(f"{name} is not among the job's federation.pins. Add its fingerprint there")
@@ -114,15 +124,22 @@ class Identity:
         if role not in roles_of(certificate):
             return f"this is not a {role}'s certificate. Use the identity that was issued for the {role}"
         if (until := certificate.not_valid_after_utc) < now:
-            return f"the certificate expired on {until:%Y-%m-%d}. Ask for `tabir certs renew`"
-        if certificate.not_valid_before_utc > now:
-            return f"the certificate is valid only from {certificate.not_valid_before_utc}. Check this machine's clock"
+            clock = f"this machine's clock says {now:%Y-%m-%d}"
+            return f"the certificate expired on {until:%Y-%m-%d}, and {clock}. Ask for `tabir certs renew`"
+        if serial_of(certificate) in self.revoked_serials():
+            return "the certificate has been revoked. Ask the authority for a new identity"
         if role == "site":
             try:
                 self.verify_site(self.chain_der)
             except ProtocolError as error:
                 return str(error)
         return None
+
+
+def _latest_start(chain: Sequence[x509.Certificate], authority: Sequence[x509.Certificate]) -> datetime:
+    """When the chain and at least one of the authorities have all become valid."""
+    first_authority = min(certificate.not_valid_before_utc for certificate in authority)
+    return max(first_authority, *(certificate.not_valid_before_utc for certificate in chain))
 
 
 @lru_cache(maxsize=4096)
@@ -138,6 +155,8 @@ def _verified_site(chain_der: tuple[bytes, ...], authority: tuple[x509.Certifica
     )
     try:
         certificate, *intermediates = map(x509.load_der_x509_certificate, chain_der)
+        if (start := _latest_start([certificate], authority)) > datetime.now(UTC):
+            raise ProtocolError(f"a site's certificate is valid only from {start}. Check this machine's clock")
         policy.build_client_verifier().verify(certificate, intermediates)
         return Peer.of(certificate)
     except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm, verification.VerificationError) as error:

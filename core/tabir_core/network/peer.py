@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from tabir_core.errors import ProtocolError
+from tabir_core.network.revocations import Serial, serial_of
 
 Role = Literal["site", "server"]
 # A certificate, or a request for one.
@@ -30,8 +31,7 @@ class Peer:
     key: ec.EllipticCurvePublicKey
     fingerprint: str
     valid_until: datetime
-    # The issuer and the serial number, by which a revocation list names the certificate.
-    serial: tuple[x509.Name, int]
+    serial: Serial
     can_serve: bool
 
     @classmethod
@@ -43,7 +43,7 @@ class Peer:
         key = key_of(certificate)
         if not is_site_name(name):
             raise ProtocolError(f"{name!r} cannot be a site's name")
-        until, serial = certificate.not_valid_after_utc, (certificate.issuer, certificate.serial_number)
+        until, serial = certificate.not_valid_after_utc, serial_of(certificate)
         return cls(name, key, fingerprint_of(certificate), until, serial, "server" in roles)
 
     def signed(self, message: bytes, signature: bytes) -> bool:
