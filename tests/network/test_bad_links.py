@@ -219,7 +219,7 @@ def test_a_name_that_does_not_answer_is_reported_with_the_cause(tmp_path):
 
 
 def test_a_forwarder_with_no_coordinator_behind_it_is_waited_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(dialling, "HANG_UP_SECONDS", 0.1)
+    monkeypatch.setattr("tabir_client.diagnosis.HANG_UP_SECONDS", 0.1)
     loopback = Loopback(make_job(tmp_path), tmp_path)
     with relaying(loopback.port) as relay, pytest.raises(RunError, match="No coordinator"):
         loopback.start(loopback.site("a", blobs(5)), relay.port, patience=1.5).result(30)
