@@ -56,9 +56,9 @@ def test_a_workbook_that_unpacks_too_far(tmp_path):
 
 
 def test_a_parquet_file_with_too_many_cells_for_its_size(tmp_path):
-    zeros = pa.repeat(False, 6_000_000)
+    zeros = pa.repeat(False, 2_000_000)
     parquet.write_table(pa.table({"a": zeros, "b": zeros}), tmp_path / "t.parquet", compression="zstd")
-    with pytest.raises(InputError, match="has 12,000,000 cells, and a file of its size may have 10,000,000"):
+    with pytest.raises(InputError, match="has 4,000,000 cells, and a file of its size may have 3,000,000"):
         read_sheet(tmp_path / "t.parquet", SCHEMA)
 
 

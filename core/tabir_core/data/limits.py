@@ -8,7 +8,7 @@ from tabir_core.errors import InputError
 MAX_COLUMNS = 25_000
 # A compressed file may unpack to the free size, or to a multiple of its own size, whichever is more.
 FREE_BYTES, FREE_WORKBOOK_BYTES, BYTES_PER_BYTE = 1 << 30, 16 << 20, 100
-FREE_CELLS, CELLS_PER_BYTE = 10_000_000, 20
+FREE_CELLS, CELLS_PER_BYTE = 3_000_000, 20
 
 
 def max_unpacked_bytes(file_size: int, free: int = FREE_BYTES) -> int:
