@@ -28,7 +28,7 @@ class Cohorts:
 
     def absent(self, transport: Transport) -> list[str]:
         """The sites that are away, and then those that have yet to join, as a number."""
-        known = self._roster.standings()
+        known = self._roster.members()
         absent = [site for site in known if not transport.is_present(site)]
         if unknown := self._settings.federation.sites - len(known):
             absent.append(f"{unknown} more site{'s' * (unknown > 1)} to join")
@@ -38,7 +38,7 @@ class Cohorts:
         """Waits for that many sites, for no longer than a round would."""
         reminder = transport.now()
         self.waiting_until = deadline = reminder + self._settings.federation.round_timeout
-        while len(transport.present()) < count and transport.now() < deadline:
+        while len(transport.present()) < count - self._roster.vacated_places and transport.now() < deadline:
             if transport.now() >= reminder:
                 log.info("Waiting for %s.", some_of(self.absent(transport)))
                 reminder += REMINDER_SECONDS

@@ -79,7 +79,8 @@ class Coordinator:
         if summary.is_final:
             summary = self._scored(transport, summary, result)
         if transport.delivers_result:
-            deliver(summary, result, transport, self.folder.checkpoints, self.settings.federation.round_timeout)
+            timeout = self.settings.federation.round_timeout
+            deliver(summary, result, transport, self.folder.checkpoints, timeout, self.roster.revoked)
         return summary
 
     def ending(self) -> StopReason | None:

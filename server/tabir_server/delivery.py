@@ -1,7 +1,7 @@
 """The end of a run: every site is offered the result and the summary."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from torch import Tensor
 
@@ -18,8 +18,14 @@ FAREWELL_SECONDS = 30.0
 
 
 def deliver(
-    summary: Summary, result: Mapping[str, Tensor], transport: Transport, checkpoints: Checkpoints, timeout: float
+    summary: Summary,
+    result: Mapping[str, Tensor],
+    transport: Transport,
+    checkpoints: Checkpoints,
+    timeout: float,
+    revoked: Set[str],
 ) -> None:
+    """Offers the result until every site has it but the `revoked`, a set that may grow meanwhile."""
     ending = f"{summary.stop_reason} after {summary.rounds_completed}, with the model of {summary.model_round}"
     delivered = checkpoints.delivered(ending) if summary.is_final else set()
     message = Message(wire.Envelope(finish=wire.Finish(summary_json=summary.model_dump_json())), result)
@@ -33,7 +39,7 @@ def deliver(
         if waiting := sorted(set(transport.present()) - delivered):
             transport.carry(Exchange(dict.fromkeys(waiting, message), confirm, {}), timeout)
             checkpoints.note_delivered(ending, delivered)
-        lacking = sorted(summary.sites.keys() - delivered)
+        lacking = sorted(summary.sites.keys() - delivered - revoked)
         if not lacking or transport.now() >= deadline:
             break
         transport.wait(min(1.0, deadline - transport.now()))

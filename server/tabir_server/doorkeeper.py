@@ -7,15 +7,23 @@ from cryptography import x509
 
 from tabir_core.network.identity import Identity
 from tabir_core.network.peer import Peer
+from tabir_core.network.revocations import Serial
 
 
 class Doorkeeper:
     def __init__(self, identity: Identity, revocations: Path | None) -> None:
         self._identity = identity.heeding(revocations) if revocations else identity
 
-    def site(self, certificate: bytes) -> str:
-        """Raises ProtocolError for one that is of the wrong kind, has expired, is revoked or is not pinned."""
-        return self._identity.vet(_peer(certificate)).name
+    def peer(self, certificate: bytes) -> Peer:
+        """Whom the certificate names. Raises ProtocolError if it is not a site's."""
+        return _peer(certificate)
+
+    def vet(self, peer: Peer) -> None:
+        """Raises ProtocolError for a site whose certificate has expired, is revoked or is not pinned."""
+        self._identity.vet(peer)
+
+    def revoked_serials(self) -> frozenset[Serial]:
+        return self._identity.revoked_serials()
 
 
 @lru_cache(maxsize=4096)

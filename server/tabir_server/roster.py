@@ -4,7 +4,7 @@ import bisect
 import math
 import random
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,10 +23,17 @@ class Standing(NamedTuple):
     epsilon: float = 0.0
     # Whether it has held-out records.
     scores: bool = False
+    # The `serial_text` of the certificate with which it last joined, where that is known.
+    certificate: str = ""
+    # Whether that certificate has been revoked, so that the site holds no place.
+    revoked: bool = False
 
 
 class Roster:
-    """The first `federation.sites` names that come with the same job keep their places for the whole run."""
+    """The first `federation.sites` names that come with the same job keep their places for the whole run.
+
+    Only revocation frees a place. The site's standing is kept, since what it spent and contributed still counts.
+    """
 
     def __init__(self, agreement: Agreement, standings: Mapping[str, Standing]) -> None:
         self._agreement = agreement
@@ -34,6 +41,10 @@ class Roster:
         self._lock = threading.Lock()
         self._standings, self._names = dict(standings), sorted(standings)
         self._changes: dict[str, Standing] = {}
+        self.revoked = {site for site, standing in standings.items() if standing.revoked}
+        self._revoked_before = frozenset(self.revoked)
+        # A revoked site's weight stays in it. A strategy's sums, such as SCAFFOLD's of the sites' controls, still hold
+        # that site's part, and nobody can take it out of them.
         self.total_weight = sum(standing.weight for standing in standings.values())
         self.largest_epsilon = max((standing.epsilon for standing in standings.values()), default=0.0)
         # Sites at their privacy cap. One that joins again with a higher cap is asked again.
@@ -49,7 +60,20 @@ class Roster:
         with self._lock:
             return {site: self._standings[site] for site in self._names}
 
-    def admit(self, site: str, hello: Hello) -> None:
+    def members(self) -> dict[str, Standing]:
+        """The standings of the sites that hold a place."""
+        return {site: standing for site, standing in self.standings().items() if not standing.revoked}
+
+    @property
+    def free_places(self) -> int:
+        return self._agreement.settings.federation.sites - len(self._names) + len(self.revoked)
+
+    @property
+    def vacated_places(self) -> int:
+        """How many places revocation has freed since this coordinator started, that no site has taken yet."""
+        return min(self.free_places, len(self.revoked - self._revoked_before))
+
+    def admit(self, site: str, hello: Hello, certificate: str = "") -> None:
         if hello.protocol != PROTOCOL_VERSION:
             raise ProtocolError(
                 f"the coordinator speaks protocol {PROTOCOL_VERSION} and the site {hello.protocol}. "
@@ -59,6 +83,7 @@ class Roster:
             raise ProtocolError(f"the two copies of the job differ: {mismatch}. Use the same job on both sides")
         check_balance(hello.balance)
         self.enrol(site, hello.rows, hello.scores)
+        self._change(site, certificate=certificate)
         if hello.HasField("balance"):
             self._note_joining_balance(site, hello.balance)
 
@@ -66,18 +91,38 @@ class Roster:
         if not 0 < rows <= MAX_ROWS:
             raise ProtocolError(f"a site must have 1 to {MAX_ROWS} rows, not {rows}")
         with self._lock:
-            if site not in self._standings:
-                if len(self._names) >= (places := self._agreement.settings.federation.sites):
-                    raise ProtocolError(f"the job is for {places} sites, and others have taken every place")
-                self._standings[site] = self._changes[site] = Standing(rows)
+            known = self._standings.get(site)
+            if known and known.weight != rows:
+                raise ProtocolError(
+                    f"{site} joined this run with {known.weight} rows and now has {rows}. "
+                    "Use the same data, or start a new run in another folder"
+                )
+            if (known is None or known.revoked) and self.free_places <= 0:
+                places = self._agreement.settings.federation.sites
+                raise ProtocolError(f"the job is for {places} sites, and others have taken every place")
+            if known is None:
                 bisect.insort(self._names, site)
                 self.total_weight += rows
-        if self[site].weight != rows:
-            raise ProtocolError(
-                f"{site} joined this run with {self[site].weight} rows and now has {rows}. "
-                "Use the same data, or start a new run in another folder"
-            )
-        self._change(site, scores=scores)
+            if (standing := (known or Standing(rows))._replace(scores=scores, revoked=False)) != known:
+                self._standings[site] = self._changes[site] = standing
+            self.revoked.discard(site)
+
+    def revoke(self, certificates: Container[str]) -> list[str]:
+        """Frees the places of the sites that last joined with these certificates, and returns their names."""
+        with self._lock:
+            leaving = [
+                site for site, own in self._standings.items() if not own.revoked and own.certificate in certificates
+            ]
+            for site in leaving:
+                self._standings[site] = self._changes[site] = self[site]._replace(revoked=True)
+            self.revoked.update(leaving)
+            self.withdrawn.difference_update(leaving)
+        return leaving
+
+    def note_certificate(self, site: str, certificate: str) -> None:
+        """Fills in the certificate of a site that was resumed from a checkpoint which names none."""
+        if site in self._standings and not self[site].certificate:
+            self._change(site, certificate=certificate)
 
     def draw(self, count: int, seed: int, is_available: Callable[[str], bool]) -> list[str]:
         """A uniform sample of the available sites; all of them, if there are fewer than `count`."""
@@ -96,10 +141,11 @@ class Roster:
 
     def withdraw_spent_out(self) -> None:
         """Call once no retry is free. Asking a site that will decline could make the others pay in vain."""
-        self.withdrawn |= self._spent_out.copy()
+        self.withdrawn |= self._spent_out - self.revoked
 
     def can_afford(self, site: str, rounds: int) -> bool:
-        return site not in self.balances or self.balances[site].rounds_left >= rounds
+        """A revoked site stands in nobody's way: its replacement may well afford them."""
+        return site not in self.balances or site in self.revoked or self.balances[site].rounds_left >= rounds
 
     def _note_joining_balance(self, site: str, balance: Balance) -> None:
         # Having spent more than the last commit knows of, it has paid for the open round, and can answer that again.

@@ -15,6 +15,7 @@ from tabir_core.errors import ProtocolError
 from tabir_core.network import channel
 from tabir_core.network.frames import FRAME_DATA, Assembler, to_frames
 from tabir_core.network.message import parse
+from tabir_core.network.peer import Peer
 from tabir_core.storage import writing
 from tabir_core.tensors import Layout, layout_bytes
 from tabir_protos import federation_pb2 as wire
@@ -43,14 +44,17 @@ class Service:
         self._rate, self._lines, self._uploads = limits.CallRate(), limits.OneEach(), limits.OneEach()
         self._sending, self._receiving = limits.Turns(), limits.Turns()
         self._traffic = switchboard.traffic
+        switchboard.heed(doorkeeper.revoked_serials)
 
     async def attend(self, request: bytes, context: Context) -> None:
         """Admits a site, then sends it each request that awaits its answer."""
-        site, news = await self._caller(context), asyncio.Event()
+        peer, news = await self._caller(context), asyncio.Event()
+        site = peer.name
         await self._throttle(site, context)
         try:
             hello = parse(wire.Hello, request)
-            line = self._switchboard.connect(site, hello, partial(_ring, asyncio.get_running_loop(), news))
+            ring = partial(_ring, asyncio.get_running_loop(), news)
+            line = self._switchboard.connect(site, hello, ring, peer.serial)
         except ProtocolError as error:
             code = Code.ALREADY_EXISTS if isinstance(error, NameTakenError) else Code.FAILED_PRECONDITION
             await self._refuse(site, context, code, error)
@@ -83,7 +87,7 @@ class Service:
         return exchange.id
 
     async def answer(self, frames: AsyncIterator[bytes], context: Context) -> bytes:
-        site, exchange, accepted = await self._caller(context), self._switchboard.exchange, False
+        site, exchange, accepted = (await self._caller(context)).name, self._switchboard.exchange, False
         try:
             if exchange is not None and site in exchange.awaited:
                 async with self._uploads.hold(site), AsyncExitStack() as turn:
@@ -139,11 +143,16 @@ class Service:
             verdict.add_done_callback(lambda _: done_with.close())
         return await asyncio.wrap_future(verdict)
 
-    async def _caller(self, context: Context, line: Line | None = None) -> str:
+    async def _caller(self, context: Context, line: Line | None = None) -> Peer:
         certificate, *_ = context.auth_context()["x509_pem_cert"]
+        peer = None
         try:
-            return self._doorkeeper.site(certificate)
+            peer = self._doorkeeper.peer(certificate)
+            self._doorkeeper.vet(peer)
+            return peer
         except ProtocolError as error:
+            if peer:
+                self._switchboard.note_refused(peer.name, peer.serial)
             if line:
                 line.closed_at = -math.inf  # no round is to wait for it
             await self._throttle(certificate.hex(), context)

@@ -33,7 +33,7 @@ class SiteScorer:
         if (kept := self._kept()) and kept.model_round == model_round:
             return kept
         settings, roster = self._agreement.settings, self._roster
-        if not (able := {site for site, own in roster.standings().items() if own.scores}):
+        if not (able := {site for site, own in roster.members().items() if own.scores}):
             return None
         if len(able) < settings.quorum:
             log.warning(

@@ -1,6 +1,7 @@
 """Where the engine's thread and the connections meet. It is the engine's transport in a deployment."""
 
 import logging
+import math
 import queue
 import threading
 import time
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 
 from tabir_core.errors import ProtocolError
 from tabir_core.network.channel import GRACE_SECONDS
+from tabir_core.network.revocations import Serial, serial_text
 from tabir_protos.federation_pb2 import Hello
 from tabir_server.roster import Roster
 from tabir_server.transport import REMINDER_SECONDS, Exchange, Transport, some_of
@@ -44,19 +46,54 @@ class Switchboard(Transport):
         # For onlookers: when that exchange is due, and the bytes and refusals so far.
         self.deadline = 0.0
         self.traffic = Counter(sent=0, received=0, refusals=0)
+        self._revoked_serials: Callable[[], frozenset[Serial]] = frozenset
+        # The list that the roster has been checked against. The lock keeps a site from joining during a check.
+        self._heeded, self._admission = frozenset[Serial](), threading.RLock()
+
+    # For any thread.
+
+    def heed(self, revoked_serials: Callable[[], frozenset[Serial]]) -> None:
+        """From now on, sites whose certificates this function lists lose their places, and no round waits for them."""
+        self._revoked_serials = revoked_serials
+        self._drop_revoked()
+
+    def _drop_revoked(self) -> None:
+        with self._admission:
+            if (serials := self._revoked_serials()) is not self._heeded:
+                self._heeded = serials
+                self._drop(set(map(serial_text, serials)))
+
+    def _drop(self, certificates: Collection[str]) -> None:
+        for site in self._roster.revoke(certificates):
+            log.warning("%s has been revoked. Its place is free for another site.", site)
+            if line := self._lines.get(site):
+                line.closed_at = -math.inf
+            self._arrival.set()
 
     # For the connections, which all run on one thread.
 
-    def connect(self, site: str, hello: Hello, ring: Callable[[], None]) -> Line:
-        old = self._lines.get(site)
-        if old and old.closed_at is None and old.state_id != hello.state_id:
-            raise NameTakenError(f"another site is connected as {site}. Give each site a certificate of its own")
-        self._roster.admit(site, hello)
+    def connect(self, site: str, hello: Hello, ring: Callable[[], None], serial: Serial) -> Line:
+        """Admits a site whose certificate, with that serial, has been vetted."""
+        with self._admission:
+            self._drop_revoked()
+            if serial in self._heeded:
+                raise ProtocolError(f"the certificate of {site!r} has been revoked")
+            old = self._lines.get(site)
+            if old and old.closed_at is None and old.state_id != hello.state_id:
+                raise NameTakenError(f"another site is connected as {site}. Give each site a certificate of its own")
+            self._roster.admit(site, hello, serial_text(serial))
+            self._lines[site] = line = Line(hello.state_id, ring)
         if old is None or old.closed_at is not None:
             log.info("%s %s.", site, "is back" if old else "has joined")
-        self._lines[site] = line = Line(hello.state_id, ring)
         self._arrival.set()
         return line
+
+    def note_refused(self, site: str, serial: Serial) -> None:
+        """Frees the site's place if this certificate is revoked, and the site is known by no other."""
+        with self._admission:
+            if serial in self._revoked_serials():
+                self._roster.note_certificate(site, serial_text(serial))
+                self._drop({serial_text(serial)})
 
     def on_engine_thread(self, chore: Callable[[], bool]) -> Future[bool]:
         """Round state has one owner. Whatever would change it waits here for that thread."""
@@ -78,6 +115,7 @@ class Switchboard(Transport):
     # For the engine.
 
     def present(self) -> Collection[str]:
+        self._drop_revoked()
         return set(filter(self.is_present, self._lines.copy()))
 
     def is_present(self, site: str) -> bool:
@@ -94,10 +132,12 @@ class Switchboard(Transport):
         deadline = self.now() + seconds
         while not self._arrival.wait(max(0, min(TICK_SECONDS, deadline - self.now()))) and self.now() < deadline:
             self._finish_chores()
+            self._drop_revoked()
         self._arrival.clear()
 
     def carry(self, exchange: Exchange, timeout: float) -> None:
         deadline, reminder = self.now() + timeout, self.now() + REMINDER_SECONDS
+        self._drop_revoked()
         self.exchange, self.deadline = exchange, deadline
         try:
             for site in exchange.requests:

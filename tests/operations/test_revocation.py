@@ -6,7 +6,7 @@ import pytest
 
 from support.commands import tabir, until
 from support.federation import AUTHORITY, SERVER, Federation, identity
-from support.jobs import MASKED, blob_sites, blobs, make_job
+from support.jobs import MASKED, PRIVATE, blob_sites, blobs, make_job
 from support.loopback import Loopback
 from support.relay import relaying
 from tabir_client import dialling
@@ -15,6 +15,8 @@ from tabir_core.network import pem
 from tabir_core.network.authority import Authority
 from tabir_core.network.identity import Identity
 from tabir_core.storage import write_file
+from tabir_server import delivery
+from tabir_server.roster import Standing
 from tabir_server.service import Service
 
 PARTITIONS = blob_sites(20, 70, 130, 200)
@@ -119,3 +121,73 @@ def test_a_running_site_stops_masking_with_a_peer_that_is_revoked(tmp_path):
     federation.run(lambda record: revoke(tmp_path / "listed.pem", identity("site-3")))
 
     assert ["site-0" in record["sites"] for record in federation.rounds()] == [True, False]
+
+
+def interrupt(record):
+    raise KeyboardInterrupt
+
+
+def first_round(loopback):
+    """Returns the three sites' futures, once a round of theirs is committed."""
+    sites = loopback.start_all(PARTITIONS[:3])
+    with pytest.raises(KeyboardInterrupt):
+        loopback.run(interrupt)
+    return sites
+
+
+@pytest.fixture
+def three(tmp_path, monkeypatch):
+    """Three sites of which two are a quorum. Any wait for the third would outlast the test."""
+    monkeypatch.setattr(delivery, "FAREWELL_SECONDS", 3600)
+    federation = {"sites": 3, "quorum": 2, "round_timeout": 3600.0}
+    return Loopback(make_job(tmp_path, federation=federation, privacy=PRIVATE, strategy={"name": "scaffold"}), tmp_path)
+
+
+@pytest.mark.parametrize("replacement", [None, "site-2", "other"])
+def test_a_revoked_sites_place_is_free_after_a_restart(tmp_path, three, replacement):
+    with three.serving():
+        *_, leaving = first_round(three)
+        spent = three.coordinator.roster["site-2"].epsilon
+        revoke(tmp_path / "revoked.pem", identity("site-2"))
+        three.switchboard._lines["site-2"].ring()
+        assert "has been revoked" in str(leaving.exception(30))
+    with three.serving():
+        if replacement:
+            three.start(three.site(replacement, PARTITIONS[2], own=AUTHORITY.site(replacement)))
+            until(lambda: replacement in three.switchboard.connected())
+            assert "every place" in str(three.start(three.site("fourth", blobs(9))).exception(30))
+            # The stolen key, used again, does not unseat the site that has the new one.
+            thief = three.site("site-2", PARTITIONS[2], state="stolen")
+            assert "has been revoked" in str(three.start(thief).exception(30))
+        summary = three.run()
+
+    assert three.rounds()[1].sites == sorted(filter(None, ["site-0", "site-1", replacement]))
+    assert summary.privacy.epsilon_by_site["site-2"] >= spent > 0
+    assert three.coordinator.roster.total_weight == sum(summary.sites.values())
+
+
+def test_a_replacement_joins_a_running_coordinator_and_keeps_its_place(tmp_path, three):
+    def replace_the_third(record):
+        if record.round == 1:
+            revoke(tmp_path / "revoked.pem", identity("site-2"))
+            three.start(three.site("other", PARTITIONS[3]))
+            until(lambda: "other" in three.switchboard.connected())
+
+    with three.serving():
+        three.start_all(PARTITIONS[:3])
+        three.run(replace_the_third)
+    assert three.rounds()[1].sites == ["other", "site-0", "site-1"]
+
+    (tmp_path / "revoked.pem").unlink()
+    with three.serving():
+        assert "every place" in str(three.start(three.site("site-2", PARTITIONS[2], state="again")).exception(30))
+
+
+def test_a_site_from_a_checkpoint_that_names_no_certificate_loses_its_place_when_it_is_refused(tmp_path, three):
+    revoke(tmp_path / "revoked.pem", identity("site-2"))
+    with three.serving():
+        three.coordinator.roster.enrol("site-2", 130)
+        assert three.coordinator.roster["site-2"] == Standing(130)
+        three.start(three.site("site-2", PARTITIONS[2])).exception(30)
+
+        assert three.coordinator.roster.free_places == 3

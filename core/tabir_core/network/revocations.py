@@ -1,5 +1,6 @@
 """A revocation list on disk, which may change while its party runs."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,12 @@ Serial = tuple[x509.Name, int]
 
 def serial_of(certificate: x509.Certificate) -> Serial:
     return certificate.issuer, certificate.serial_number
+
+
+def serial_text(serial: Serial) -> str:
+    """A short name for a certificate, for a checkpoint to keep."""
+    issuer, number = serial
+    return hashlib.sha256(issuer.rfc4514_string().encode() + b"\0%d" % number).hexdigest()[:32]
 
 
 class RevocationFile:
