@@ -13,6 +13,7 @@ from support.loopback import Loopback
 from support.relay import relaying
 from tabir_client import dialling
 from tabir_client.connection import Connection
+from tabir_client.diagnosis import Diagnosis
 from tabir_core.errors import InputError, RunError
 from tabir_core.network import channel
 from tabir_server import limits
@@ -94,8 +95,8 @@ def test_a_site_that_is_sent_away_for_pinging_comes_back(tmp_path, monkeypatch):
     job = make_job(tmp_path, training={"rounds": 1})
     with Loopback(job, tmp_path).serving() as loopback:
         monkeypatch.setattr(channel, "OPTIONS", [*(dict(channel.OPTIONS) | {"grpc.keepalive_time_ms": 50}).items()])
-        obstacles, diagnose = [], dialling.Diagnosis.obstacle
-        monkeypatch.setattr(dialling.Diagnosis, "obstacle", lambda *a: obstacles.append(a[1].details()) or diagnose(*a))
+        obstacles, diagnose = [], Diagnosis.obstacle
+        monkeypatch.setattr(Diagnosis, "obstacle", lambda *a: obstacles.append(a[1].details()) or diagnose(*a))
         loopback.start_all(PARTITIONS)
         until(lambda: any("ping" in details.lower() for details in obstacles), 30)
         loopback.run()
@@ -218,7 +219,7 @@ def test_a_name_that_does_not_answer_is_reported_with_the_cause(tmp_path):
 
 
 def test_a_forwarder_with_no_coordinator_behind_it_is_waited_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(dialling, "HANG_UP_SECONDS", 0.1)
+    monkeypatch.setattr("tabir_client.diagnosis.HANG_UP_SECONDS", 0.1)
     loopback = Loopback(make_job(tmp_path), tmp_path)
     with relaying(loopback.port) as relay, pytest.raises(RunError, match="No coordinator"):
         loopback.start(loopback.site("a", blobs(5)), relay.port, patience=1.5).result(30)
