@@ -151,9 +151,9 @@ def test_a_generator_that_was_paid_for_outlives_a_failure_to_write_its_output(tm
         patch.setattr(kind, "write", fail)
         assert command().status in (1, 130)
     paid = statement(tmp_path / "ledger")
-    again = command()
 
-    assert (again.status, "costs nothing" in again.err) == (0, True)
+    assert command().status == 0
+    assert len(list(tmp_path.glob("made.*"))) == 1
     assert paid.epsilon > 0.9
     assert statement(tmp_path / "ledger") == paid
 
