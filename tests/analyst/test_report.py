@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from support.commands import tabir
 from support.jobs import PRIVATE, blobs, save, write_job
+from tabir_core.summary import SiteScores, Summary
 
 NAME = "<img src=x onerror=document.title=1>$^$"
 
@@ -116,3 +117,45 @@ def test_tensorboard_scalars_are_written_on_request_and_once(tmp_path):
     assert [
         event.value for event in EventAccumulator("run/tensorboard").Reload().Scalars("test/loss")
     ] == pytest.approx(losses)
+
+
+def with_site_scores(tmp_path, **scores):
+    """The report and the last line of a finished run, had its sites given these noised scores."""
+    write_job(tmp_path, privacy=PRIVATE, data={"classes": 2})
+    tabir("simulate", "job.toml", "--data", save("two.npz", blobs(300, classes=2)), "--out", "run")
+    noised = SiteScores(model_round=2, sites=["site-0", "site-1", "site-2"], **scores)
+    Summary.read(tmp_path / "run").with_site_scores(noised).write(tmp_path / "run")
+    tabir("report", "run", "run", "--out", "comparison.html")
+    tabir("report", "run")
+    return (tmp_path / "run/report.html").read_text(), tabir("status", "run").out
+
+
+def test_a_noised_score_is_shown_with_its_interval_wherever_it_is_shown(tmp_path):
+    page, line = with_site_scores(
+        tmp_path,
+        rows=2000,
+        metrics={"auc": 0.8123},
+        intervals={"auc": (0.7712, 0.8534)},
+        confusion=[[900, 100], [200, 800]],
+        count_margin=12,
+    )
+
+    assert re.search(r"<b>0.812</b>AUC\s*<br>0.771 to 0.853", page)
+    assert "(188 to 212)" in page and "(1,988 to 2,012)" in page
+    assert "auc 0.8123 (0.77 to 0.85)" in line
+    assert "0.771 to 0.853" in (tmp_path / "comparison.html").read_text()
+
+
+def test_a_score_or_a_count_that_the_noise_drowns_is_withheld(tmp_path):
+    page, line = with_site_scores(
+        tmp_path,
+        rows=200,
+        metrics={"auc": 0.667, "loss": 0.321, "accuracy": 0.901},
+        intervals={"auc": (0.3, 0.95), "loss": (0.05, 0.6)},
+        confusion=[[171, 4], [0, 19]],
+        count_margin=17,
+    )
+
+    for figure in ("0.667", "0.321", "0.901", ">171"):
+        assert figure not in page + line + (tmp_path / "comparison.html").read_text()
+    assert page.count("withheld") == 4

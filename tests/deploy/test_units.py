@@ -40,9 +40,8 @@ def test_the_manifest_mounts_all_that_the_server_image_expects():
 
 
 def test_the_unit_names_all_that_a_client_needs():
-    assert set(re.findall(r"TABIR_\w+", (DEPLOY / "tabir-client.service").read_text())) == variables(
-        "client", required=True
-    )
+    named = set(re.findall(r"TABIR_\w+", (DEPLOY / "tabir-client.service").read_text()))
+    assert named == variables("client", required=True) | {"TABIR_HOME"}
 
 
 def test_the_unit_restarts_only_after_failures_that_a_restart_can_mend():
