@@ -65,6 +65,7 @@ services:
       timeout: 10s
       start_period: 5m
     volumes: ['site-0-secrets:/secrets:ro', './state/site-0:/state']
+    environment: {TABIR_MAX_EPSILON: '${TABIR_MAX_EPSILON:-}'}
     profiles: ['']
   site-1:
     image: tabir-client
@@ -86,6 +87,7 @@ services:
       timeout: 10s
       start_period: 5m
     volumes: ['site-1-secrets:/secrets:ro', './state/site-1:/state']
+    environment: {TABIR_MAX_EPSILON: '${TABIR_MAX_EPSILON:-}'}
     profiles: ['']
   site-2:
     image: tabir-client
@@ -107,6 +109,7 @@ services:
       timeout: 10s
       start_period: 5m
     volumes: ['site-2-secrets:/secrets:ro', './state/site-2:/state']
+    environment: {TABIR_MAX_EPSILON: '${TABIR_MAX_EPSILON:-}'}
     profiles: ['']
   site-3:
     image: tabir-client
@@ -128,6 +131,7 @@ services:
       timeout: 10s
       start_period: 5m
     volumes: ['site-3-secrets:/secrets:ro', './state/site-3:/state']
+    environment: {TABIR_MAX_EPSILON: '${TABIR_MAX_EPSILON:-}'}
     profiles: ['']
   site-4:
     image: tabir-client
@@ -149,6 +153,7 @@ services:
       timeout: 10s
       start_period: 5m
     volumes: ['site-4-secrets:/secrets:ro', './state/site-4:/state']
+    environment: {TABIR_MAX_EPSILON: '${TABIR_MAX_EPSILON:-}'}
     profiles: ['']
   site-0-gpu:
     image: tabir-client-cuda
@@ -175,6 +180,7 @@ services:
       timeout: 10s
       start_period: 5m
     volumes: ['site-0-secrets:/secrets:ro', './state/site-0:/state']
+    environment: {TABIR_MAX_EPSILON: '${TABIR_MAX_EPSILON:-}'}
     profiles: [gpu]
     deploy:
       resources:
@@ -203,6 +209,7 @@ services:
       timeout: 10s
       start_period: 5m
     volumes: ['site-1-secrets:/secrets:ro', './state/site-1:/state']
+    environment: {TABIR_MAX_EPSILON: '${TABIR_MAX_EPSILON:-}'}
     profiles: [gpu]
     deploy:
       resources:
@@ -231,6 +238,7 @@ services:
       timeout: 10s
       start_period: 5m
     volumes: ['site-2-secrets:/secrets:ro', './state/site-2:/state']
+    environment: {TABIR_MAX_EPSILON: '${TABIR_MAX_EPSILON:-}'}
     profiles: [gpu]
     deploy:
       resources:
@@ -259,6 +267,7 @@ services:
       timeout: 10s
       start_period: 5m
     volumes: ['site-3-secrets:/secrets:ro', './state/site-3:/state']
+    environment: {TABIR_MAX_EPSILON: '${TABIR_MAX_EPSILON:-}'}
     profiles: [gpu]
     deploy:
       resources:
@@ -287,6 +296,7 @@ services:
       timeout: 10s
       start_period: 5m
     volumes: ['site-4-secrets:/secrets:ro', './state/site-4:/state']
+    environment: {TABIR_MAX_EPSILON: '${TABIR_MAX_EPSILON:-}'}
     profiles: [gpu]
     deploy:
       resources:

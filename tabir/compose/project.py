@@ -14,6 +14,7 @@ import yaml
 from tabir.compose.services import COORDINATOR, DEFAULT_USER, STATE, Inputs, Project
 from tabir.simulation.scenario import Scenario, site_name
 from tabir.tasks.halves import halves_of
+from tabir_core.data.comparing import refuse_private_test
 from tabir_core.data.loading import load_records
 from tabir_core.data.records import Records, TensorRecords
 from tabir_core.data.splits import Partitions
@@ -39,7 +40,10 @@ def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
         raise InputError(f"{out} is not empty, and is not a compose project. Choose a new folder for --out.")
     storage = _storage_of(out)
     halves = halves_of(job)
-    halves.coordinator_half(load_records(job, test, for_training=False) if test else None)
+    test_records = load_records(job, test, for_training=False) if test else None
+    halves.coordinator_half(test_records)
+    if test_records and job.settings.private:
+        refuse_private_test(sources.sets, test_records)
     for path, records in zip(scenario.data, sources.sets, strict=True):
         halves.try_out(records, path)
     files, job_files = scenario.data, _job_files(job)
@@ -51,6 +55,11 @@ def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
             )
         files = [out / "data" / f"{site}.{'parquet' if job.schema else 'npz'}" for site in sites]
     partitions = sources.deal(job)
+    if empty := [site for site, partition in zip(sites, partitions, strict=True) if not len(partition)]:
+        raise InputError(
+            f"This split leaves {empty[0]} without records, and a container needs some. "
+            "Use fewer sites, a less skewed --split, or another training.seed."
+        )
 
     data = dict(zip(sites, files, strict=True)) | ({COORDINATOR: test} if test else {})
     inputs = Inputs("./job", {party: _from(out, path) for party, path in data.items()})

@@ -93,6 +93,7 @@ class Project:
         service = self._image("client", gpu, builds=site == self.sites[0]) | self._party(
             "client", site, options, "--data", f"{self._state(site)}:/state"
         )
+        service["environment"] = {"TABIR_MAX_EPSILON": "${TABIR_MAX_EPSILON:-}"}
         # The profile without a name is the one in force when no other is.
         return service | ({"profiles": ["gpu"], "deploy": _GPU} if gpu else {"profiles": [""]})
 

@@ -179,3 +179,15 @@ def test_compose_itself_accepts_the_file_and_a_profile_replaces_the_sites(tmp_pa
         "coordinator",
         *(site + suffix for site in SITES),
     }
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [(["--test", "all.npz"], "published without noise"), (["--set", "federation.sites=30"], "without records")],
+)
+def test_a_project_that_would_leak_or_could_not_start_is_not_written(tmp_path, monkeypatch, options, said):
+    monkeypatch.chdir(tmp_path)
+    job, data = write_job(tmp_path, privacy={"mode": "local"}), save(tmp_path / "all.npz", blobs(40))
+    result = tabir("compose", job, "--data", data, *options, "--out", "project")
+
+    assert (result.status, said in result.err, (tmp_path / "project").exists()) == (2, True, False)
