@@ -97,6 +97,7 @@ class JobBudget:
         max_epsilon: A new cap on all jobs together.
         public_rows: A new count to make public, of training and `data.holdout` records together.
         dry_run: Whether to work on copies of the ledgers, and change nothing.
+        only_chosen_cap: Whether there is no cap until the operator sets one, in place of the first job's epsilon.
     """
 
     def __init__(
@@ -110,6 +111,7 @@ class JobBudget:
         public_rows: int | None = None,
         *,
         dry_run: bool = False,
+        only_chosen_cap: bool = False,
     ) -> None:
         self._agreement, self.settings = agreement, agreement.settings
         self.ledger = Ledger(state, snapshot=dry_run)
@@ -133,7 +135,8 @@ class JobBudget:
             self.scoring = self._open(held_out_ledger, agreement.for_scoring, scoring, lambda: self.weight, name)
         if self.settings.private:
             self._check_rows(public_rows)
-        self.cap = self.ledger.cap([*(spending.account for spending in self._history.all), self.training.account])
+        accounts = [*(spending.account for spending in self._history.all), self.training.account]
+        self.cap = self.ledger.cap(accounts, only_if_chosen=only_chosen_cap)
         self._hold_to_cap()
 
     @property

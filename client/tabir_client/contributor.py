@@ -15,6 +15,8 @@ from tabir_core.tensors import Tensors, layout_of
 from tabir_protos import federation_pb2 as wire
 
 Made = TypeVar("Made")
+# An honest coordinator gives up on about this many updates of a site that is always late.
+FEW_UNPAID, ROUNDS_FOR_ANOTHER_UNPAID = 4, 50
 
 
 def through_gate(budget: Budget, compute: Callable[[Gate], Made]) -> tuple[Made, int]:
@@ -40,6 +42,8 @@ class Contributor:
         self._private = agreement.settings.private
         # With shared noise: the last update, by the request that it answers, for as long as none of it has left.
         self._unsent: dict[tuple[str, int, str], Update] = {}
+        # The releases that this process has computed and not charged.
+        self._unpaid: set[str] = set()
 
     def update(self, opening: wire.Open, broadcast: Broadcast) -> tuple[str, Update]:
         """The update for this request, and its receipt. Pass it to `charge` before anything of it leaves."""
@@ -56,10 +60,26 @@ class Contributor:
         self._unsent = {}
         if not update.steps:
             return
+        if self._is_stale(update):
+            raise ProtocolError("the request is for an update from before this site's records or public count changed")
+        self._budget().charge(update.release, update.steps, update.records)
+        self._unpaid.discard(update.release)
+
+    @property
+    def may_defer_payment(self) -> bool:
+        """False once many updates were made and never paid for.
+
+        How long each took is all that the coordinator saw of them, but it must not get to watch without end.
+        """
+        return len(self._unpaid) <= FEW_UNPAID + self._agreement.settings.rounds // ROUNDS_FOR_ANOTHER_UNPAID
+
+    def _is_stale(self, update: Update) -> bool:
+        """Whether it was never paid for, and was made on other terms than the site's cap has been checked for."""
+        if not update.steps:
+            return False
         budget = self._budget()
-        if update.noise not in (None, budget.account.plan.noise_multiplier):
-            raise ProtocolError("the request is for an update from before this site's public row count was changed")
-        budget.charge(update.release, update.steps, update.records)
+        is_current = update.records == budget.records and update.noise in (None, budget.account.plan.noise_multiplier)
+        return not (is_current or budget.has_charged(update.release))
 
     def _unsent_update(self, opening: wire.Open, broadcast: Broadcast) -> Update:
         """One that was never sent serves for a retry, so that a site that was too slow is then in time."""
@@ -81,7 +101,7 @@ class Contributor:
         receipt = receipt_for(opening.round, broadcast.fingerprint, opening.last_counted)
         # The parent is for a coordinator that must fall back one checkpoint.
         updates.prune(opening.round, receipt, opening.last_counted, counted.parent if counted else "")
-        if (update := updates.find(receipt)) is None:
+        if (update := updates.find(receipt)) is None or self._is_stale(update):
             update = self._compute(opening, broadcast, counted.state if counted else None)
             updates.save(receipt, update)
         return receipt, update
@@ -98,4 +118,5 @@ class Contributor:
             return Update(*contribute(None), release, 0, opening.last_counted)
         budget = self._budget()
         made, steps = through_gate(budget, contribute)
+        self._unpaid.add(release)
         return Update(*made, release, steps, opening.last_counted, budget.records, budget.account.plan.noise_multiplier)

@@ -35,6 +35,8 @@ class _Entry(BaseModel):
     sketches: dict[str, Sketch]
     # When it was last used, in nanoseconds.
     time: int
+    # The ids of ledgers whose spending the user chose to leave out of this one, with --start-afresh.
+    forgotten: set[str] = set()
 
     def is_of(self, data: Path, sketches: dict[str, Sketch]) -> bool:
         overlaps = (own.overlaps(sketches[kind]) for kind, own in self.sketches.items() if kind in sketches)
@@ -56,6 +58,11 @@ def home() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "tabir").absolute()  # noqa: PTH111
 
 
+def is_default(state: Path) -> bool:
+    """Whether Tabir chose the state folder, for lack of a --state."""
+    return state.resolve().parent == (home() / "ledgers").resolve()
+
+
 class KnownRecords:
     """What the index knows of one file's records. They are known by its path, or by half of their rows."""
 
@@ -66,32 +73,49 @@ class KnownRecords:
         self._entries = dict(self._read_entries()) if self._key else {}
         own = (entry for entry in self._entries.values() if entry.is_of(self._data, self._sketches))
         self._own = sorted(own, key=lambda entry: entry.time, reverse=True)
+        self._forgotten: set[str] = set()
 
     def state_folder(self, given: Path | None, *, afresh: bool = False) -> Path:
-        """The folder whose ledger to charge. Unless `afresh`, it must know what these records have spent."""
+        """The folder whose ledger to charge. Unless `afresh`, it must know all that these records have spent."""
         if given is None and not self._key:
             raise InputError(f"Cannot keep a ledger in {self._home}. Name a folder for it with --state, or TABIR_HOME.")
-        if given is not None and (afresh or _ledger_id(given) in {entry.ledger_id for entry in self._own}):
-            return given
-        spent = None if afresh else next((entry for entry in self._own if entry.may_have_spent), None)
-        if spent and not spent.is_in_place:
-            raise InputError(
-                f"The records of {self._given} had a ledger in {spent.state}, which is no longer there. "
+        new_folder = self._home / "ledgers" / secrets.token_hex(4)
+        if afresh:
+            self._forgotten = {entry.ledger_id for entry in self._own}
+            return given or new_folder
+        # The ledger that is given may have been moved there, and is then no longer where its entries say.
+        given_id = _ledger_id(given) if given else None
+        spent = [entry for entry in self._own if entry.may_have_spent]
+        if given is None and spent and not spent[0].is_in_place:
+            raise self._refusal(spent[0], spent[0].state)
+        unused = (entry.state for entry in self._own if is_default(entry.state))
+        state, chosen = (given, given_id) if given else (spent[0].state, spent[0].ledger_id) if spent else (None, None)
+        if state is None:
+            return next(unused, new_folder)
+        if any(entry.ledger_id == chosen and entry.sketches == self._sketches for entry in spent):
+            return state  # it was checked for just these records before it spent on them
+        entries = [entry for entry in self._entries.values() if entry.ledger_id == chosen]
+        accounted_for = {chosen}.union(*(entry.forgotten for entry in entries))
+        if other := next((entry for entry in spent if entry.ledger_id not in accounted_for), None):
+            raise self._refusal(other, state)
+        return state
+
+    def _refusal(self, other: _Entry, state: Path) -> InputError:
+        if not other.is_in_place:
+            return InputError(
+                f"The records of {self._given} had a ledger in {other.state}, which is no longer there. "
                 f"Put it back, or name its new place with --state. {AFRESH}"
             )
-        if spent and given is not None:
-            raise InputError(
-                f"The records of {self._given} have a ledger in {spent.state}, and {given} knows nothing of what they "
-                f"have spent. Give --state {spent.state}. {AFRESH}"
-            )
-        if given is not None:
-            return given
-        unused = (entry.state for entry in self._own if not afresh and self.is_default(entry.state))
-        return spent.state if spent else next(unused, self._home / "ledgers" / secrets.token_hex(4))
-
-    def is_default(self, state: Path) -> bool:
-        """Whether Tabir chose the folder, for lack of a --state."""
-        return state.resolve().parent == (self._home / "ledgers").resolve()
+        has_both = _ledger_id(state) in {entry.ledger_id for entry in self._own if entry.may_have_spent}
+        fix = (
+            "No one ledger covers them all, so use each file with its own."
+            if has_both
+            else f"Give --state {other.state}."
+        )
+        return InputError(
+            f"Records of {self._given} have a ledger in {other.state}, and {state} knows nothing of what they "
+            f"have spent there. {fix} {AFRESH}"
+        )
 
     @contextmanager
     def using(self, state: Path) -> Iterator[None]:
@@ -104,10 +128,11 @@ class KnownRecords:
 
     def _note(self, ledger_id: str, state: Path) -> None:
         new = _Entry(ledger_id=ledger_id, state=state, data=self._data, sketches=self._sketches, time=time.time_ns())
+        new.forgotten = self._forgotten - {ledger_id}
         file = self._home / "known" / f"{secrets.token_hex(8)}.json"
         for path, entry in self._entries.items():
             if (entry.ledger_id, entry.data, entry.sketches) == (ledger_id, new.data, new.sketches):
-                file = path
+                file, new.forgotten = path, new.forgotten | entry.forgotten
             elif entry.ledger_id == ledger_id and entry.state != state:  # the folder has been moved
                 write_file(path, entry.model_copy(update={"state": state}).model_dump_json(), mode=0o600)
         write_file(file, new.model_dump_json(), mode=0o600)

@@ -182,11 +182,11 @@ class Ledger:
         with self._transaction() as database:
             database.execute("UPDATE site SET max_epsilon = ?", [epsilon])
 
-    def cap(self, accounts: list[Account]) -> Cap:
-        """The first of these jobs sets it, until the operator sets another epsilon."""
+    def cap(self, accounts: list[Account], *, only_if_chosen: bool = False) -> Cap:
+        """The first of these jobs sets it, until the operator chooses another epsilon."""
         with self._transaction() as database:
             (chosen,) = database.execute("SELECT max_epsilon FROM site").fetchone()
-        first = accounts[0].epsilon if accounts else math.inf
+        first = accounts[0].epsilon if accounts and not only_if_chosen else math.inf
         return Cap(first if chosen is None else chosen, next((a.delta for a in accounts if a.delta), 0.0))
 
     def _copy_to_memory(self) -> sqlite3.Connection:

@@ -177,12 +177,13 @@ class Site:
             raise ProtocolError("this site has no held-out records to score the model on")
         self.round = max(self.round, opening.round) if opening.scoring else opening.round
         receipt, update = contributor.update(opening, broadcast)
-        if update.steps and 0 < opening.timeout < (seconds := time.monotonic() - began):
+        may_defer = update.steps > 0 and contributor.may_defer_payment
+        if may_defer and 0 < opening.timeout < (seconds := time.monotonic() - began):
             raise _LateError(
                 f"round {opening.round} took {seconds:.1f} s here, and the coordinator's federation.round_timeout is "
                 f"{opening.timeout:g}. The update is kept for a retry, and has cost nothing."
             )
-        contribution, paid_phase = update.contribution, self.agreement.paid_phase(opening)
+        contribution, paid_phase = update.contribution, self.agreement.paid_phase(opening) if may_defer else 0
         name = first_non_finite(contribution)
         if name or not paid_phase:
             contributor.charge(update)

@@ -14,7 +14,7 @@ from tabir_core.data.records import Records
 from tabir_core.errors import InputError
 from tabir_core.storage import read_file
 
-SIZE = 256
+SIZE = 2048
 # Where fewer of a file's rows than this share are unique, other people's rows match them by chance.
 LEAST_UNIQUE = 0.9
 FEWEST_MATCHES = 3

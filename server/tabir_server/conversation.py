@@ -94,7 +94,7 @@ class CohortConversation:
         self, requests: Mapping[str, Message], receive: Receiver, expect: Layout | None, least: int
     ) -> list[str]:
         answered, silent = [], set(requests)
-        is_paying = max((self._phases[site] for site in requests), default=0) == self._paid_phase
+        phase = max((self._phases[site] for site in requests), default=0)
 
         def take(site: str, answer: Message) -> None:
             reply = answer.envelope.reply
@@ -119,12 +119,13 @@ class CohortConversation:
 
         self.sent += sum(request.size for request in requests.values())
         exchange = Exchange(requests, take, expect or {})
-        self.is_paid |= is_paying
+        self.is_paid |= phase == self._paid_phase
         try:
             self._transport.carry(exchange, self._settings.federation.round_timeout)
         finally:
             self.missing |= silent
-            for site in silent if is_paying else ():
+            # A site that has been left with too many unpaid updates pays at the start.
+            for site in silent if phase in (0, self._paid_phase) else ():
                 self._roster.note_silence(site, scoring=self._opening.scoring)
         if exchange.awaited:
             log.warning("Round %d: no answer from %s.", self._opening.round, some_of(sorted(exchange.awaited)))

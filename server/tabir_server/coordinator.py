@@ -76,7 +76,8 @@ class Coordinator:
             raise
         self._ask_what_was_spent(transport)
         summary, result = self._publish(reason)
-        if summary.is_final:
+        # A run that has used up its spare attempts can go no further, so its model is scored too.
+        if summary.is_final or (reason == "budget" and self.settings.shares_noise and not summary.failed):
             summary = self._scored(transport, summary, result)
         if transport.delivers_result:
             timeout = self.settings.federation.round_timeout

@@ -40,6 +40,7 @@ def budget(
     as_json: Annotated[bool, Option("--json", help="Print what another accountant needs to check the claim.")] = False,
 ) -> None:
     """Show the privacy that a site has spent."""
+    from tabir_client.known_records import is_default
     from tabir_client.results import kept_runs
     from tabir_client.statement import statement
 
@@ -51,6 +52,10 @@ def budget(
     if found.held_out:
         _show_jobs(found.held_out, "scoring")
     _show_total(found)
+    if is_default(state):
+        out.print(
+            "Tabir made this ledger, so `statistics` and `synthesize` heed only a cap that --max-epsilon has set."
+        )
     for folder, summary in kept_runs(state).items():
         out.print(f"The result of job {summary.job_digest:.12} after round {summary.rounds_completed} is in {folder}")
 

@@ -58,11 +58,11 @@ def scores_line(metrics: dict[str, float], intervals: Intervals | None = None) -
     """A score that has noise on it comes with its interval."""
 
     def spell(name: str, value: float) -> str:
-        decimals = 4 if abs(value) < 1e3 else 0
+        form = ".4f" if abs(value) < 1e3 else ".0f"
         if not (intervals and name in intervals):
-            return f"{name} {value:.{decimals}f}"
+            return f"{name} {value:{form}}"
         low, high = intervals[name]
-        return f"{name} {value:.{decimals}f} ({low:.{decimals // 2}f} to {high:.{decimals // 2}f})"
+        return f"{name} {value:{form}} ({low:{form}} to {high:{form}})"
 
     return "  ".join(spell(name, value) for name, value in metrics.items())
 

@@ -83,6 +83,11 @@ class Simulation:
         def check(progress: Progress) -> None:
             test = Sources([self.test], ["--test"]) if self.test else None
             given = {"--data or --split": sources, "--test": test, "--site-test": self.held_out}
+            if job.settings.private and progress.round and not any(out.glob("sites/*/ledger.sqlite")):
+                raise InputError(
+                    f"{out / 'sites'} no longer holds the sites' ledgers, without which this run cannot go on. "
+                    "Put them back, or choose another folder. `tabir report` and `tabir predict` do not need them."
+                )
             make_private(out / "sites", "the simulated sites' ledgers, exact scores, and hashes of their records")
             hold_to_inputs(out, job, given, has_begun=progress.round > 0)
 

@@ -59,9 +59,8 @@ def add_baselines(simulation: Simulation, kinds: Collection[str], run: Path) -> 
     if "alone" in kinds and lacking:
         log.info("Training at each site by itself.")
         for index in lacking:
-            if len(population.sides(index).training):
-                found.alone[site_name(index)] = _score(simulation, population, [index], "alone", run)
-                save("alone")
+            found.alone[site_name(index)] = _score(simulation, population, [index], "alone", run)
+            save("alone")
     return found
 
 

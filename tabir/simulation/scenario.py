@@ -50,7 +50,7 @@ class Sources:
         if not self._is_guarded(job):
             return split(whole, sites, how, job.settings.training.seed)
         check_enough(Units(whole), sites)
-        return split_by_hash(whole, job, how, whole)
+        return split_by_hash(whole, job, how)
 
     def deal_held_out(self, job: Job, held_out: "Sources") -> Sequence[Records]:
         """Each site's held-out records. A single file is split by the same rule as these, the training records."""
@@ -58,7 +58,7 @@ class Sources:
             return held_out.sets
         (whole,), how, seed = held_out.sets, self.split or "iid", job.settings.training.seed
         if self._is_guarded(job):
-            return split_by_hash(whole, job, how, self.sets[0])
+            return split_by_hash(whole, job, how)
         if Rule.parse(how).kind == "iid":
             return split(whole, job.settings.federation.sites, how, seed)
         return split_like(whole, split(self.sets[0], job.settings.federation.sites, how, seed), seed)

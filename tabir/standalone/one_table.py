@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from tabir.simulation.direct import DirectTransport
 from tabir.tasks.halves import Halves
 from tabir_client.budget import JobBudget
 from tabir_client.forecast import count_notice
-from tabir_client.known_records import KnownRecords
+from tabir_client.known_records import KnownRecords, is_default
 from tabir_client.ledger import Ledger
 from tabir_client.results import RUNS
 from tabir_client.sides import Sides
@@ -70,7 +69,9 @@ class LocalRun:
     public_rows: int | None
 
     def budget(self, task: Releasing) -> JobBudget:
-        return JobBudget(self.state, self.agreement, task, sides=self._sides, public_rows=self.public_rows)
+        """Nobody has agreed to a cap on a ledger that Tabir made, so only one that was set holds there."""
+        sides, is_own = Sides.of_files(self.records, None), is_default(self.state)
+        return JobBudget(self.state, self.agreement, task, None, sides, None, self.public_rows, only_chosen_cap=is_own)
 
     def require(self, budget: JobBudget, rounds: int) -> None:
         """Refuses, before anything is spent, a job that the ledger has no room for or that its count would spoil."""
@@ -88,7 +89,8 @@ class LocalRun:
     def run_rounds(self, halves: Halves, on_round: OnRound = lambda record: None) -> None:
         """Runs the job's task, or the rest of it, and leaves its result in `folder`."""
         authority, task = Authority.create(), halves.site_half(NAME, self.records)
-        site = Site(self.agreement, task, authority.site(NAME), self.state, None, self.public_rows, sides=self._sides)
+        site = Site(self.agreement, task, authority.site(NAME), self.state)
+        site.budget = self.budget(task)
         if not site.budget.training.steps:
             self.require(site.budget, self.agreement.settings.rounds)
         identity = authority.server(["127.0.0.1"])
@@ -107,30 +109,33 @@ class LocalRun:
         jobs = f"{len(found.jobs)} job{'s' * (len(found.jobs) != 1)}"
         return f"In total these records have spent epsilon {found.epsilon:.2f}, on {jobs}. Their ledger: {self.state}"
 
-    @property
-    def _sides(self) -> Sides:
-        return Sides.of_files(self.records, None)
-
 
 @contextmanager
 def local_run(
-    agreement: Agreement, data: Path, records: Records, options: LedgerOptions, begun_in: Path | None = None
+    agreement: Agreement,
+    data: Path,
+    records: Records,
+    options: LedgerOptions,
+    about: str = "",
+    begun_in: Path | None = None,
 ) -> Iterator[LocalRun]:
     """Finds and locks the ledger of these records, and the folder for this job's run on them.
 
+    `about` is whatever else shapes the result, and is neither in the job's digest nor in the records.
     `begun_in` may hold an unfinished run, from a release that kept it there. It is copied beside the ledger.
     """
     known = KnownRecords(data, records, is_table=agreement.settings.data.schema_file is not None)
     state = known.state_folder(options.state, afresh=options.afresh)
-    is_new_default = known.is_default(state) and not state.exists()
     with known.using(state), tempfile.TemporaryDirectory(prefix="tabir-") as scratch:
         ledger = Ledger(state)
-        if options.max_epsilon is not None or is_new_default:  # nobody has agreed to a cap on a default ledger
-            ledger.set_max_epsilon(math.inf if options.max_epsilon is None else options.max_epsilon)
+        if options.max_epsilon is not None:
+            ledger.set_max_epsilon(options.max_epsilon)
         if not agreement.settings.private:
             yield LocalRun(agreement, records, state, Path(scratch), options.public_rows)
             return
-        version = hashlib.sha256(ledger.id.encode() + b"".join(sorted(identified_digests(records)))).hexdigest()
+        version = hashlib.sha256(
+            (ledger.id + about).encode() + b"".join(sorted(identified_digests(records)))
+        ).hexdigest()
         folder = state / RUNS / f"{agreement.digest:.8}-{version:.16}"
         charged = {spending.account.digest for spending in ledger.spending()}
         if begun_in and agreement.digest in charged and not folder.exists():

@@ -72,7 +72,7 @@ class Fitting:
         def fit(run: LocalRun) -> None:
             run.run_rounds(halves, lambda record: self.on_progress(record.round, rounds))
 
-        return self._fitted(halves.agreement, load_records(job, self.data), fit)
+        return self._fitted(halves.agreement, load_records(job, self.data), _precisions(job), fit)
 
     def ctgan(self, job: Job, steps: int | None, device: str) -> Fitted:
         schema = job.schema
@@ -85,7 +85,7 @@ class Fitting:
             values = records.take(torch.arange(len(records))).inputs.numpy()
             train_ctgan(schema, values, where, steps, on_step=self.on_progress).save(run.folder)
 
-        return self._fitted(halves.agreement, records, fit)
+        return self._fitted(halves.agreement, records, _precisions(job), fit)
 
     def gan(self, shape: Shape | None, steps: int | None, seed: int, device: str) -> Fitted:
         """To the ledger it is one round of local steps, charged before the generator leaves the state folder."""
@@ -109,19 +109,20 @@ class Fitting:
                 budget.charge(run.folder.name, steps, budget.records)
 
         agreement = Agreement(job.settings, terms_of(job, {}), Shapes({}, {}, {}), Plain())
-        return self._fitted(agreement, real.records, fit, charge)
+        return self._fitted(agreement, real.records, repr((real.names, real.form)), fit, charge)
 
     def _fitted(
         self,
         agreement: Agreement,
         records: Records,
+        about: str,
         fit: Callable[[LocalRun], None],
         charge: Callable[[LocalRun], None] = lambda run: None,
     ) -> Fitted:
         """`fit` leaves a generator in the run's folder. `charge` pays for a stored one, unless that has been done."""
         with (
             locked(self.save) if self.save else nullcontext(),
-            local_run(agreement, self.data, records, self.ledger, self.save) as run,
+            local_run(agreement, self.data, records, self.ledger, about, self.save) as run,
         ):
             if self.save:
                 _check_save(self.save, run)
@@ -133,6 +134,12 @@ class Fitting:
             if self.save:
                 copy_files(run.folder, self.save, SAVED)
             return Fitted(load_generator(run.folder), run.total())
+
+
+def _precisions(job: Job) -> str:
+    """The parts of the schema that a generator keeps, but that the digest leaves out."""
+    columns = job.schema.columns.values() if job.schema else ()
+    return repr([(column.decimals, column.format) for column in columns])
 
 
 def _holds_finished_generator(folder: Path) -> bool:

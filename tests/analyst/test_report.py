@@ -140,9 +140,9 @@ def test_a_noised_score_is_shown_with_its_interval_wherever_it_is_shown(tmp_path
         count_margin=12,
     )
 
-    assert re.search(r"<b>0.812</b>AUC\s*<br>0.771 to 0.853", page)
+    assert re.search(r"<b>0.812</b>AUC\s*<small>0.771 to 0.853", page)
     assert "(188 to 212)" in page and "(1,988 to 2,012)" in page
-    assert "auc 0.8123 (0.77 to 0.85)" in line
+    assert "auc 0.8123 (0.7712 to 0.8534)" in line
     assert "0.771 to 0.853" in (tmp_path / "comparison.html").read_text()
 
 

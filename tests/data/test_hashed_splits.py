@@ -12,7 +12,7 @@ from tabir_core.errors import InputError
 
 RECORDS = blobs(900)
 FEW_VALUES = TensorRecords(RECORDS.inputs.sign(), RECORDS.targets)
-NUMBERS = TensorRecords(RECORDS.inputs, RECORDS.inputs[:, 1].clamp(-1, 3))
+NUMBERS = TensorRecords(RECORDS.inputs, RECORDS.inputs[:, 1].index_fill(0, torch.tensor(0), 500))
 PEOPLE = TensorRecords(RECORDS.inputs, RECORDS.targets, owners=1 + torch.arange(900) // 3)
 
 

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from support.commands import tabir
 from support.patients import started, visits, write
@@ -204,3 +205,47 @@ def test_the_room_that_budget_shows_is_never_refused(tmp_path, mechanism):
 
     assert f"up to {room:g}" in tabir("budget", "ledger").out
     assert 1.4 < room < total(statistics("--epsilon", room, "--mechanism", mechanism, column="cost")) <= 2.5
+
+
+def test_a_file_that_joins_the_records_of_two_ledgers_is_refused(tmp_path):
+    write(tmp_path / "others.csv", others := visits(300, seed=1))
+    write(tmp_path / "both.csv", pd.concat([TABLE, others]))
+    assert [total(statistics(file=file)) for file in ("visits.csv", "others.csv")] == [ONE, ONE]
+
+    assert "No one ledger covers them all" in statistics(file="both.csv").err
+
+
+def test_a_mistyped_state_that_never_spent_is_not_trusted_later():
+    assert statistics("--state", "legder", "--max-epsilon", 0.1).status == 2
+    statistics("--state", "ledger")
+
+    assert "knows nothing" in statistics("--state", "legder", "--max-epsilon", 9).err
+
+
+def test_starting_afresh_is_remembered_when_the_file_grows(tmp_path):
+    statistics("--state", "old")
+    statistics("--state", "new", "--max-epsilon", 9, "--start-afresh")
+    write(tmp_path / "visits.csv", visits(330))
+
+    assert total(statistics("--state", "new")) == TWO
+
+
+def test_a_site_that_takes_over_a_default_ledger_is_capped_as_any_site_is():
+    statistics()
+    (ledger,) = home().glob("ledgers/*")
+
+    assert "cap of 1 leaves room for 0" in tabir("check", "job.toml", "--data", "visits.csv", "--state", ledger).err
+
+
+def test_a_generator_is_not_given_again_for_classes_with_other_names(tmp_path):
+    def classes_made(name):
+        next((tmp_path / "images").iterdir()).rename(tmp_path / "images" / name)
+        result = tabir("synthesize", "images", "--steps", 25, "--epsilon", 20, "--out", f"{name}.npz")
+        assert result.status == 0, result.err
+        return np.load(f"{name}.npz")["classes"].tolist()
+
+    (tmp_path / "images/any").mkdir(parents=True)
+    for at, pixels in enumerate(np.random.default_rng(0).integers(256, size=(200, 4, 4), dtype=np.uint8)):
+        Image.fromarray(pixels).save(tmp_path / f"images/any/{at}.png")
+
+    assert [classes_made("benign"), classes_made("malignant")] == [["benign"], ["malignant"]]

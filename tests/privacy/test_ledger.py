@@ -13,6 +13,7 @@ from support.commands import tabir
 from support.federation import Federation, phase_of, train
 from support.jobs import MASKED, PRIVATE, blob_sites, blobs, make_job
 from tabir_client.ledger import Ledger
+from tabir_client.sides import Sides
 from tabir_client.statement import statement
 from tabir_client.updates import LostStateError
 from tabir_core.errors import InputError, RunError
@@ -235,3 +236,20 @@ def test_a_ledger_without_the_right_to_write_can_be_read_and_is_not_called_damag
     assert statement(tmp_path).max_epsilon == 2
     with pytest.raises(RunError, match="may write"):
         ledger.set_max_epsilon(1.0)
+
+
+def test_a_coordinator_that_gives_up_on_every_update_gets_only_a_few_computed_for_nothing(tmp_path):
+    asker = Asker(tmp_path)
+    answers = [asker.ask(run=str(run), timeout=1e-9).envelope.reply.declined for run in range(9)]
+
+    assert answers == [wire.DECLINE_LATE] * 4 + [wire.DECLINE_NONE] * 3 + [wire.DECLINE_BUDGET] * 2
+
+
+def test_an_unpaid_update_is_made_again_once_the_records_have_changed(tmp_path):
+    asker, records = Asker(tmp_path), blobs(100)
+    asker.federation.restart_site("site-0", sides=Sides(records, training_name="before"))
+    assert asker.ask(timeout=1e-9).envelope.reply.declined == wire.DECLINE_LATE
+    asker.federation.restart_site("site-0", sides=Sides(records, training_name="after"))
+
+    assert asker.ask().tensors
+    assert [spending.records for spending in Ledger(tmp_path / "site-0").spending()] == [{"after"}]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import stat
 import tomllib
 
@@ -13,7 +14,8 @@ from support.accountant import independent_epsilon
 from support.commands import tabir
 from support.jobs import PRIVATE, blobs, save, write_job
 from support.patients import started, visits, write
-from tabir_core.data.records import TensorRecords
+from tabir_core.data.comparing import overlap
+from tabir_core.data.records import Subset, TensorRecords
 
 UNDECLARED = {"shape": None, "classes": None}
 
@@ -188,3 +190,41 @@ def test_absurd_sizes_are_refused_by_their_key(tmp_path, change):
     result = tabir("check", write_job(tmp_path), "--data", save(tmp_path / "all.npz", blobs(30)), "--set", change)
 
     assert (result.status, f"{change.partition('=')[0]} should be less than or equal to" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("transport", ["memory", "grpc"])
+def test_a_site_without_records_looks_like_any_small_site_in_training_scoring_and_baselines(tmp_path, transport):
+    job = write_job(tmp_path, privacy=PRIVATE, data={"holdout": 0.2})
+    data, test = save(tmp_path / "all.npz", blobs(200, classes=2)), save(tmp_path / "test.npz", blobs(50, 1))
+    options = ["--split", "labels:1", "--baseline", "alone", "--transport", transport]
+    result = tabir("simulate", job, "--data", data, "--test", test, *options, "--out", "run")
+    assert result.status == 0, result.err
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+
+    assert min(summary["sites"].values()) == 8  # the least public count, less the share that is held out
+    assert len(summary["site_scores"]["sites"]) == 3
+    assert len(json.loads((tmp_path / "run/baselines.json").read_text())["alone"]) == 3
+    assert min(summary["privacy"]["epsilon_by_site"].values()) > 4
+
+
+def test_a_run_that_was_handed_on_without_its_ledgers_keeps_its_epsilon(tmp_path):
+    job, data = write_job(tmp_path, privacy=PRIVATE), save(tmp_path / "all.npz", blobs(90))
+    summary, _ = simulate(
+        job, "--data", data, "--test", save(tmp_path / "test.npz", blobs(9, 1)), "--baseline", "pooled"
+    )
+    shutil.rmtree(tmp_path / "run/sites")
+
+    assert "no longer holds the sites' ledgers" in tabir("simulate", job, "--data", data, "--out", "run").err
+    assert tabir("report", "run").status == 0
+    assert epsilon_tile(tmp_path / "run") == pytest.approx(summary["privacy"]["epsilon"], abs=0.005)
+
+
+def test_a_shuffled_sample_of_a_table_with_few_values_is_told_from_a_fresh_one():
+    def table(rows, seed):
+        values = torch.randint(5, (rows, 3), generator=torch.Generator().manual_seed(seed))
+        return TensorRecords(values[:, :2].float(), values[:, 2])
+
+    training = table(2000, 0)
+
+    assert overlap(training, Subset(training, torch.randperm(2000)[:1800])) == 1800
+    assert not any(overlap(training, table(rows, seed)) for seed in range(1, 6) for rows in (20, 500, 1800))

@@ -1,5 +1,6 @@
 """Whether two sets of records are the same, or have some in common."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -70,7 +71,21 @@ def overlap(first: Records, second: Records) -> int:
     by_chance = 1 - sum(count == 1 for count in seen.values()) / seen.total()
     copies, expected = sum(count for one, count in wanted.items() if one in seen), by_chance * wanted.total()
     is_excerpt = wanted.total() - max(wanted.values()) >= LONG_EXCERPT and b"".join(theirs) in b"".join(ours)
-    return copies if seen == wanted or is_excerpt or copies > expected + 4 * (expected + 0.5) ** 0.5 else 0
+    is_evident = seen == wanted or is_excerpt or copies > expected + 4 * (expected + 0.5) ** 0.5
+    return copies if is_evident or _is_sample(seen, wanted) else 0
+
+
+def _is_sample(whole: Counter[bytes], part: Counter[bytes]) -> bool:
+    """Whether no record is commoner in `part` than in `whole`, where some would be if the two were drawn apart."""
+    if not part <= whole:
+        return False
+    from scipy.stats import binom  # slow to import
+
+    together = torch.tensor([count + part[record] for record, count in whole.items()]).numpy()
+    share = part.total() / (part.total() + whole.total())
+    # Records that occur once would be in `part` only by chance, and are judged by their copies.
+    repeated = together[together > 2]
+    return bool(binom.logcdf(repeated // 2, repeated, share).sum() < math.log(1e-8))
 
 
 def _contents(records: Records) -> list[bytes]:

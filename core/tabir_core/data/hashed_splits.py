@@ -8,7 +8,6 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from tabir_core.data.bounds import rounded_outward
 from tabir_core.data.facts import Facts
 from tabir_core.data.hashing import unit_hashes
 from tabir_core.data.records import Records
@@ -29,21 +28,22 @@ from tabir_core.seeds import derive_seed
 Floats = NDArray[np.float64]
 # Gives the share of a class that each site is to get, on any scale.
 Shares = Callable[[int], Floats]
+# Bins for a label that has no public bounds: a quarter wide near zero, and each 28% wider than the last far from it.
+FIXED_EDGES = np.sinh(np.arange(-200, 201) / 4)
 
 
-def split_by_hash(records: Records, job: Job, how: str, training: Records) -> Partitions:
+def split_by_hash(records: Records, job: Job, how: str) -> Partitions:
     """Deals in shares that follow from public facts alone. Sizes vary by chance, and a site may get no record.
 
-    `training` is the file that the sites train on, so that held-out `records` are dealt as that is.
+    Held-out records that are dealt by the same job and rule go to the sites that train on their class.
     """
     rule, sites, seed = Rule.parse(how), job.settings.federation.sites, job.settings.training.seed
     if rule.kind == "iid":
         return Partitions.of(records, (_hashes(records, seed) * sites).astype(np.int64), sites)
-    targets = targets_of(training)
-    if targets.dtype.kind == "f":
-        # A table's label is scaled from the schema's bounds.
-        low, high = (-1, 1) if job.schema else rounded_outward(targets.min(), targets.max(), is_whole=False)
-        classes, edges = REGRESSION_BINS, np.linspace(low, high, REGRESSION_BINS + 1)[1:-1]
+    if job.schema and targets_of(records).dtype.kind == "f":  # a table's label is scaled from its bounds to -1..1
+        classes, edges = REGRESSION_BINS, np.linspace(-1, 1, REGRESSION_BINS + 1)[1:-1]
+    elif targets_of(records).dtype.kind == "f":
+        classes, edges = REGRESSION_BINS, FIXED_EDGES
     else:
         is_labelled = job.settings.task == "train"
         classes, edges = len(Facts.of(job).classes or ()) if is_labelled else 1, np.zeros(0)
