@@ -1,21 +1,123 @@
-"""Where tensors live."""
+"""Chooses the device that a model runs on, and moves tensors there."""
 
 import ctypes
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tabir_core.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _C_LIBRARY = ctypes.CDLL(None)
 
 
 def choose_device(name: str) -> torch.device:
+    """The device that `--device` names. A GPU is tried first, since one that PyTorch finds may still not work."""
     if name not in ("auto", "cpu", "cuda"):
         raise InputError(f'device is "auto", "cpu" or "cuda", not {name!r}. To choose a GPU, set CUDA_VISIBLE_DEVICES.')
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("--device cuda: this build of PyTorch finds no CUDA device. Use --device cpu or auto.")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if torch.version.cuda is None and not torch.cuda.is_available():
+        raise InputError(
+            f"--device cuda: PyTorch {torch.__version__} is built without CUDA. "
+            "Install a build with it, or use --device cpu or auto."
+        )
+    try:
+        try_kernel(device := torch.device("cuda"))
+    except torch.OutOfMemoryError as error:
+        raise InputError("The GPU has no free memory. Stop what else uses it, or use --device cpu.") from error
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"PyTorch {torch.__version__}, built for CUDA {torch.version.cuda}, cannot run on a GPU here: {cause} "
+            "The NVIDIA driver must support that CUDA version (see nvidia-smi), and the build must support the card. "
+            "Update the driver, install another build of PyTorch, or use --device cpu."
+        ) from error
+    return device
+
+
+@torch.enable_grad()
+def try_kernel(device: torch.device) -> None:
+    """Runs a small forward and backward pass on the device. Raises torch's own error if this process cannot."""
+    matrix = torch.ones(2, 2, device=device, requires_grad=True)
+    (gradient,) = torch.autograd.grad((matrix @ matrix).sum(), matrix)
+    gradient.sum().item()  # a GPU reports a fault only when it is waited for
+
+
+@cache
+def log_device(device: torch.device) -> None:
+    """Says where the model runs, once in a process."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        log.info("The model runs on the GPU: %s, CUDA %s.", torch.cuda.get_device_name(device), torch.version.cuda)
+    else:
+        log.info("The model runs on the %s.", device.type.upper())
+
+
+@contextmanager
+def exact_matmuls() -> Iterator[None]:
+    """Multiplies float32 matrices in float32, even where the job's code or the environment asked for TF32 or bf16."""
+    with ExitStack() as restoring:
+        try:
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                restoring.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        except RuntimeError:  # it was set for each backend, as PyTorch allows from 2.9
+            for matmul in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+                restoring.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+                matmul.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def without_fused_rnns() -> Iterator[None]:
+    """Turns off cuDNN and oneDNN, whose recurrent layers have no second derivative, and in eval mode no first."""
+    # Their `flags` functions take other arguments from one release of PyTorch to the next, and reset other settings.
+    with ExitStack() as restoring:
+        backends: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn]
+        for backend in backends:
+            restoring.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
+        yield
+
+
+@contextmanager
+def repeatable_convolutions() -> Iterator[None]:
+    """Has cuDNN choose its kernels by shape alone, and only among those that give the same bits each time."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
+
+
+class GatherOn(TorchFunctionMode):
+    """Moves a torch function's arguments to `device` whenever they are on several devices."""
+
+    # These mix devices on purpose.
+    _LEFT_ALONE = frozenset({"to", "type_as", "copy_", "__setitem__"})
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # A single number on the CPU may meet any tensor.
+        tensors = [own for own in tree_leaves((args, kwargs)) if isinstance(own, Tensor)]
+        devices = {tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}
+        if len(devices) > 1 and getattr(func, "__name__", "") not in self._LEFT_ALONE:
+            args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(self._device), (args, kwargs))
+        return func(*args, **kwargs)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
