@@ -1,5 +1,6 @@
 """A Flower `NumPyClient` in the place of a site's local steps."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,15 @@ def client_for(make: Callable[[Any], Any], records: Records) -> NumPyClient:
     made = make(_as_dataset(records))
     if not isinstance(client := getattr(made, "numpy_client", made), NumPyClient):
         raise InputError(f"training.flower_client must return a NumPyClient, not {type(made).__name__}.")
+    try:
+        inspect.signature(client.fit).bind("parameters", "config")
+    except TypeError:
+        raise InputError(
+            f"training.flower_client: {type(client).__name__}.fit takes {inspect.signature(client.fit)}, "
+            "but Flower calls it with two arguments. Define it as fit(self, parameters, config)."
+        ) from None
+    if type(client).fit is NumPyClient.fit and "fit" not in vars(client):
+        raise InputError(f"training.flower_client: {type(client).__name__} must define fit(self, parameters, config).")
     return client
 
 
@@ -36,7 +46,10 @@ class FlowerTraining(LocalTraining):
         state = learner.module.state_dict()
         with seeded_torch(local_seed(self._settings, local.round, self._site), learner.device):
             arrays = [tensor.cpu().numpy().copy() for tensor in state.values()]
-            trained, _, _ = client_for(self.make_client, self._records).fit(arrays, config_of(local))
+            returned = client_for(self.make_client, self._records).fit(arrays, config_of(local))
+        if not (isinstance(returned, tuple | list) and len(returned) == 3 and isinstance(returned[0], tuple | list)):
+            raise InputError("training.flower_client: fit must return (arrays, number of examples, metrics).")
+        trained = returned[0]
         if [array.shape for array in trained] != [array.shape for array in arrays]:
             raise RunError("The Flower client must return the arrays of model.factory's state dict, in its order.")
         new = dict(zip(state, map(torch.tensor, trained), strict=True))

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -192,6 +193,22 @@ def test_a_numpy_client_gains_tls_and_masking_and_no_claim_of_dp(tmp_path):
     runpy.run_path(str(EXAMPLES / "flower/client.py"))["build"]().load_state_dict(
         load_file(tmp_path / "grpc/model.safetensors")
     )
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ("def fit(self, parameters): return parameters, 1, {}", "Client.fit takes (parameters), but"),
+        ("def train(self, parameters, config): pass", "Client must define fit"),
+        ("def fit(self, parameters, config): return parameters", "fit must return (arrays,"),
+    ],
+)
+def test_a_client_whose_fit_is_not_flowers_is_named(tmp_path, method, message):
+    code = f"from flwr.client import NumPyClient\nclass Client(NumPyClient):\n    {method}\nmake = lambda _: Client()"
+    job = write_job(tmp_path, code, training={"flower_client": "own.py:make"})
+
+    with pytest.raises(tabir.InputError, match=re.escape(message)):
+        tabir.simulate(job, SITES[:3])
 
 
 def test_flower_is_imported_only_when_used():
