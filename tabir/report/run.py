@@ -28,6 +28,8 @@ def run_page(run: StoredRun) -> str:
             )
         effort["Seconds a round"] = charts.curves({"": {r.round: r.seconds for r in run.records}}, from_zero=True)
         effort["Sites in each round's sum"] = charts.attendance(list(summary.sites), run.records)
+    # Labels stored as floats may be classes to the job's own loss. They then have no names.
+    confusion = summary.site_scores and summary.site_scores.confusion
     facts, statistics = Facts.of(run.job), _statistics(run)
     return render(
         "tabir.report",
@@ -41,7 +43,7 @@ def run_page(run: StoredRun) -> str:
         spending=spending,
         effort=effort,
         baselines=baselines,
-        classes=["no", "yes"] if facts.multilabel else facts.classes,
+        classes=["no", "yes"] if facts.multilabel else facts.classes or range(len(confusion or ())),
         statistics=statistics,
         histograms={
             name: charts.histogram(own["histogram"])
