@@ -152,7 +152,7 @@ def _records(job: Job, data: Data, scratch: Path, *, for_training: bool = True) 
         raise InputError(f"{scratch.name} is a tuple, but not a pair (x, y) of arrays. Several sites go in a list.")
     else:
         records = from_dataset(data, job, f"{scratch.name} is")
-    check_records(records, job.settings.data, scratch.name)
+    check_records(records, job, scratch.name)
     return records
 
 

@@ -1,7 +1,9 @@
 """Training, at the coordinator: broadcast the model, and let the strategy apply the sites' mean."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -11,8 +13,9 @@ from tabir_core.aggregation.hook import Sum
 from tabir_core.data.records import Records, in_order
 from tabir_core.devices import return_free_memory
 from tabir_core.job.settings import Settings
+from tabir_core.models.argument_checks import checking_arguments
 from tabir_core.models.learner import Learner
-from tabir_core.models.losses import errors
+from tabir_core.models.predictions import Evaluation, evaluate
 from tabir_core.models.scorecard import Scorecard
 from tabir_core.privacy.intervals import deviation, intervals
 from tabir_core.summary import SiteScores
@@ -74,33 +77,29 @@ class GlobalTraining(CoordinatorTask):
         self._learner.write(unpack(state))
         return self.score()
 
-    @torch.no_grad()
     def score(self) -> dict[str, float]:
-        """Of the module as it is."""
+        """The metrics of the module as it is, on the test set."""
         assert self._test is not None
-        learner, totals = self._learner, dict[str, float]()
+        learner, facts = self._learner, self._scorecard.facts
+        totals, counts = defaultdict[str, float](float), Counter[str]()
         learner.module.eval()
+        snapshot = learner.snapshot()
         for batch in map(learner.prepare, in_order(self._test)):
-            for name, mean in self._score(*learner.outputs_and_logits(batch.inputs), batch.targets).items():
-                totals[name] = totals.get(name, 0.0) + float(mean) * len(batch)
-        metrics = {name: total / len(self._test) for name, total in totals.items()}
+            with snapshot, checking_arguments(learner.device):
+                evaluation = evaluate(learner, batch, facts)
+            for name, values in _terms(evaluation, facts.target_unit, self._has_fractions).items():
+                totals[name] += float(values.double().sum())
+                counts[name] += len(values)
+        metrics = {name: total / counts[name] for name, total in totals.items() if counts[name]}
         if "rmse" in metrics:
             metrics["rmse"] **= 0.5
         return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
-    def _score(self, outputs: Tensor, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Means over a batch. The root of `rmse` is taken once all batches are in."""
-        scores: dict[str, Tensor] = {}
-        if not isinstance(outputs, Tensor):
-            pass  # only the job's own loss knows what they mean
-        elif targets.is_floating_point() and outputs.numel() == targets.numel():
-            error = errors(outputs, targets).double() * self._scorecard.facts.target_unit
-            scores = {"rmse": error.square().mean(), "mae": error.abs().mean()}
-        elif not targets.is_floating_point() and outputs.numel() == targets.numel():
-            scores = {"accuracy": ((logits.reshape(targets.shape) > 0) == targets).double().mean()}  # a single logit
-        elif not targets.is_floating_point() and outputs.dim() > 1 and outputs[:, 0].shape == targets.shape:
-            scores = {"accuracy": (outputs.argmax(1) == targets).double().mean()}
-        return scores | {"loss": self._learner.loss(outputs, targets).mean()}
+    @cached_property
+    def _has_fractions(self) -> bool:
+        """Whether some label is no whole number. A yes or no is then a probability, whose error is of interest too."""
+        assert self._test is not None
+        return any(b.targets.is_floating_point() and b.targets.frac().any() for b in in_order(self._test))
 
     def site_scores(self, total: Sum, model_round: int) -> SiteScores:
         card, sums = self._scorecard, total.mean * total.weight
@@ -120,6 +119,17 @@ class GlobalTraining(CoordinatorTask):
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
         self._learner.save(result, folder)
+
+
+def _terms(evaluation: Evaluation, unit: float, has_fractions: bool) -> dict[str, Tensor]:
+    """For each metric, the values that it is the mean of. `rmse` is the root of its mean."""
+    terms, counted = {}, evaluation.counted
+    if evaluation.meaning.classifies:
+        terms = {"accuracy": (evaluation.guesses == evaluation.classes)[counted]}
+    if evaluation.meaning.estimates or (evaluation.meaning.classifies and has_fractions):
+        errors = evaluation.errors[counted] * unit
+        terms |= {"rmse": errors.square(), "mae": errors.abs()}
+    return terms | {"loss": evaluation.losses[counted.any(1)]}
 
 
 def _moved(buffer: Tensor, change: Tensor) -> Tensor:

@@ -78,6 +78,7 @@ def predict(
     file: Annotated[Path, Argument(metavar="FILE", help="New records, in the form that was trained on.")],
     out: Annotated[Path, Option(metavar="CSV", help="For a row of predictions for each record.")],
     job: OwnJob = None,
+    overrides: Overrides = None,
     device: DeviceChoice = Device.auto,
     overwrite: Overwrite = False,
 ) -> None:
@@ -89,7 +90,7 @@ def predict(
     _check_out(out, ".csv", overwrite, file)
     if (newest := newest_model(run)) != run:
         log.info("Using the model in %s.", run := newest)
-    write_file(out, csv_bytes(predicting.predict(run, job, file, device.value)), mode=0o600)
+    write_file(out, csv_bytes(predicting.predict(run, job, file, device.value, overrides or [])), mode=0o600)
     console.print(f"See {out}")
 
 

@@ -33,6 +33,7 @@ def inversion(
     truth: Annotated[list[Path], Option(metavar="FILE", help="The records behind the update, for scoring only.")],
     out: Out,
     job: OwnJob = None,
+    overrides: Overrides = None,
     round_number: Annotated[int | None, Option("--round", metavar="N", help="By default the first captured.")] = None,
     site: Annotated[str | None, Option(metavar="NAME", help="By default the smallest that the truth covers.")] = None,
     iterations: Iterations = 500,
@@ -45,7 +46,7 @@ def inversion(
     from tabir_audit.inversion.attacks import Effort
     from tabir_audit.inversion.audit import audit_inversion
 
-    subject = _subject(open_run(run, job, device.value), run)
+    subject = _subject(open_run(run, job, device.value, overrides or []), run)
     if not subject.captures:
         raise InputError(f"{run} has no captures. Run the job again, in a new folder, with --capture.")
     records = _records(subject, truth)
@@ -90,6 +91,7 @@ def membership(
     population: Annotated[list[Path], Option(metavar="FILE", help="Other such records, which the attacker has.")],
     out: Out,
     job: OwnJob = None,
+    overrides: Overrides = None,
     shadows: Annotated[int, Option(metavar="N", min=4, max=1024, help="Each is a run of the job.")] = 8,
     device: DeviceChoice = Device.auto,
     fail_on_leak: Gate = False,
@@ -100,7 +102,10 @@ def membership(
     from tabir_audit.membership.audit import audit_membership
     from tabir_server.run_folder import RunFolder
 
-    subject, runner = _subject(open_run(run, job, device.value)), partial(run_trial, device=device.value)
+    subject, runner = (
+        _subject(open_run(run, job, device.value, overrides or [])),
+        partial(run_trial, device=device.value),
+    )
     inside, outside, others = (_records(subject, paths) for paths in (members, non_members, population))
     with auditing(out):
         found = audit_membership(subject, RunFolder(run).summary(), inside, outside, others, runner, shadows)
@@ -113,6 +118,7 @@ def model_inversion(
     truth: Annotated[list[Path], Option(metavar="FILE", help="Records that were trained on.")],
     out: Out,
     job: OwnJob = None,
+    overrides: Overrides = None,
     column: Annotated[list[str] | None, Option(metavar="NAME", help="The column to hide. By default each.")] = None,
     non_members: Annotated[list[Path] | None, Option(metavar="FILE", help="Other rows, to compare with.")] = None,
     device: DeviceChoice = Device.auto,
@@ -122,7 +128,7 @@ def model_inversion(
     from tabir.standalone.runs import open_run
     from tabir_audit.model_inversion import audit_model_inversion
 
-    subject = _subject(open_run(run, job, device.value))
+    subject = _subject(open_run(run, job, device.value, overrides or []))
     inside, outside = _records(subject, truth), _records(subject, non_members) if non_members else None
     with auditing(out):
         conclude(audit_model_inversion(subject, inside, outside, column or []), out, fail_on_leak)
@@ -181,8 +187,10 @@ def _records(subject: "Subject", paths: list[Path]) -> "Records":
 
 def _subject(training: "Training", run: Path | None = None) -> "Subject":
     from tabir_audit.subject import Subject
+    from tabir_core.devices import log_device
     from tabir_server.captures import Captures
 
+    log_device(training.device)
     return Subject(training.job, training.learner, training.strategy, Captures(run) if run else {})
 
 

@@ -70,7 +70,7 @@ class Sources:
         if self._is_guarded(job):
             facts = rounded(facts, job.settings.data, self.sets)
         for name, records in zip(self.names, self.sets, strict=True) if len(self.sets) > 1 else ():
-            check_records(records, facts, name)
+            check_records(records, job.with_data(facts), name)
         return job.with_data(as_draft(facts) if job.settings.private else facts)
 
     def _is_guarded(self, job: Job) -> bool:

@@ -9,15 +9,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tabir_client.training.clipping import forgetting
 from tabir_core.data.facts import Facts
 from tabir_core.data.records import Records, in_order
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming
+from tabir_core.job.job import Job
+from tabir_core.models.argument_checks import checking_arguments
 from tabir_core.models.learner import Learner
 from tabir_core.models.losses import ELEMENTWISE, default_loss, is_yes_or_no
+from tabir_core.models.meaning import UNKNOWN, Form, Kind
+from tabir_core.tensors import first_non_finite
 
-ROWS = 5
+ROWS, MOST_TRIED = 5, 64
 
 
 def refuse_broadcasting(learner: Learner, records: Records, source: object) -> None:
@@ -30,7 +33,7 @@ def refuse_broadcasting(learner: Learner, records: Records, source: object) -> N
         marked = tree_map_only(
             Tensor, lambda own: own.detach().requires_grad_(own.is_floating_point()).clone(), outputs
         )
-        with _RefusingCrosses():
+        with learner.snapshot(), checking_arguments(learner.device), _RefusingCrosses():
             learner.loss(marked, targets)
 
 
@@ -40,6 +43,7 @@ def refuse_too_few_outputs(learner: Learner, facts: Facts, records: Records, sou
         return
     with blaming(f"Running the model and its loss on the records of {source}"):
         outputs, _, targets = _answers(learner, records)
+        _refuse_unreadable(learner, outputs, targets)
         if targets.is_floating_point() or facts.multilabel:
             return
         is_logit = is_yes_or_no(outputs, targets)
@@ -71,11 +75,63 @@ def refuse_second_sigmoid(learner: Learner, records: Records, source: object) ->
         )
 
 
+def refuse_scaled_labels(learner: Learner, job: Job, records: Records, source: object) -> None:
+    """A table's number is learnt on a scale of -1 to 1, and a loss for counts or probabilities has no minimum there."""
+    if learner.loss is default_loss or job.schema is None or Facts.of(job).classes:
+        return
+    kind = learner.probe.meaning(form_of(learner, records, source) or Form((), (), torch.float32)).kind
+    if kind in (Kind.LOG_NUMBER, Kind.LOGIT, Kind.PROBABILITY):
+        raise InputError(
+            f"model.loss reads the model's output as {kind.value}, but a table's number is scaled to run from -1 to 1. "
+            "Make a yes or no a category in the schema; for a number, use a loss such as squared error."
+        )
+
+
+def refuse_non_finite_gradients(learner: Learner, records: Records, source: object) -> None:
+    """DP-SGD drops a gradient that is not finite. If every record's is so, the model would learn from noise alone."""
+    snapshot, step = learner.snapshot(), -(-len(records) // MOST_TRIED)
+    learner.train()
+    with blaming("Training on a batch of one record (does the model call squeeze() with no dimension?)"):
+        for position in torch.arange(0, len(records), step).split(1):
+            with snapshot:
+                with checking_arguments(learner.device):
+                    loss = learner.mean_loss(learner.prepare(records.take(position)))
+                if (name := first_non_finite(learner.gradient(loss))) is None:
+                    return
+    raise InputError(
+        f"The gradient of {name!r} is NaN or infinite on every record of {source} that was tried, so DP-SGD would "
+        "train on noise alone. Look in the model and the loss for a root, a logarithm or a division at zero, "
+        "such as a deviation over a batch of one record."
+    )
+
+
+def form_of(learner: Learner, records: Records, source: object) -> Form | None:
+    """The shapes of a record's outputs and label. None if the model returns something other than a tensor."""
+    with blaming(f"Running the model and its loss on the records of {source}"):
+        outputs, _, targets = _answers(learner, records)
+    return Form.of(outputs, targets) if isinstance(outputs, Tensor) else None
+
+
+def _refuse_unreadable(learner: Learner, outputs: Any, targets: Tensor) -> None:
+    if not isinstance(outputs, Tensor):
+        raise InputError(
+            f"The model returns a {type(outputs).__name__}, and the default loss takes a tensor or an object with "
+            "logits. Return one of those, or set model.loss."
+        )
+    fits_last = outputs.shape[:-1] == targets.shape and not targets.is_floating_point()
+    if fits_last and learner.probe.meaning(Form.of(outputs, targets)) is UNKNOWN:
+        raise InputError(
+            "The model has its classes on the last axis, and the default loss takes them right after the records. "
+            "Return outputs.movedim(-1, 1), or set model.loss to one that takes them last."
+        )
+
+
 @torch.no_grad()
 def _answers(learner: Learner, records: Records) -> tuple[Any, Any, Tensor]:
     """Outputs, logits and targets for `ROWS` records."""
     batch = learner.prepare(records.take(torch.arange(ROWS) % len(records)))
-    with forgetting(learner.module.eval()):
+    learner.module.eval()
+    with learner.snapshot(), checking_arguments(learner.device):
         return *learner.outputs_and_logits(batch.inputs), batch.targets
 
 

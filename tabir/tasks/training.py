@@ -1,30 +1,34 @@
 """Builds the two halves of the training task from a job, for the coordinator and the sites to run."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 
 import torch
 
-from tabir.tasks.fit import refuse_broadcasting, refuse_second_sigmoid, refuse_too_few_outputs
+from tabir.tasks import fit
 from tabir.tasks.plugins import load_aggregation, load_strategy
 from tabir.tasks.rehearsal import rehearse, shared_shapes
-from tabir_client.training.clipping import Clipper, forgetting
+from tabir_client.training.clipping import Clipper
+from tabir_client.training.clipping.class_shares import ClassShares
 from tabir_client.training.local import LocalTraining
-from tabir_client.training.preflight import preflight
+from tabir_client.training.preflight import preflight, refusing_writes
 from tabir_client.training.scoring import CHUNK, Scoring
 from tabir_client.training.shared import SharedGradient
 from tabir_core.agreement import Agreement
 from tabir_core.data.augmenting import Augmented
 from tabir_core.data.comparing import refuse_overlap
 from tabir_core.data.records import Batch, Records, Subset, in_order
-from tabir_core.devices import choose_device, reuse_free_memory
+from tabir_core.devices import choose_device, log_device, reuse_free_memory, try_kernel
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming, load_object
 from tabir_core.job.job import Job
 from tabir_core.job.terms import terms_of
+from tabir_core.models.argument_checks import checking_arguments
 from tabir_core.models.learner import Learner
 from tabir_core.models.scorecard import Scorecard
+from tabir_core.seeds import seeded_torch
 from tabir_core.task import SiteTask
 from tabir_core.tensors import pack
 from tabir_server.shared_training import SharedTraining
@@ -65,8 +69,10 @@ class Training:
                 f"{job.path}: strategy {settings.strategy.name} works on the sites' gradients, which a Flower client "
                 "keeps to itself. Use fedavg, fedavgm, fedadam, fedyogi or a Flower strategy."
             )
-        learner.module.to(choose_device(device))
+        learner.move_to(choose_device(device))
         self._clipper: Clipper | None = None
+        # The records that `try_out` was given last.
+        self._tried: Records | None = None
         reuse_free_memory()
 
     def coordinator_half(self, test: Records | None, *, alone: bool = False) -> GlobalTraining:
@@ -74,7 +80,7 @@ class Training:
         settings, kind = self.job.settings, SharedTraining if self.job.settings.shares_noise else GlobalTraining
         if test is not None:
             self._refuse_misfit(test, "--test")
-            _try_on(self.learner, islice(in_order(test, 2), 1), "--test")
+            self._try_on(islice(in_order(test, 2), 1), "--test")
         task = kind(self.learner, self.strategy, settings, test, self._scorecard, alone=alone)
         if settings.training.early_stopping:
             if test is None:
@@ -89,22 +95,28 @@ class Training:
         return self.learner.device
 
     def try_held_out(self, held_out: Sequence[Records], records: Sequence[Records]) -> None:
-        if self.job.settings.private:
+        if not (held_out := [own for own in held_out if len(own)]):
+            return
+        if self.job.settings.private and any(map(len, records)):
             refuse_overlap(records, held_out)
         for own in held_out:  # all of them, since scoring leaves out a record that the model fails on
             self._refuse_misfit(own, "the held-out file")
-            _try_on(self.learner, in_order(own, CHUNK), "the held-out file")
+            self._try_on(in_order(own, CHUNK), "the held-out file")
         with blaming("Scoring the model on a held-out record"):
             Scoring(Subset(held_out[0], torch.arange(1)), self.learner, self._scorecard).contribute(
                 pack(self.learner.read()), None, 1, None
             )
 
     def scoring_half(self, held_out: Records) -> SiteTask:
-        return Scoring(held_out, self.learner, self._scorecard)
+        if self._clipper is None:
+            return Scoring(held_out, self.learner, self._scorecard)
+        return Scoring(held_out, self.learner, self._scorecard, self._clipper.require_working)
 
     def try_out(self, records: Records, source: object) -> None:
-        """Finds now, and not in a round, what the model cannot do with these records."""
+        """Finds now, and not in a round, what the model cannot do with these records. It leaves the model as it was."""
         settings, learner = self.job.settings, self.learner
+        while isinstance(records, Subset) and not len(records):  # an empty site's records have the file's form
+            records = records.whole
         if self._make_client:
             from tabir.flower.client import client_for
 
@@ -112,32 +124,53 @@ class Training:
                 client_for(self._make_client, records)
             return  # how the model is called is the client's business
         first = records.take(torch.arange(1))
-        refuse_broadcasting(learner, records, source)  # before the preflight, which would blame the loss's reduction
+        fit.refuse_broadcasting(learner, records, source)  # before the preflight, which would blame the reduction
+        fit.refuse_too_few_outputs(learner, self._scorecard.facts, records, source)
         if settings.private and self._clipper is None:
             self._clipper = preflight(learner, first, settings.privacy.clip)
-        refuse_too_few_outputs(learner, self._scorecard.facts, records, source)
-        refuse_second_sigmoid(learner, records, source)
+            if form := fit.form_of(learner, records, source):
+                self._clipper.clip_shares = ClassShares.of(learner.probe, form)
+        fit.refuse_second_sigmoid(learner, records, source)
+        fit.refuse_scaled_labels(learner, self.job, records, source)
         # DP-SGD leaves out a record that the model fails on. Better to hear of it now, so all are tried.
-        _try_on(learner, in_order(records) if self._clipper else islice(in_order(records, 2), 1), source)
+        batches = in_order(records) if self._clipper else islice(in_order(records, 2), 1)
+        self._try_on(batches, source, as_in_dp_sgd=settings.private)
         if self._augment:
-            _try_on(learner, islice(in_order(Augmented(records, self._augment), 8), 1), f"{source} after data.augment")
+            self._try_on(islice(in_order(self._augmented(records), 8), 1), f"{source} after data.augment")
         if settings.training.class_weights:
             if first.targets.dim() > 1:
                 raise InputError(
                     "training.class_weights needs one class for each record. Weigh the others in model.loss."
                 )
             if not settings.private:
-                with blaming("Weighing the classes"), torch.no_grad():
+                with blaming("Weighing the classes"), torch.no_grad(), learner.snapshot():
                     learner.weighted_loss(learner.prepare(next(in_order(records, 2))))
         if self._clipper:
-            learner.module.train()
-            with blaming("Training on a batch of one record (does the model call squeeze() with no dimension?)"):
-                self._clipper.alone(learner.prepare(first))
+            fit.refuse_non_finite_gradients(learner, records, source)
+        self._tried = records
+        self.try_step()
+        log_device(self.device)
+
+    def try_step(self) -> None:
+        """Computes one step's gradient and discards it. Each process that will train calls this before it spends.
+
+        DP-SGD must go on past a record that fails. So it would hide a fault that hits all records, which this shows.
+        """
+        settings, records, clipper = self.job.settings, self._tried, self._clipper
+        with blaming(f"A trial step on the {self.device.type.upper()}"), seeded_torch(0, self.device):
+            try_kernel(self.device)
+            if clipper and records:
+                rate = settings.privacy.sample_rate
+                expected = rate * len(records) if settings.shares_noise else settings.training.batch_size
+                self.learner.train()
+                clipper.try_pass(
+                    self._augmented(records), min(len(records), math.ceil(expected + 2 * math.sqrt(expected)))
+                )
 
     def site_half(self, site: str, records: Records) -> SiteTask:
         settings, clipper = self.job.settings, self._clipper
         assert bool(clipper) == settings.private
-        records = Augmented(records, self._augment) if self._augment else records
+        records = self._augmented(records)
         if settings.shares_noise and clipper:
             return SharedGradient(records, clipper, settings.privacy.sample_rate)
         parts = site, records, self.learner, clipper, self.strategy, settings.training, self.keeps_site_state
@@ -149,9 +182,23 @@ class Training:
         task.make_client = self._make_client
         return task
 
+    def _augmented(self, records: Records) -> Records:
+        return Augmented(records, self._augment, private=self.job.settings.private) if self._augment else records
+
+    @torch.no_grad()
+    def _try_on(self, batches: Iterable[Batch], source: object, *, as_in_dp_sgd: bool = False) -> None:
+        """`as_in_dp_sgd` runs the model in training mode, and refuses it if it writes to its parameters or buffers."""
+        learner = self.learner
+        learner.train() if as_in_dp_sgd else learner.module.eval()
+        with blaming(f"Running the model and its loss on the records of {source}"):
+            for batch in map(learner.prepare, batches):
+                undoing = refusing_writes(learner) if as_in_dp_sgd else learner.snapshot()
+                with undoing, checking_arguments(learner.device):
+                    learner.mean_loss(batch)
+
     def _refuse_misfit(self, records: Records, source: object) -> None:
-        refuse_broadcasting(self.learner, records, source)
-        refuse_too_few_outputs(self.learner, self._scorecard.facts, records, source)
+        fit.refuse_broadcasting(self.learner, records, source)
+        fit.refuse_too_few_outputs(self.learner, self._scorecard.facts, records, source)
 
     def _refuse_local_strategy(self) -> None:
         if self.strategy.corrects_gradients or self.keeps_site_state:
@@ -160,12 +207,3 @@ class Training:
                 f'{self.job.path}: privacy.mode = "shared" takes each step at the coordinator, but strategy '
                 f"{self.job.settings.strategy.name} {fault}. Use fedavg, fedavgm, fedadam or fedyogi."
             )
-
-
-@torch.no_grad()
-def _try_on(learner: Learner, batches: Iterable[Batch], source: object) -> None:
-    learner.module.eval()
-    with blaming(f"Running the model and its loss on the records of {source}"):
-        for batch in batches:
-            with forgetting(learner.module):
-                learner.mean_loss(learner.prepare(batch))

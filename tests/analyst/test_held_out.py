@@ -1,6 +1,7 @@
 """Scores on the sites' own held-out records."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,8 +18,9 @@ from support.patients import started, visits, write
 from tabir.tasks.training import Training
 from tabir_client.site import Site
 from tabir_client.statement import statement
-from tabir_core.data.records import Subset
-from tabir_core.job.code import load_object
+from tabir_core.data.records import Batch, Subset
+from tabir_core.models.learner import Learner
+from tabir_core.models.predictions import evaluate
 from tabir_core.models.scorecard import Scorecard
 from tabir_core.network.message import Message
 from tabir_core.tensors import pack
@@ -82,13 +84,12 @@ def test_with_dp_it_is_one_noised_release_on_a_ledger_of_its_own(tmp_path, priva
 )
 def test_no_answer_of_the_model_takes_a_record_past_the_sensitivity(tmp_path, data, outputs, targets):
     card = Scorecard.of(make_job(tmp_path, data=data, privacy=PRIVATE))
+    learner = Learner(torch.nn.Linear(1, 1), private=True)
     for scale in (0, 1, 1e30, -1e30, np.inf, np.nan):
-        sums = card.sums(
-            scale * torch.arange(np.prod(outputs)).add(1).view(outputs),
-            targets,
-            torch.tensor([scale]),
-            torch.ones(1).double(),
-        )
+        answers = scale * torch.arange(float(np.prod(outputs))).add(1).view(outputs)
+        learner.predict = lambda inputs, answers=answers: answers
+        evaluation = evaluate(learner, Batch(None, targets), card.facts)
+        sums = card.sums(replace(evaluation, losses=torch.tensor([scale])), torch.ones(1).double())
         assert torch.cat([tensor.flatten() for tensor in sums.values()]).norm() <= card.sensitivity + 1e-9
 
 
@@ -104,27 +105,25 @@ def test_errors_are_withheld_where_their_bound_would_falsify_them(tmp_path, boun
 COUNTING = """
 class Counting(nn.Linear):
     def forward(self, x):
-        BATCHES.extend([len(x)] * (not self.training and bool((x[:, 0] == 9).all())))
+        if not self.training and (x[:, 0] == 9).all():
+            print(len(x))
         return super().forward(x)
 
-BATCHES = []
 def build(): return Counting(4, 3)
 def loss(outputs, targets): return nn.functional.cross_entropy(outputs, targets)
-def batches(): return BATCHES
 """
 
 
 @pytest.mark.parametrize(("privacy", "scored_in"), [({}, [64, 6]), (PRIVATE, [1] * 70)], ids=["off", "local"])
-def test_each_record_is_scored_once_and_by_itself_only_under_dp(tmp_path, privacy, scored_in):
+def test_each_record_is_scored_once_and_by_itself_only_under_dp(tmp_path, capsys, privacy, scored_in):
     model, (x, y) = {"factory": "own.py:build", "loss": "own.py:loss"}, pair(70, 1)
     job, x[:, 0] = make_job(tmp_path, COUNTING, model=model, privacy=privacy, federation={"sites": 1}), 9
-    batches, before = load_object(job, "", "own.py:batches")(), []
     result = tabir.simulate(
-        job.path, pair(60, 0), site_test=(x, y), out=tmp_path / "run", on_round=lambda _: before.append(len(batches))
+        job.path, pair(60, 0), site_test=(x, y), out=tmp_path / "run", on_round=lambda _: capsys.readouterr()
     )
     own = json.loads((tmp_path / "run/sites/site-0/own-scores.json").read_text())
 
-    assert batches[before[-1] :] == scored_in
+    assert list(map(int, capsys.readouterr().out.split())) == scored_in
     assert own["metrics"]["loss"] == pytest.approx(functional.cross_entropy(result.model(x), y).item(), rel=1e-5)
 
 

@@ -1,6 +1,7 @@
 import copy
 import math
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from support.models import MODELS, TOKENS, VECTORS, Lambda, one_record_loop, records_for
-from tabir_client.training.clipping import Clipper
+from tabir_client.training.clipping import Clipper, placement
 from tabir_client.training.preflight import preflight
 from tabir_core.data.records import TensorRecords
 from tabir_core.models.chains import is_stock_chain
@@ -24,7 +25,8 @@ def clipper_for(module, records, clip, device="cpu", **loss):
 
 @pytest.mark.parametrize("clip", [0.1, 2.0, 1000.0])
 @pytest.mark.parametrize("model", MODELS)
-def test_clipped_sums_match_a_one_record_loop(model, clip, device, caplog):
+def test_clipped_sums_match_a_one_record_loop(model, clip, device, caplog, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # which keeps three digits of a convolution
     torch.manual_seed(0)
     build, shape = MODELS[model]
     module, records = build(), records_for(shape)
@@ -98,14 +100,26 @@ def test_one_record_moves_the_sum_by_at_most_the_clip_even_where_the_preflight_s
     assert sum(t.square().sum() for t in (clipper.clipped_sum(records, EVERY) - without).values()) ** 0.5 <= 0.10001
 
 
-def test_large_terms_that_cancel_do_not_slip_past_the_ghost_norm():
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(16, 8, bias=False), Lambda(lambda x: x[:, 0] - x[:, 1]))
-    first = 1e5 * torch.randn(200, 1, 16)
-    records = TensorRecords(torch.cat([first, first + torch.randn(200, 1, 16)], 1), torch.arange(200) % 8)
-    clipper = clipper_for(model, records, 0.1)
+@pytest.fixture
+def fast_matmuls(request):
+    """As a job's code may ask for. Float32 is then multiplied in TF32 or bf16, where the hardware has those."""
+    torch.set_float32_matmul_precision(request.param)
+    yield
+    assert torch.get_float32_matmul_precision() == request.param
+    torch.set_float32_matmul_precision("highest")
 
-    assert max(clipper.clipped_sum(records, row)["0.weight"].norm() for row in torch.arange(200).split(1)) <= 0.1001
+
+@pytest.mark.parametrize("fast_matmuls", ["highest", "high", "medium"], indirect=True)
+@pytest.mark.parametrize("size", [30, 1e5])
+def test_large_terms_that_cancel_do_not_slip_past_the_ghost_norm(device, fast_matmuls, size):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), Lambda(lambda x: x[:, 0] - x[:, 1]))
+    first = size * torch.randn(100, 1, 64)
+    records = TensorRecords(first + torch.randn(100, 16, 64), torch.arange(100) % 8)
+    clipper = clipper_for(model, records, 0.1, device)
+
+    sums = (clipper.clipped_sum(records, row, usual=1) for row in torch.arange(100).split(1))
+    assert max(total["0.weight"].norm() for total in sums) <= 0.1001
 
 
 def test_a_model_that_rejects_dummy_records_still_trains(caplog):
@@ -172,12 +186,12 @@ def test_the_micro_batch_shrinks_as_the_model_grows():
 
 
 @pytest.mark.parametrize("wrap", [nn.Sequential, lambda *layers: nn.Sequential(*layers, Lambda(lambda x: x))])
-def test_weights_that_amplify_rounding_do_not_let_one_record_move_the_others(wrap):
+def test_weights_that_amplify_rounding_do_not_let_one_record_move_the_others(wrap, device):
     """Each hidden unit has a twin, and the next layer takes their difference, which is rounding error alone."""
     torch.manual_seed(0)
     module = wrap(nn.Linear(30, 128), nn.ReLU(), nn.Linear(128, 64), nn.Tanh(), nn.Linear(64, 3))
     records = TensorRecords(torch.randn(45, 30), torch.randint(3, (45,)))
-    clipper = clipper_for(module, records, 1.0)
+    clipper = clipper_for(module, records, 1.0, device)
     with torch.no_grad():
         first, second = clipper.learner.module[0], clipper.learner.module[2]
         first.weight[64:], first.bias[64:] = first.weight[:64], first.bias[:64]
@@ -185,6 +199,53 @@ def test_weights_that_amplify_rounding_do_not_let_one_record_move_the_others(wra
     sums = [clipper.clipped_sum(records, torch.arange(45 - count, 45), usual=20) for count in range(46)]
 
     assert max(math.hypot(*(gap.norm() for gap in (more - fewer).values())) for fewer, more in pairwise(sums)) <= 1.0001
+
+
+def test_where_a_kernel_rounds_by_the_row_one_record_more_does_not_move_the_others(monkeypatch):
+    """This kernel adds 1 in every third row. A record's gradient then shows what kind of row it was in."""
+    linear, records = nn.functional.linear, TensorRecords(torch.eye(2), torch.zeros(2))
+
+    def by_row(input, weight, bias=None):
+        return linear(input, weight, bias) + (torch.arange(len(input)) % 3 == 0)[:, None]
+
+    monkeypatch.setattr("tabir_client.training.clipping.rules.functional", SimpleNamespace(linear=by_row))
+    clipper = Clipper(Learner(nn.Sequential(nn.Linear(2, 1, bias=False)), private=True), 100.0, 24)
+    clipper.keep_dummies(records.take(EVERY[:2]), clipper.learner.weights())
+    nn.init.zeros_(clipper.learner.module[0].weight)
+
+    def share_in_a_third_row(positions):
+        return sum(bool(clipper.clipped_sum(records, positions)["0.weight"][0, 1]) for _ in range(400)) / 400
+
+    assert [share_in_a_third_row(EVERY[start:2]) for start in (0, 1)] == pytest.approx([1 / 3] * 2, abs=0.13)
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 40])
+def test_every_record_gets_one_row_of_its_own(count):
+    found = list(placement.passes(count, torch.tensor([0, 1, 0, 2, 0, 1])))
+
+    assert sorted(record for taken, _ in found for record in taken.tolist()) == list(range(count))
+    assert all(len(rows.unique()) == len(taken) and rows.max() < 6 for taken, rows in found)
+
+
+@pytest.mark.parametrize("model", ["linear", "convolution"])
+def test_this_machines_kernels_compute_a_record_alike_in_all_rows_of_a_group(model, device):
+    """In these shapes, MKL and cuDNN are known to round some rows in another way."""
+    if model == "convolution" and device == "cpu":
+        pytest.skip("too large for a CPU")
+    layer, shape = (nn.Linear(107, 2), (107,)) if model == "linear" else (nn.Conv2d(512, 512, 3, 1, 1), (512, 4, 4))
+    records = records_for(shape, rows=288)
+    records.targets.clamp_(max=1)
+    clipper = clipper_for(nn.Sequential(layer, nn.Flatten()), records, 1.0, device)
+    groups = clipper._row_groups(288)
+    groups = torch.zeros(288) if groups is None else groups
+    members = [(groups == group).nonzero()[:, 0] for group in groups.unique()]
+    moved = torch.arange(288).index_put_((torch.cat(members),), torch.cat([own.roll(1) for own in members]))
+
+    before, after = (
+        clipper.batched.intermediates(clipper.learner.prepare(records.take(order)))
+        for order in (moved.sort()[0], moved)
+    )
+    assert all(torch.equal(one[moved], two) for one, two in zip(before, after, strict=True))
 
 
 def test_a_model_that_takes_a_view_of_a_convolution_is_still_batched():

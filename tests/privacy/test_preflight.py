@@ -59,12 +59,12 @@ class FixedBatchNorm(nn.BatchNorm1d):
         nn.BatchNorm1d(4),
         nn.BatchNorm1d(4, affine=False),
         nn.BatchNorm1d(4).requires_grad_(False),
-        nn.BatchNorm1d(4).eval(),
+        nn.BatchNorm1d(4, track_running_stats=False).eval(),
         nn.BatchNorm1d(4, track_running_stats=False),
         FixedBatchNorm(4, track_running_stats=False),
     ],
 )
-def test_batchnorm_is_refused_in_every_guise(layer):
+def test_batchnorm_by_the_batchs_statistics_is_refused_in_every_guise(layer):
     with pytest.raises(InputError, match=r"Layer '1' \(\w*BatchNorm\w*\).*nn.GroupNorm"):
         check(around(layer))
 

@@ -73,7 +73,7 @@ class LocalTraining(SiteTask):
         learner = self._learner
         learner.write(received)
         if not learner.module.training:
-            learner.module.train()
+            learner.train()
         # Under DP, dropout must not follow a known seed: adding a record would shift every other record's mask.
         seed = secrets.randbits(63) if gate else local_seed(self._settings, local.round, self._site)
         with seeded_torch(seed, learner.device):

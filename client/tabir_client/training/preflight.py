@@ -4,8 +4,8 @@ The guarantee does not rest on these trials, since the clipper keeps records apa
 the models that would then quietly learn something other than what their authors meant.
 """
 
-import copy
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,15 +18,18 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from tabir_client.training.clipping import Clipper
 from tabir_core.data.records import Batch
+from tabir_core.devices import exact_matmuls, without_fused_rnns
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming
+from tabir_core.models.argument_checks import checking_arguments
 from tabir_core.models.learner import Learner
 from tabir_core.models.losses import default_loss
 from tabir_core.seeds import seeded_torch
 
 log = logging.getLogger(__name__)
 
-MICRO_BATCH_BYTES = {"cpu": 256 << 20, "cuda": 2 << 30}
+# What one pass may take: so many bytes on a CPU, and this share of a GPU's memory.
+CPU_BYTES, SHARE_OF_A_GPU = 256 << 20, 0.25
 LARGEST_MICRO_BATCH = 1024
 DUMMIES = 5
 
@@ -35,8 +38,8 @@ Trace = list[tuple[str, list[Tensor]]]
 
 
 def preflight(learner: Learner, example: Batch, clip: float) -> Clipper:
-    """Only the shapes and types of `example` are used."""
-    with seeded_torch(0, learner.device), blaming("Running the model on dummy records"):
+    """Returns a clipper for the learner, or refuses it. Only the shapes and types of `example` are used."""
+    with seeded_torch(0, learner.device), exact_matmuls(), blaming("Running the model on dummy records"):
         probe = _probe(learner)
         _refuse_known_layers(probe.module)
         if (usable := _usable_dummies(probe, example)) is None:
@@ -46,37 +49,88 @@ def preflight(learner: Learner, example: Batch, clip: float) -> Clipper:
         _refuse_memory(probe, dummies, others)
         _refuse_mixing(probe, dummies, others)
         _refuse_mixing_loss(probe, dummies)
-        for channels_last in (True, False):
-            # A clip so small that every record's norm matters.
-            trial = Clipper(probe, 1e-3, DUMMIES, channels_last=channels_last)
-            if not (problem := _disagreement(trial, dummies)):
-                size = MICRO_BATCH_BYTES[learner.device.type] * DUMMIES // _bytes_needed(trial, dummies)
-                return Clipper(learner, clip, max(1, min(LARGEST_MICRO_BATCH, size)), channels_last=channels_last)
+        clipper = _fastest_clipper(learner, probe, dummies, clip)
+        clipper.untrained_rows = _padding_rows(probe, dummies)
+        if not (clipper.keep_dummies(dummies, learner.weights()) or clipper.keep_dummies(dummies, probe.weights())):
+            clipper.batched = None  # it could not find out which rows of a pass compute alike
+        return clipper
+
+
+@contextmanager
+def refusing_writes(learner: Learner) -> Iterator[None]:
+    """Refuses the model if it changes a parameter or a buffer within the block. Whatever it changes is undone."""
+    model = learner.module
+    before = {} if learner.is_stock else dict([*model.named_parameters(), *model.named_buffers()])
+    with learner.snapshot() as snapshot:
+        yield
+        for path, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if path in before and snapshot.differs(before[path], tensor):
+                name, _, own = path.rpartition(".")
+                fault = f"keeps statistics as it runs, by writing to {own!r}"
+                fix = "Make forward leave parameters and buffers as they are, and set their values in the factory."
+                raise _refusal(model, name, fault, fix)
+
+
+def _fastest_clipper(learner: Learner, probe: Learner, dummies: Batch, clip: float) -> Clipper:
+    for channels_last in (True, False):
+        # A clip so small that every record's norm matters.
+        trial = Clipper(probe, 1e-3, DUMMIES, channels_last=channels_last)
+        if not (problem := _disagreement(trial, dummies)):
+            size = _micro_batch_bytes(learner.device) * DUMMIES // _bytes_needed(trial, dummies)
+            return Clipper(learner, clip, max(1, min(LARGEST_MICRO_BATCH, size)), channels_last=channels_last)
     log.info("Gradients are clipped one record at a time, which is slower: %s.", problem)
     return Clipper(learner, clip, 1, batched=False)
 
 
+def _micro_batch_bytes(device: torch.device) -> int:
+    return int(torch.cuda.mem_get_info(device)[1] * SHARE_OF_A_GPU) if device.type == "cuda" else CPU_BYTES
+
+
 def _probe(learner: Learner) -> Learner:
     """A copy in training mode, moved off its initial weights: a layer that starts at zero would hide what it is fed."""
-    probe = copy.deepcopy(learner)
-    probe.module.train()
+    probe = learner.copy()
+    probe.train()
     with torch.no_grad():
         for parameter in probe.parameters().values():
             parameter.add_(torch.randn_like(parameter), alpha=0.05)
     return probe
 
 
+def _accepts(learner: Learner, dummies: Batch) -> bool:
+    try:
+        with learner.snapshot(), checking_arguments(learner.device):
+            learner.mean_loss(dummies)
+    except Exception as error:
+        log.debug("Dummy records failed: %s", error)
+        return False
+    return True
+
+
+def _padding_rows(probe: Learner, dummies: Batch) -> dict[str, int]:
+    """By parameter, an embedding's `padding_idx`, unless the model trains that row by using the weight elsewhere."""
+    rows: dict[int, set[int | None]] = defaultdict(set)
+    for layer in probe.module.modules():
+        for parameter in layer.parameters(recurse=False):
+            is_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and parameter is layer.weight
+            rows[id(parameter)].add(getattr(layer, "padding_idx", None) if is_table else None)
+    padded = {
+        name: row
+        for name, parameter in probe.parameters().items()
+        for row in rows[id(parameter)]
+        if row is not None and len(rows[id(parameter)]) == 1
+    }
+    if not padded:
+        return {}
+    with probe.snapshot():
+        gradient = probe.gradient(probe.mean_loss(dummies))
+    return {name: row for name, row in padded.items() if not gradient[name][row].any()}
+
+
 def _usable_dummies(probe: Learner, example: Batch) -> tuple[Batch, Batch] | None:
     """Two batches that the model accepts, the second with larger numbers if it can, so that a maximum moves too."""
     for scale in (4, 1):
         dummies, others = probe.prepare(_dummies(example, 1)), probe.prepare(_dummies(example, scale))
-        try:
-            trial = copy.deepcopy(probe)
-            trial.mean_loss(dummies)
-            trial.mean_loss(others)
-        except Exception as error:
-            log.debug("Dummy records failed: %s", error)
-        else:
+        if _accepts(probe, dummies) and _accepts(probe, others):
             return dummies, others
     return None
 
@@ -101,9 +155,14 @@ def _refusal(model: nn.Module, name: str, fault: str, fix: str) -> InputError:
 
 def _refuse_known_layers(model: nn.Module) -> None:
     for name, layer in model.named_modules():
-        # Frozen or not, affine or not: what matters is where the statistics come from.
+        # Trainable or not, affine or not: what matters is where the statistics come from.
         if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
-            fix = "Replace it with nn.GroupNorm or nn.LayerNorm."
+            fix = (
+                "If it is pretrained, call .eval() on the model before you hand it over, and Tabir keeps its stored "
+                "statistics. Replace it with nn.GroupNorm or nn.LayerNorm only in a model that starts from nothing."
+            )
+            if layer.running_mean is None:
+                fix = "It has no stored statistics to use, so replace it with nn.GroupNorm or nn.LayerNorm."
             raise _refusal(model, name, "normalises each record by the others", fix)
         if isinstance(layer, _InstanceNorm) and layer.training and layer.track_running_stats:
             raise _refusal(model, name, "keeps statistics of the records", "Set track_running_stats=False.")
@@ -114,19 +173,15 @@ def _refuse_known_layers(model: nn.Module) -> None:
 
 
 def _refuse_memory(probe: Learner, dummies: Batch, others: Batch) -> None:
-    """Two copies that have seen different records must still be as they began, and give the same output."""
-    one, two = copy.deepcopy(probe), copy.deepcopy(probe)
-    _trace(one, dummies)
-    _trace(two, others)
-    after = dict([*two.module.named_parameters(), *two.module.named_buffers()])
-    for path, before in (*probe.module.named_parameters(), *probe.module.named_buffers()):
-        if not _same(before, after[path], tolerance=0):
-            name, _, tensor = path.rpartition(".")
-            fault = f"keeps statistics as it runs, in {tensor!r}"
-            raise _refusal(probe.module, name, fault, "Remove the layer, or keep it in eval mode.")
-    if (name_ := _first_difference(_trace(one, dummies), _trace(two, dummies), slice(None))) is not None:
+    """Having seen different records, the model must still be as it began, and give the same output."""
+    traces = []
+    for earlier in (dummies, others):
+        with refusing_writes(probe):
+            _trace(probe, earlier)
+            traces.append(_trace(probe, dummies))
+    if (name := _first_difference(traces[0], traces[1], slice(None))) is not None:
         fix = "Make its output depend only on its input and its weights."
-        raise _refusal(probe.module, name_, "remembers earlier records", fix)
+        raise _refusal(probe.module, name, "remembers earlier records", fix)
 
 
 def _refuse_mixing(probe: Learner, dummies: Batch, others: Batch) -> None:
@@ -152,11 +207,26 @@ def _refuse_mixing_loss(probe: Learner, dummies: Batch) -> None:
         # Every class, since a loss may weigh just one of them.
         targets = torch.arange(max(2, outputs.shape[1]), device=targets.device).repeat(2)
         outputs = outputs[torch.arange(len(targets)) % DUMMIES]
-    alone = torch.stack([probe.loss(*record).mean() for record in zip(outputs.split(1), targets.split(1), strict=True)])
-    if not _same(probe.loss(outputs, targets).mean(), alone.mean()):
+    snapshot = probe.snapshot()
+
+    def mean_loss(outputs: Tensor, targets: Tensor, *, repeats: int = 1) -> Tensor:
+        with snapshot, checking_arguments(probe.device):
+            for _ in range(repeats):
+                with seeded_torch(1, probe.device):
+                    loss = probe.loss_of(outputs, targets).mean()
+        return loss
+
+    if not _same(mean_loss(outputs, targets), mean_loss(outputs, targets, repeats=3)):
+        raise InputError(
+            "model.loss remembers earlier records, which DP-SGD rules out. "
+            "Make its value depend only on the outputs and the targets."
+        )
+    alone = torch.stack([mean_loss(*record) for record in zip(outputs.split(1), targets.split(1), strict=True)])
+    if not _same(mean_loss(outputs, targets), alone.mean()):
         raise InputError(
             "model.loss on a batch is not the mean of its value on each record, which DP-SGD needs. "
-            'Return one loss for each record (reduction="none"), and compare no record with another.'
+            'Return one loss for each record (reduction="none"), and compare no record with another. '
+            "To weigh the classes, set training.class_weights."
         )
 
 
@@ -202,7 +272,7 @@ def _disagreement(trial: Clipper, dummies: Batch) -> str | None:
     """Why the batched pass cannot be trusted with this model, if it cannot."""
     try:
         trial.together(dummies)
-        with _without_dropout(trial.learner.module):
+        with _without_dropout(trial.learner):
             gaps = trial.completed(trial.together(dummies))
             for row in range(DUMMIES):
                 gaps = gaps - trial.alone(dummies[row : row + 1])
@@ -221,11 +291,11 @@ def _bytes_needed(trial: Clipper, dummies: Batch) -> int:
 
 
 @contextmanager
-def _without_dropout(module: nn.Module) -> Iterator[None]:
+def _without_dropout(learner: Learner) -> Iterator[None]:
     """In eval mode, which even dropout by a function call obeys."""
     try:
-        module.eval()
-        with torch.backends.cudnn.flags(enabled=False):  # its RNNs have no backward pass in eval mode
+        learner.module.eval()
+        with without_fused_rnns():
             yield
     finally:
-        module.train()
+        learner.train()

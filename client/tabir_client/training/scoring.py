@@ -1,24 +1,23 @@
 """The final model's scores on a site's own held-out records: exact for its operator, and noised for the federation."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from tabir_client.training.clipping import forgetting
 from tabir_core.data.comparing import checksum_of
 from tabir_core.data.records import Records
-from tabir_core.models.chains import is_stock_chain
+from tabir_core.models.argument_checks import checking_arguments
 from tabir_core.models.learner import Learner
-from tabir_core.models.losses import per_record
+from tabir_core.models.predictions import Evaluation, evaluate
 from tabir_core.models.scorecard import Scorecard
+from tabir_core.snapshot import Snapshot
 from tabir_core.storage import write_file
 from tabir_core.summing import Summing
 from tabir_core.tensors import Tensors, fingerprint, unpack
@@ -47,37 +46,40 @@ class OwnScores(BaseModel):
             return None
 
 
-class _Answers(NamedTuple):
-    positions: Tensor
-    # None where only the job's own loss knows what they mean.
-    outputs: Tensor | None
-    targets: Tensor
-    losses: Tensor
-
-
 class Scoring(Summing):
-    """One pass over the records gives both the sums to release and the exact ones."""
+    """One pass over the records gives both the sums to release and the exact ones.
 
-    def __init__(self, records: Records, learner: Learner, scorecard: Scorecard) -> None:
+    `require_working` raises an error if the model fails whatever the record, as `Clipper.require_working` does.
+    """
+
+    def __init__(
+        self,
+        records: Records,
+        learner: Learner,
+        scorecard: Scorecard,
+        require_working: Callable[[], None] = lambda: None,
+    ) -> None:
         super().__init__(records, scorecard.sensitivity, private=scorecard.private)
-        self._learner, self._is_stock = learner, is_stock_chain(learner.module)
+        self._learner, self._require_working = learner, require_working
         self._scorecard, self._exact = scorecard, replace(scorecard, private=False, bound=1.0)
         # By the fingerprint of the model that was scored last.
         self._exact_sums: dict[str, Tensors] = {}
 
-    @torch.no_grad()
     def sums(self, broadcast: Mapping[str, Tensor], portions: Tensor) -> Tensors:
         self._learner.write(unpack(broadcast))
         self._learner.module.eval()
-        released, exact = self._scorecard.zeros(), self._exact.zeros()
-        for chunk in torch.arange(len(self._records)).split(CHUNK):
-            if parts := list(self._answers(chunk)):
-                positions, outputs, targets, losses = (
-                    None if part[0] is None else torch.cat(part) for part in zip(*parts, strict=True)
-                )
-                assert targets is not None and losses is not None
-                released += self._scorecard.sums(outputs, targets, losses, portions[positions])
-                exact += self._exact.sums(outputs, targets, losses, torch.ones(len(targets)).double())
+        released, exact, snapshot = self._scorecard.zeros(), self._exact.zeros(), self._learner.snapshot()
+        for start in range(0, len(self._records), CHUNK):
+            chunk = torch.arange(start, min(start + CHUNK, len(self._records)))
+            if parts := list(self._evaluations(chunk, snapshot)):
+                positions = torch.cat([own for own, _ in parts])
+                evaluation = Evaluation.joined([own for _, own in parts])
+                released += self._scorecard.sums(evaluation, portions[positions])
+                exact += self._exact.sums(evaluation, torch.ones(len(positions)).double())
+            else:
+                self._require_working()
+        if not len(self._records):
+            self._require_working()
         self._exact_sums = {fingerprint(broadcast): exact}
         return released
 
@@ -99,29 +101,23 @@ class Scoring(Summing):
 
     @cached_property
     def _checksum(self) -> str:
-        return checksum_of(self._records)
+        return checksum_of(self._records) if len(self._records) else "no records"
 
-    def _answers(self, positions: Tensor) -> Iterator[_Answers]:
+    def _evaluations(self, positions: Tensor, snapshot: Snapshot) -> Iterator[tuple[Tensor, Evaluation]]:
         """Under DP each record goes by itself, so that none can change another's score, whatever the weights."""
+        learner = self._learner
         if len(positions) == 1 or not self._scorecard.private:
             try:
-                yield self._run(positions)
-                return
+                batch = learner.prepare(self._records.take(positions))
+                with snapshot, checking_arguments(learner.device):
+                    evaluation = evaluate(learner, batch, self._scorecard.facts)
             except Exception as error:  # which must not show that this record exists
                 if len(positions) == 1:
                     kind = type(error).__name__
                     log.warning("Held-out record %d is left out, after %s: %s.", int(positions), kind, error)
                     return
+            else:
+                yield positions, evaluation
+                return
         for position in positions.split(1):
-            yield from self._answers(position)
-
-    def _run(self, positions: Tensor) -> _Answers:
-        learner = self._learner
-        with nullcontext() if self._is_stock else forgetting(learner.module):
-            batch = learner.prepare(self._records.take(positions))
-            outputs, logits = learner.outputs_and_logits(batch.inputs)
-            losses = per_record(learner.loss(outputs, batch.targets)).cpu()
-        if losses.shape != positions.shape:  # the job's own loss may be a mean already
-            losses = losses.mean().expand(len(positions))
-        outputs = outputs if batch.targets.is_floating_point() else logits
-        return _Answers(positions, outputs.cpu() if isinstance(outputs, Tensor) else None, batch.targets.cpu(), losses)
+            yield from self._evaluations(position, snapshot)

@@ -31,7 +31,7 @@ class SharedGradient(SiteTask):
     ) -> tuple[Tensors, Tensors]:
         assert gate is not None
         self._learner.write(unpack(broadcast))
-        self._learner.module.train()
+        self._learner.train()
         with seeded_torch(secrets.randbits(63), self._learner.device):
             return self._clipper.release(self._records, self._units, gate).map(Tensor.cpu), Tensors()
 

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from tabir_core.data.records import Batch, Records, in_order
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.keys import DataSettings
+from tabir_core.models.losses import load_loss
+from tabir_core.models.meaning import Kind, LossProbe
 
 MOST_INFERRED_CLASSES = 10_000
 
@@ -38,6 +41,24 @@ class Facts:
             return cls(shape, len(label.categories), label.categories)
         return cls(shape, 1, None, (label.bounds[1] - label.bounds[0]) / 2)
 
+    @property
+    def is_yes_or_no(self) -> bool:
+        """Whether every label is a 0 or a 1."""
+        return self.multilabel or len(self.classes or ()) == 2
+
+    def for_loss(self, probe: LossProbe) -> "Facts":
+        """The facts as the job's own loss reads the labels: floats may be classes to it, and integers counts."""
+        if self.classes:
+            kind = probe.meaning_without_model((), torch.int64).kind
+            are_counts = kind is Kind.LOG_NUMBER or (kind is Kind.NUMBER and not self.is_yes_or_no)
+            return replace(self, outputs=1, classes=None, multilabel=False) if are_counts else self
+        if self.outputs:
+            meaning = probe.meaning_without_model((self.outputs,) if self.outputs > 1 else (), torch.float32)
+            if meaning.classifies:
+                classes = [str(code) for code in range(max(2, self.outputs))]
+                return replace(self, classes=classes, multilabel=self.outputs > 1 and not meaning.one_hot)
+        return self
+
 
 def infer(job: Job, sources: Iterable[Records]) -> DataSettings:
     """The job's `[data]`, with what it leaves out read from the records. Only a simulation holds them all."""
@@ -45,7 +66,7 @@ def infer(job: Job, sources: Iterable[Records]) -> DataSettings:
     if job.schema or (data.shape and data.range and (data.classes or data.outputs)):
         return data
     found: dict[str, object] = {}
-    low, high, last_class = math.inf, -math.inf, 1
+    low, high, integers = math.inf, -math.inf, set[int]()
     for batch in (batch for records in sources for batch in in_order(records)):
         if isinstance(batch.inputs, Tensor):
             low, high = min(low, float(batch.inputs.min())), max(high, float(batch.inputs.max()))
@@ -53,7 +74,11 @@ def infer(job: Job, sources: Iterable[Records]) -> DataSettings:
         if batch.targets.is_floating_point():
             found["outputs"] = batch.targets[0].numel()
         else:
-            found["classes"] = (last_class := max(last_class, int(batch.targets.max()))) + 1
+            integers |= set(batch.targets.unique()[-2:].tolist())
+    last_class = max([1, *integers])
+    if integers:
+        key, count = _read_integers(job, tuple(batch.targets.shape[1:]), sorted(integers))
+        found[key], last_class = count, count - 1 if key == "classes" else 1
     is_yes_or_no = last_class == 1 and not job.settings.model.loss  # only a job's own loss knows what its labels mean
     if is_yes_or_no and _has_many_labels(batch) and data.class_count in (None, batch.targets.shape[1]):
         found |= {"classes": batch.targets.shape[1], "multilabel": True}
@@ -67,6 +92,22 @@ def infer(job: Job, sources: Iterable[Records]) -> DataSettings:
     if {"classes", "outputs"} <= found.keys():
         raise InputError("Some files have integer labels (classes) and others floats (numbers). Store them alike.")
     return DataSettings.model_validate(found | data.model_dump(by_alias=True, exclude_none=True))
+
+
+def _read_integers(job: Job, shape: tuple[int, ...], labels: list[int]) -> tuple[str, int]:
+    """What integer labels of this shape are: so many "classes", or so many "outputs". `labels` ends in the highest."""
+    *_, below, top = 1, 1, *(max(1, label) for label in labels)
+    if not job.settings.model.loss:
+        return "classes", top + 1
+    probe = LossProbe(load_loss(job))
+    kind = probe.meaning_without_model(shape, torch.int64).kind
+    if kind is Kind.LOG_NUMBER or (kind is Kind.NUMBER and top > 1):
+        return "outputs", math.prod(shape)
+    # The highest label may be a mark such as 255, for positions without a class.
+    is_mark = below < min(top, MOST_INFERRED_CLASSES) and probe.ignores_without_model(shape, below + 1, top)
+    if is_mark and top < MOST_INFERRED_CLASSES and probe.has_class(shape, top):
+        is_mark = False
+    return "classes", (below if is_mark else top) + 1
 
 
 def _has_many_labels(batch: Batch) -> bool:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -14,9 +15,13 @@ from tabir_core.errors import InputError
 from tabir_core.job.code import blaming, load_object
 from tabir_core.job.job import Job
 from tabir_core.job.keys import DataSettings
+from tabir_core.models.losses import load_loss
+from tabir_core.models.meaning import LossProbe
 
 if TYPE_CHECKING:
     from tabir_core.data.sheets import Sheet
+
+MOST_IGNORED_LABELS = 8
 
 
 def load_records(job: Job, path: Path, *, for_training: bool = True) -> Records:
@@ -44,7 +49,7 @@ def load_records(job: Job, path: Path, *, for_training: bool = True) -> Records:
             f"{path} is not an .npz file or a folder of images, so the job must say how to read it: set data.schema "
             "and data.label for a table (`tabir init` drafts them), or data.loader for anything else."
         )
-    check_records(records, data, path)
+    check_records(records, job, path)
     return records
 
 
@@ -59,7 +64,9 @@ def from_sheet(job: Job, sheet: "Sheet", *, for_training: bool) -> Records:
     return tables.for_learning(rows, job.schema, labels) if labels else tables.for_counting(rows)
 
 
-def check_records(records: Records, data: DataSettings, source: object) -> None:
+def check_records(records: Records, job: Job, source: object, *, labelled: bool = True) -> None:
+    """Refuses records that do not fit the job's `[data]`, or whose labels its loss could not take."""
+    data, probe = job.settings.data, LossProbe(load_loss(job)) if labelled and job.settings.model.loss else None
     if len(records) == 0:
         raise InputError(f"{source} has no records.")
     seen, first_shapes = 0, None
@@ -75,27 +82,43 @@ def check_records(records: Records, data: DataSettings, source: object) -> None:
                 raise InputError(f"{source}: records have shape {shapes[0]}, but data.shape is {data.shape}.")
             for part in parts:
                 _refuse(~part.isfinite(), f"{source}: record {{}} holds NaN or infinity. Fill it in or drop it.", seen)
-            _check_targets(batch.targets, data, source, seen)
+            if labelled:
+                _check_targets(batch.targets, data, probe, source, seen)
             seen += len(batch)
 
 
-def _check_targets(targets: Tensor, data: DataSettings, source: object, seen: int) -> None:
+def _check_targets(targets: Tensor, data: DataSettings, probe: LossProbe | None, source: object, seen: int) -> None:
+    """`probe` is of the job's own loss, if it has one."""
     if targets.is_floating_point():
         if data.classes:
             raise InputError(f"{source}: labels are floats, but data.classes is set. Store classes as integers.")
-        if data.outputs and targets[0].numel() != data.outputs:
-            raise InputError(f"{source}: a label has {targets[0].numel()} numbers, but data.outputs is {data.outputs}.")
-    elif data.outputs:
+    elif not (probe and not data.classes and probe.meaning_without_model(targets.shape[1:], torch.int64).estimates):
+        _check_classes(targets, data, probe, source, seen)
+        return
+    if data.outputs and targets[0].numel() != data.outputs:
+        raise InputError(f"{source}: a label has {targets[0].numel()} numbers, but data.outputs is {data.outputs}.")
+
+
+def _check_classes(targets: Tensor, data: DataSettings, probe: LossProbe | None, source: object, seen: int) -> None:
+    if data.outputs:
         raise InputError(f"{source}: labels are integers, but data.outputs is set. Store numbers to predict as floats.")
-    else:
-        _refuse(targets < 0, f"{source}: record {{}} has a negative label. Number the classes from 0.", seen)
-        if data.multilabel:
-            if targets.shape[1:] != (data.class_count or targets.shape[-1],):
-                raise InputError(f"{source}: with data.multilabel, a record's label is a 0 or a 1 for each class.")
-            _refuse(targets > 1, f"{source}: record {{}} has a label other than 0 or 1.", seen)
-        elif classes := data.class_count:
-            message = f"{source}: record {{}} has a label outside 0 to {classes - 1}, the range of data.classes."
-            _refuse(targets >= classes, message, seen)
+    if data.multilabel and targets.shape[1:] != (data.class_count or targets.shape[-1],):
+        raise InputError(f"{source}: with data.multilabel, a record's label is a 0 or a 1 for each class.")
+    classes = 2 if data.multilabel else data.class_count
+    if probe:
+        strays = targets[(targets < 0) | (targets >= classes) if classes else targets < 0].unique()
+        for label in strays[:MOST_IGNORED_LABELS].tolist():
+            is_ignored = probe.ignores_without_model(tuple(targets.shape[1:]), classes or 2, label)
+            # A loss that insists on another number of classes meets the label in the trial of the model.
+            if is_ignored or (is_ignored is None and label < 0):
+                targets = targets.masked_fill(targets == label, 0)
+    fix = "Number the classes from 0, or set model.loss to one that ignores this label."
+    _refuse(targets < 0, f"{source}: record {{}} has a negative label. {fix}", seen)
+    if data.multilabel:
+        _refuse(targets > 1, f"{source}: record {{}} has a label other than 0 or 1.", seen)
+    elif classes:
+        message = f"{source}: record {{}} has a label outside 0 to {classes - 1}, the range of data.classes."
+        _refuse(targets >= classes, message, seen)
 
 
 def _refuse(wrong: Tensor, message: str, seen: int) -> None:

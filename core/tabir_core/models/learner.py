@@ -4,33 +4,42 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_map_only
 
 from tabir_core.data.facts import Facts
 from tabir_core.data.records import Batch
 from tabir_core.data.schema import class_position
-from tabir_core.devices import send
+from tabir_core.devices import GatherOn, send
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming, is_reference, load_object, resolve_options
 from tabir_core.job.job import Job
 from tabir_core.models.builtin import MODELS
-from tabir_core.models.losses import Loss, default_loss, default_mean_loss, fitted, per_record
+from tabir_core.models.chains import is_stock_chain
+from tabir_core.models.losses import Loss, default_loss, default_mean_loss, load_loss, per_record
 from tabir_core.models.manifest import Manifest, widen
+from tabir_core.models.meaning import LossProbe
+from tabir_core.models.output_objects import logits_in, takes_a_tensor
 from tabir_core.models.probabilities import Probabilities
 from tabir_core.seeds import seeded_torch
+from tabir_core.snapshot import Snapshot
 from tabir_core.tensor_files import save_tensors
 from tabir_core.tensors import Tensors, as_type, unpack
 
+T = TypeVar("T")
+
 
 class Learner:
+    """A model with its loss. `private` says whether it trains under DP."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -41,8 +50,10 @@ class Learner:
         class_weights: Tensor | None = None,
     ) -> None:
         self._class_weights = class_weights
-        self.module = module.train()
-        self.loss = loss
+        self.module, self.loss, self.probe = module, loss, LossProbe(loss)
+        # With its stored statistics, a BatchNorm layer is a fixed function of one record.
+        self._frozen_norms = [layer for layer in module.modules() if private and _uses_stored_statistics(layer)]
+        self.train()
         self.manifest = Manifest.of(module, share_buffers=not private)
         self._parameters = {name: module.get_parameter(name) for name in self.manifest.trainable}
         self._first, self._autocast, self._is_shed = next(module.parameters()), autocast, False
@@ -51,6 +62,9 @@ class Learner:
         first = next(layer for layer in module.modules() if layer._parameters)
         is_chain = all(type(layer).__module__.startswith("torch.nn") for layer in module.modules())
         self._takes_numbers = is_chain and not isinstance(first, nn.Embedding | nn.EmbeddingBag)
+        # Whether none of the user's code runs, so that records stay apart and nothing is kept of them.
+        self.is_stock = loss is default_loss and is_stock_chain(module)
+        self._may_change_inputs = not is_stock_chain(module) or any(vars(m).get("inplace") for m in module.modules())
 
     @classmethod
     def of(cls, job: Job) -> "Learner":
@@ -64,19 +78,42 @@ class Learner:
             raise InputError(f"model.factory must return a torch.nn.Module, not {type(module).__name__}.")
         if is_reference(settings.factory):
             with blaming("Copying the model"):
-                module = copy.deepcopy(module).cpu()  # the factory may hand out an object that the user keeps
+                module = deep_copy(module, module).cpu()  # the factory may hand out an object that the user keeps
         if settings.weights:
             with blaming(f"model.weights: loading {job.locate(settings.weights)}"):
                 _load_weights(module, safetensors.torch.load_file(job.locate(settings.weights)))
-        loss = load_object(job, "model.loss", settings.loss) if settings.loss else default_loss
         autocast = torch.bfloat16 if job.settings.training.precision == "bf16" else None
         return cls(
             module,
-            fitted(loss() if isinstance(loss, type) else loss),
+            load_loss(job),
             private=job.settings.private,
             autocast=autocast,
             class_weights=_class_weights(job),
         )
+
+    def copy(self) -> "Learner":
+        """Another learner, whose model shares nothing with this one's."""
+        return deep_copy(self, self.module)
+
+    def move_to(self, device: torch.device) -> None:
+        """Moves the model, and has the loss's own tensors follow it, wherever the job's code keeps them."""
+        self.module.to(device)
+        # Moving may replace the parameters.
+        self._parameters = {name: self.module.get_parameter(name) for name in self._parameters}
+        self._first = next(self.module.parameters())
+        if device.type != "cpu" and self.loss is not default_loss:
+            moved = copy.deepcopy(self.loss).to(device) if isinstance(self.loss, nn.Module) else self.loss
+            self.loss = partial(_on_one_device, moved, self.device)
+
+    def train(self) -> None:
+        """Puts the model in training mode. Under DP, BatchNorm layers that came in evaluation mode stay in it."""
+        self.module.train()
+        for layer in self._frozen_norms:
+            layer.eval()
+
+    def snapshot(self) -> Snapshot:
+        """Of the model and the loss as they are now. Show them records only inside it."""
+        return Snapshot() if self.is_stock else Snapshot(self.module, self.loss)
 
     @property
     def device(self) -> torch.device:
@@ -133,7 +170,9 @@ class Learner:
         return batch.map(convert)
 
     def predict(self, inputs: Any, in_place_of: Mapping[str, Tensor] | None = None) -> Tensor:
-        """`in_place_of` replaces some of the parameters, by name, for this call."""
+        """The model's outputs. `in_place_of` replaces some of the parameters, by name, for this call."""
+        if self._may_change_inputs:
+            inputs = tree_map_only(Tensor, Tensor.clone, inputs)
         # Several inputs go to a `forward` of several parameters, and whole to one that has a single parameter.
         first, *others = self._arguments
         whole = not others and first.kind is first.POSITIONAL_OR_KEYWORD
@@ -144,10 +183,26 @@ class Learner:
         run = partial(functional_call, self.module, dict(in_place_of), args, kwargs) if in_place_of else None
         run = run or partial(self.module, *args, **kwargs)
         if self._autocast is None:
-            return cast(Tensor, run())
+            return cast(Tensor, self._unpacked(run()))
         with torch.autocast(self.device.type, self._autocast, cache_enabled=False):
-            outputs = run()
+            outputs = self._unpacked(run())
         return cast(Tensor, tree_map_only(Tensor, lambda t: widen(t) if t.is_floating_point() else t, outputs))
+
+    def _unpacked(self, outputs: Any) -> Any:
+        """The logits in a Hugging Face output object, unless the loss is written for that object."""
+        if isinstance(outputs, Tensor) or (logits := logits_in(outputs)) is None:
+            return outputs
+        return logits if self._loss_takes_a_tensor else outputs
+
+    @cached_property
+    def _loss_takes_a_tensor(self) -> bool:
+        return self.loss is default_loss or takes_a_tensor(self.loss)
+
+    def loss_of(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """One loss for each record, or their mean. The job's own loss is given copies, which it may change."""
+        if self.loss is default_loss:
+            return default_loss(outputs, targets)
+        return self.loss(outputs.clone() if isinstance(outputs, Tensor) else outputs, targets.clone())
 
     def outputs_and_logits(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """What the loss takes, and what classes are read from. They are one tensor unless it holds probabilities."""
@@ -159,19 +214,20 @@ class Learner:
         outputs = self.predict(batch.inputs)
         if self.loss is default_loss:
             return default_mean_loss(outputs, batch.targets)
-        return self.loss(outputs, batch.targets).mean()
+        return self.loss_of(outputs, batch.targets).mean()
 
     def weights_of(self, targets: Tensor) -> Tensor | None:
         """Each record's, by its class. None is above 1, so that a weighted gradient stays within the clip."""
         if self._class_weights is None:
             return None
         self._class_weights = send(self._class_weights, targets.device)
-        return self._class_weights[targets]
+        # A label outside the classes is one that the loss ignores.
+        return self._class_weights[targets.clamp(0, len(self._class_weights) - 1)]
 
     def weighted_loss(self, batch: Batch) -> Tensor:
         if (weights := self.weights_of(batch.targets)) is None:
             return self.mean_loss(batch)
-        losses = per_record(self.loss(self.predict(batch.inputs), batch.targets))
+        losses = per_record(self.loss_of(self.predict(batch.inputs), batch.targets))
         if losses.shape != weights.shape:
             raise InputError(
                 'training.class_weights needs one class for each record, and a loss with reduction="none".'
@@ -188,6 +244,24 @@ class Learner:
         """The whole state dict, frozen and tied tensors included, holding these weights and buffers."""
         self.write(unpack(result))
         save_tensors(folder / "model.safetensors", self.module.state_dict())
+
+
+def deep_copy(holder: T, module: nn.Module) -> T:
+    """`copy.deepcopy` of something that holds `module`.
+
+    By itself that fails on a tensor that a layer computed from its weights and kept, as `nn.utils.weight_norm` does.
+    """
+    kept = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, Tensor))
+    return copy.deepcopy(holder, {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf})
+
+
+def _uses_stored_statistics(layer: nn.Module) -> bool:
+    return isinstance(layer, _NormBase) and not layer.training and layer.running_mean is not None
+
+
+def _on_one_device(loss: Loss, device: torch.device, outputs: Tensor, targets: Tensor) -> Tensor:
+    with GatherOn(device):
+        return loss(outputs, targets)
 
 
 def _factory(job: Job) -> Callable[..., Any]:

@@ -1,10 +1,13 @@
-"""The default loss, which follows the label's type, and the metrics that go with it."""
+"""The job's loss: its own, or the default, which follows the label's type."""
 
 from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor, nn
 from torch.nn import functional
+
+from tabir_core.job.code import blaming, load_object
+from tabir_core.job.job import Job
 
 # Returns one loss for each record, or their mean.
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -19,6 +22,14 @@ ELEMENTWISE: dict[type, Loss] = {
     nn.BCELoss: functional.binary_cross_entropy,
     nn.BCEWithLogitsLoss: functional.binary_cross_entropy_with_logits,
 }
+
+
+def load_loss(job: Job) -> Loss:
+    if not (reference := job.settings.model.loss):
+        return default_loss
+    loss = load_object(job, "model.loss", reference)
+    with blaming("model.loss"):
+        return fitted(loss() if isinstance(loss, type) else loss)
 
 
 def default_loss(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -43,13 +54,14 @@ def fitted(loss: Loss) -> Loss:
     function = ELEMENTWISE.get(type(plain), plain)
     if function not in ELEMENTWISE.values():
         return loss
-    return partial(_in_one_shape, loss, function in (ELEMENTWISE[nn.BCELoss], ELEMENTWISE[nn.BCEWithLogitsLoss]))
+    return partial(_in_one_shape, loss)
 
 
-def _in_one_shape(loss: Loss, takes_classes: bool, outputs: Tensor, targets: Tensor) -> Tensor:
+def _in_one_shape(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
+    """These losses take floats, so classes and counts are converted."""
     if outputs.squeeze().shape == targets.squeeze().shape:
         outputs = outputs.reshape(targets.shape)
-    return loss(outputs, targets.to(outputs.dtype) if takes_classes else targets)
+    return loss(outputs, targets.to(outputs.dtype))
 
 
 def is_yes_or_no(outputs: Tensor, targets: Tensor) -> bool:

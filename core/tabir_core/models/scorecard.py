@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tabir_core.data.facts import Facts
 from tabir_core.job.job import Job
-from tabir_core.models.losses import errors, is_yes_or_no
+from tabir_core.models.losses import load_loss
+from tabir_core.models.meaning import LossProbe
+from tabir_core.models.predictions import Evaluation
 from tabir_core.tensors import Layout, Spec, Tensors
 
 MOST_CLASSES = 100
@@ -32,7 +33,7 @@ class Scorecard:
 
     @classmethod
     def of(cls, job: Job) -> "Scorecard":
-        facts, privacy = Facts.of(job), job.settings.privacy
+        facts, privacy = Facts.of(job).for_loss(LossProbe(load_loss(job))), job.settings.privacy
         usual = max(4, 2 * math.log(len(facts.classes))) if facts.classes else 1.0
         given = privacy.error_bound and privacy.error_bound / facts.target_unit
         return cls(facts, job.settings.private, given or usual)
@@ -60,32 +61,41 @@ class Scorecard:
     def zeros(self) -> Tensors:
         return Tensors({name: torch.zeros(spec.shape, dtype=spec.dtype) for name, spec in self.layout.items()})
 
-    def sums(self, outputs: Tensor | None, targets: Tensor, losses: Tensor, portions: Tensor) -> Tensors:
-        """What lies from 0 to 1 is spread over -1 to 1, where the same noise matters half as much."""
-        sums = self.zeros()
+    def sums(self, evaluation: Evaluation, portions: Tensor) -> Tensors:
+        """What lies from 0 to 1 is spread over -1 to 1, where the same noise matters half as much.
+
+        `portions` are the records' weights. A record whose labels the loss all ignores is left out.
+        """
+        sums, counted = self.zeros(), evaluation.counted.double()
+        portions = portions * counted.amax(1)
         sums["count"] += portions.sum()
+        # Each label's share of its record.
+        shares, whole = counted / counted.sum(1, keepdim=True).clamp(min=1), torch.ones(len(portions), 1).double()
         if "absolute" not in sums:
-            means = {"loss": losses.double()[:, None] / self.bound}
-        elif outputs is None or outputs.numel() != targets.numel():  # only the job's own loss knows what they mean
-            means = dict.fromkeys(("absolute", "squared"), torch.full((len(targets), 1), math.inf, dtype=torch.float64))
-        else:
-            error = errors(outputs.double(), targets).abs().reshape(len(targets), -1) / self.bound
-            means = {"absolute": error, "squared": error.square()}
+            means, parts = {"loss": evaluation.losses.double()[:, None] / self.bound}, whole
+        elif evaluation.meaning.estimates:
+            error = evaluation.errors.abs() / self.bound
+            means, parts = {"absolute": error, "squared": error.square()}, shares
+        else:  # only the job's own loss knows what they mean
+            means, parts = dict.fromkeys(("absolute", "squared"), whole * math.inf), whole
         for name, values in means.items():
             low, high = (0.0, 1.0) if self.private else (-UNBOUNDED / 4, UNBOUNDED / 4)
             held = values.nan_to_num(high).clamp(low, high)
-            sums[name] += portions @ (2 * held.mean(1) - 1)
-            sums["capped"] = portions @ (held != values).double().mean(1)
-        if self._classes and outputs is not None:
-            self._count_classes(sums, outputs.double().nan_to_num(0, 1e9, -1e9), targets, portions)
+            sums[name] += portions @ (2 * (held * parts).sum(1) - 1)
+            sums["capped"] = portions @ ((held != values) * parts).sum(1)
+        if self._classes and evaluation.meaning.classifies:
+            # Exact scores weigh all labels alike. Under noise each record has its whole portion, which is more telling.
+            self._count_classes(
+                sums, evaluation, portions[:, None] * (shares if self.private else counted / counted.shape[1])
+            )
         return sums
 
-    def _count_classes(self, sums: Tensors, outputs: Tensor, targets: Tensor, portions: Tensor) -> None:
-        """A record of many labels, such as a segmentation, divides its portion among them."""
-        if is_yes_or_no(outputs, targets):
-            outputs = functional.pad(outputs.reshape(-1, 1), (1, 0))
-        chances, true = outputs.movedim(1, -1).flatten(0, -2)[:, : self._classes].softmax(1), targets.flatten()
-        guessed, portions = chances.argmax(1), portions.repeat_interleave(labels := targets[0].numel()) / labels
+    def _count_classes(self, sums: Tensors, evaluation: Evaluation, portions: Tensor) -> None:
+        """`portions` has a weight for each label, since a record may have many, as in a segmentation."""
+        assert evaluation.predicted is not None
+        logits = evaluation.predicted.flatten(0, 1)[:, : self._classes].double().nan_to_num(0, 1e9, -1e9)
+        chances, true = logits.softmax(1), evaluation.classes.flatten().clamp(0, self._classes - 1)
+        guessed, portions = evaluation.guesses.flatten().clamp(max=self._classes - 1), portions.flatten()
         sums["right"] += portions @ (2.0 * (guessed == true).double() - 1)
         if "confusion" in sums:
             sums["confusion"].index_put_((true, guessed), portions, accumulate=True)
@@ -106,12 +116,17 @@ class Scorecard:
 
         found, unit = {}, self.bound * self.facts.target_unit
         if "right" in sums and float(sums["scores"].sum()) > 0:
-            found = {"accuracy": mean("right")} | _auc(*sums["scores"])
+            found = {"accuracy": mean("right") if self.private else self._exact_accuracy(sums)} | _auc(*sums["scores"])
         if float(sums["capped"]) > (MOST_CAPPED * count + 2 * math.sqrt(count) if self.private else 0.5):
             return found
         if "absolute" in sums:
             return {"rmse": unit * max(0, mean("squared")) ** 0.5, "mae": unit * mean("absolute")}
         return found | {"loss": self.bound * mean("loss")}
+
+    def _exact_accuracy(self, sums: Mapping[str, Tensor]) -> float:
+        """Over the labels that count, whose total weight is in `scores`."""
+        labels = sums["scores"].sum() / math.sqrt(2) if self._classes == 2 else sums["scores"][1].sum()
+        return float(((sums["right"] / labels.clamp(min=1e-30) + 1) / 2).clamp(0, 1))
 
 
 def _auc(negatives: Tensor, positives: Tensor) -> dict[str, float]:

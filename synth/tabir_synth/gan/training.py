@@ -10,7 +10,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, update_bn
 from tabir_client.training.clipping import Clipper
 from tabir_core.data.records import Batch, Records
 from tabir_core.data.units import Units
-from tabir_core.devices import reuse_free_memory, send
+from tabir_core.devices import log_device, reuse_free_memory, send
 from tabir_core.errors import InputError
 from tabir_core.models.learner import Learner
 from tabir_core.privacy.gate import Gate
@@ -46,6 +46,7 @@ def train(
     kept = _classes_to_learn(counts, real)
     shares = (counts[kept] / counts.sum()).float()
     reuse_free_memory()
+    log_device(device)
     with seeded_torch(seed, device):
         game = _Game(real, units, gate, kept, shares, recipe, device, steps)
         for step in range(first, steps):
@@ -108,6 +109,8 @@ class _Game:
         self._shown = _Shown(real.records, forger.cosines, kept.to(device))
         self._judge = Learner(discriminator, logistic_loss, private=gate is not None)
         self._clipper = Clipper(self._judge, CLIP, micro_batch=2 * recipe.batch)
+        if gate:
+            self._clipper.try_pass(self._shown, gate.usual_sample_size)  # a step would hide a fault of all images
         self._judging = torch.optim.AdamW(
             discriminator.parameters(), recipe.discriminator_rate, BETAS, weight_decay=recipe.weight_decay, fused=True
         )

@@ -24,8 +24,8 @@ class RecordGradients(ABC):
     @abstractmethod
     def written_out(self) -> Tensor: ...
 
-    def first(self, count: int | None) -> Self:
-        return type(self)(**vars(self) | {name: tensor[:count] for name, tensor in self._tensors().items()})
+    def of_rows(self, rows: slice | Tensor) -> Self:
+        return type(self)(**vars(self) | {name: tensor[rows] for name, tensor in self._tensors().items()})
 
     def finite(self) -> Self:
         return replace(self, **{name: t.nan_to_num(0, 0, 0) for name, t in self._tensors().items()})  # type: ignore[type-var]

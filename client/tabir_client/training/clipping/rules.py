@@ -126,6 +126,31 @@ def group_norm(
     return functional.group_norm(flat, num_groups, weight, bias, eps), input.shape, backward
 
 
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Applied:
+    """In evaluation mode, where it scales and shifts each channel by itself."""
+    if training:
+        raise NotImplementedError("BatchNorm in training mode depends on the whole batch")
+    flat = input.flatten(0, 1)
+
+    def backward(backprop: Tensor) -> tuple[RecordGradients, RecordGradients]:
+        normalised = functional.batch_norm(widen(flat), widen(running_mean), widen(running_var), eps=eps)
+        by_channel = (*input.shape[:3], -1)
+        return Explicit((backprop * normalised).reshape(by_channel).sum((1, 3))), Explicit(
+            backprop.reshape(by_channel).sum((1, 3))
+        )
+
+    return functional.batch_norm(flat, running_mean, running_var, weight, bias, eps=eps), input.shape, backward
+
+
 # Each function's rule, and the names of its leading arguments.
 _PLAIN = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 RULES: dict[Any, tuple[Callable[..., Applied], tuple[str, ...]]] = {
@@ -134,4 +159,5 @@ RULES: dict[Any, tuple[Callable[..., Applied], tuple[str, ...]]] = {
     functional.embedding: (embedding, ("input", "weight")),
     functional.layer_norm: (layer_norm, ("input", "normalized_shape")),
     functional.group_norm: (group_norm, ("input", "num_groups")),
+    functional.batch_norm: (batch_norm, ("input", "running_mean", "running_var")),
 }

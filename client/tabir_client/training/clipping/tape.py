@@ -8,6 +8,7 @@ torch's own layers is known to keep records apart, and needs no vmap.
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +22,14 @@ from tabir_client.training.clipping.gradients import Explicit, RecordGradients, 
 from tabir_client.training.clipping.recurrent import UNROLLED
 from tabir_client.training.clipping.rules import CONVOLUTIONS, RULES, Applied, Backward
 from tabir_core.data.records import Batch
-from tabir_core.models.chains import is_stock_chain
+from tabir_core.devices import repeatable_convolutions
+from tabir_core.models.argument_checks import checking_arguments
 from tabir_core.models.learner import Learner
-from tabir_core.models.losses import default_loss
+from tabir_core.models.losses import default_loss, is_yes_or_no
 from tabir_core.models.manifest import widen
+
+# The label that torch's cross-entropy skips.
+IGNORED = -100
 
 
 class BatchedPass:
@@ -35,55 +40,85 @@ class BatchedPass:
         self.copied: set[str] = set()
         # Convolutions and pooling are much faster so, but a model's own `view` of their output may fail.
         self.channels_last = channels_last
-        self.is_stock = learner.loss is default_loss and is_stock_chain(learner.module)
 
     def gradients(self, batch: Batch) -> dict[str, RecordGradients]:
+        """By parameter, every record's gradient."""
+        entries, backprops, of_copies = self._backward(batch)
+        uses: dict[str, list[RecordGradients]] = defaultdict(list)
+        for name, gradient in of_copies.items():
+            uses[name].append(Explicit(widen(gradient)))
+        with torch.no_grad():
+            for entry, backprop in zip(entries, backprops, strict=True):
+                for owner, use in zip(entry.owners, entry.backward(widen(backprop)), strict=True):
+                    if owner and use:
+                        uses[owner].append(use)
+            return {name: combined(parts) for name, parts in uses.items()}
+
+    def intermediates(self, batch: Batch) -> list[Tensor]:
+        """The outputs of the layers with a rule and their gradients, with the same random draws for every record."""
+        outputs: list[Tensor] = []
+        _, backprops, of_copies = self._backward(batch, outputs)
+        return [*outputs, *(backprops or of_copies.values())]
+
+    def _backward(
+        self, batch: Batch, outputs: list[Tensor] | None = None
+    ) -> tuple[list["_Entry"], list[Tensor], dict[str, Tensor]]:
+        """The calls on the tape that the loss depends on, their outputs' gradients, and the copied parameters'.
+
+        If `outputs` is given, it collects the calls' outputs, for `intermediates`.
+        """
         shared = {name: p for name, p in self._parameters.items() if name not in self.copied}
         copies = {
             n: p.detach().expand(len(batch), *p.shape).requires_grad_()
             for n, p in self._parameters.items()
             if n in self.copied
         }
-        tape = _Tape({id(parameter): name for name, parameter in shared.items()}, self.channels_last)
-        loss = self._total_loss(batch, copies, tape)
+        tape = _Tape({id(parameter): name for name, parameter in shared.items()}, self.channels_last, outputs)
+        with repeatable_convolutions() if self._learner.device.type == "cuda" else nullcontext():
+            loss = self._total_loss(batch, copies, tape, "different" if outputs is None else "same")
+            wanted: list[Any] = [*shared.values(), *copies.values(), *(entry.output for entry in tape.entries)]
+            found = iter(torch.autograd.grad(loss, wanted, allow_unused=True))
         # The rules work on stand-ins. So a gradient that reaches a parameter itself came by a way that they missed.
-        wanted: list[Any] = [*shared.values(), *copies.values(), *(entry.output for entry in tape.entries)]
-        found = iter(torch.autograd.grad(loss, wanted, allow_unused=True))
         if missed := {name for name in shared if next(found) is not None}:
             self.copied |= missed
-            return self.gradients(batch)
-        uses: dict[str, list[RecordGradients]] = defaultdict(list)
-        for name in copies:
-            if (gradient := next(found)) is not None:
-                uses[name].append(Explicit(widen(gradient)))
-        with torch.no_grad():
-            for entry, backprop in zip(tape.entries, found, strict=True):
-                for owner, use in (
-                    zip(entry.owners, entry.backward(widen(backprop)), strict=True) if backprop is not None else ()
-                ):
-                    if owner and use:
-                        uses[owner].append(use)
-            return {name: combined(parts) for name, parts in uses.items()}
+            return self._backward(batch, outputs)
+        of_copies = {name: gradient for name in copies if (gradient := next(found)) is not None}
+        used = [(entry, backprop) for entry, backprop in zip(tape.entries, found, strict=True) if backprop is not None]
+        return [entry for entry, _ in used], [backprop for _, backprop in used], of_copies
 
-    def _total_loss(self, batch: Batch, copies: dict[str, Tensor], tape: "_Tape") -> Tensor:
+    def _total_loss(self, batch: Batch, copies: dict[str, Tensor], tape: "_Tape", randomness: str) -> Tensor:
         learner, is_own_loss = self._learner, self._learner.loss is not default_loss
 
-        if self.is_stock and not copies:
+        if learner.is_stock and not copies:
             with tape.recording(None):
                 outputs = learner.predict(batch.inputs)
-            return default_loss(outputs, batch.targets).sum()
+            return _default_losses(outputs, batch.targets).sum()
 
         def one_record(inputs: Any, targets: Tensor, own: dict[str, Tensor]) -> Tensor:
             with tape.recording(targets):
                 outputs = learner.predict(inputs, own)
-            return learner.loss(outputs, targets).mean() if is_own_loss else outputs
+            return learner.loss_of(outputs, targets).mean() if is_own_loss else outputs
 
         singles = batch[:, None]
-        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():  # fused attention has no rule for vmap
+        # Fused attention has no rule for vmap.
+        with sdpa_kernel(SDPBackend.MATH), checking_arguments(learner.device), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            each: Tensor = torch.vmap(one_record, randomness="different")(singles.inputs, singles.targets, copies)
+            each: Tensor = torch.vmap(one_record, randomness=randomness)(singles.inputs, singles.targets, copies)
         # The default loss is known to keep records apart, and is quicker outside.
-        return (each if is_own_loss else default_loss(each.squeeze(1), batch.targets)).sum()
+        return (each if is_own_loss else _default_losses(each.squeeze(1), batch.targets)).sum()
+
+
+def _default_losses(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The default loss. On a GPU, a record with a label out of range gets no gradient, where the kernel would assert.
+
+    Stored labels are checked before the run, but an augmentation or a dataset may make new ones.
+    """
+    if outputs.is_cpu or targets.is_floating_point() or is_yes_or_no(outputs, targets):
+        return default_loss(outputs, targets)
+    held = targets.clamp(0, outputs.shape[1] - 1)
+    is_valid = (held == targets) | (targets == IGNORED)
+    kept = torch.where(targets == IGNORED, targets, held)
+    return default_loss(outputs, kept) * is_valid.reshape(len(targets), -1).all(1)
 
 
 @dataclass(frozen=True)
@@ -95,9 +130,9 @@ class _Entry:
 
 
 class _Tape(TorchFunctionMode):
-    def __init__(self, names: Mapping[int, str], channels_last: bool) -> None:
+    def __init__(self, names: Mapping[int, str], channels_last: bool, outputs: list[Tensor] | None) -> None:
         super().__init__()
-        self._names, self._channels_last = names, channels_last
+        self._names, self._channels_last, self._outputs = names, channels_last, outputs
         self.entries: list[_Entry] = []
 
     def recording(self, any_batched: Tensor | None) -> "_Tape":
@@ -130,6 +165,8 @@ class _Tape(TorchFunctionMode):
             output, shape, backward = applied
             if output.requires_grad:
                 self.entries.append(_Entry(get_gradient_edge(output), backward, owners))
+            if self._outputs is not None:
+                self._outputs.append(output.detach())
             return output.view(shape)
 
         if self._any_batched is None:

@@ -1,0 +1,49 @@
+"""Models that return an object with `logits`, as Hugging Face's do."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tabir_core.models.losses import Loss
+
+
+def logits_in(outputs: Any) -> Tensor | None:
+    logits = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
+    return logits if isinstance(logits, Tensor) else None
+
+
+def takes_a_tensor(loss: Loss) -> bool:
+    """Whether the loss uses its first argument as a tensor. Otherwise it unpacks the model's object by itself."""
+    try:
+        with suppress(Exception):
+            loss(_Witness(), torch.zeros(2, dtype=torch.int64))  # type: ignore[arg-type]
+    except _Used as use:
+        return use.as_tensor
+    return False
+
+
+class _Used(BaseException):
+    """Ends the loss at its first use of the outputs, past any handler of its own."""
+
+    def __init__(self, *, as_tensor: bool) -> None:
+        self.as_tensor = as_tensor
+
+
+class _Witness:
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise _Used(as_tensor=True)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _Used(as_tensor=hasattr(Tensor, name) and name != "values")
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise _Used(as_tensor=isinstance(key, tuple | Tensor))
+
+    def _arithmetic(self, *_: object) -> NoReturn:
+        raise _Used(as_tensor=True)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __pow__ = __neg__ = _arithmetic
