@@ -53,6 +53,8 @@ def ray_workers(population: Population, count: int | None) -> Iterator[Workers]:
         packed = ray.put(population.packed())
         actors = [kind.remote(packed) for _ in range(count)]
         nodes = set(ray.get([actor.node.remote() for actor in actors]))
+        if fault := next(filter(None, ray.get([actor.try_step.remote() for actor in actors])), None):
+            raise fault
         log.info("Sites run on %d Ray workers, on %d node%s.", count, len(nodes), "s" * (len(nodes) > 1))
         yield _RayWorkers(ray, actors, population.folder)
     except ray.exceptions.RayError as error:
@@ -106,6 +108,9 @@ class _RemoteHost:
         import ray
 
         return str(ray.get_runtime_context().get_node_id())
+
+    def try_step(self) -> Exception | None:
+        return self._host.try_step()
 
     def answer(self, site: str, request: Parcel, files: Files) -> tuple[Parcel | Exception, Files]:
         with tempfile.TemporaryDirectory(prefix="tabir-") as folder:

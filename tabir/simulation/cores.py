@@ -10,14 +10,16 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from multiprocessing.process import BaseProcess
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from tabir.simulation.population import Population
 from tabir.simulation.workers import Host, Parcel, Workers
+from tabir_core.devices import try_kernel
 from tabir_core.errors import RunError
 from tabir_core.tensors import layout_bytes
 
@@ -27,6 +29,8 @@ START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 LEAST_WORK = {"fork": 50, "spawn": 2000}
 # What a worker needs: for the model, its gradient, an update and their copies; and for a micro-batch.
 MODEL_COPIES, WORKING_BYTES = 10, 512 << 20
+# A fork that takes longer over one small gradient is stuck on a lock that it inherited.
+FORK_SECONDS = 30
 
 
 def useful_workers(population: Population) -> int:
@@ -39,13 +43,15 @@ def useful_workers(population: Population) -> int:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     each = MODEL_COPIES * layout_bytes(shapes.result) + WORKING_BYTES
     count = min(cores, settings.cohort, memory // 2 // each)
+    if count > 1 and settings.cohort * settings.rounds < LEAST_WORK[_start_method(population)]:
+        return 1
     # A worker has one thread. Where that would leave most cores idle, one process with all of them does better.
     return count if 2 * count > cores else 1
 
 
 @contextmanager
 def local_workers(population: Population, count: int) -> Iterator[Workers]:
-    method = START_METHOD if population.halves.device.type == "cpu" else "spawn"
+    method = _start_method(population)
     context: Any = multiprocessing.get_context(method)
     given, processes, lines = population if method == "fork" else population.packed(), [], []
     with ExitStack() as started:
@@ -54,14 +60,44 @@ def local_workers(population: Population, count: int) -> Iterator[Workers]:
         for _ in range(count):
             ours, theirs = socket.socketpair()
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # or as much as the system allows
-            with theirs, _garbage_kept():
+            with theirs, _garbage_kept(), _script_hidden() if method == "spawn" else nullcontext():
                 process = context.Process(target=_work, args=(given, theirs), daemon=True)
                 process.start()
             started.callback(process.join)
             started.callback(process.kill)
             processes.append(process)
             lines.append(started.enter_context(ours))
+        for process, line in zip(processes, lines, strict=True):
+            with _expecting_life(process):
+                fault = _get(line)
+            if fault:
+                raise fault
         yield _LocalWorkers(processes, lines, started.enter_context(selectors.DefaultSelector()))
+
+
+def _start_method(population: Population) -> str:
+    """Where an accelerator is visible, even an idle one, autograd has threads of its own and refuses to run in a fork.
+
+    That depends on PyTorch's build and on what this process has done, so a fork is tried.
+    """
+    if START_METHOD != "fork" or population.halves.device.type != "cpu":
+        return "spawn"
+    with _garbage_kept():
+        trial = multiprocessing.get_context("fork").Process(target=_try_autograd, daemon=True)
+        trial.start()
+    trial.join(FORK_SECONDS)
+    trial.kill()
+    trial.join()
+    return "fork" if trial.exitcode == 0 else "spawn"
+
+
+def _try_autograd() -> None:
+    try:
+        torch.set_num_threads(1)
+        try_kernel(torch.device("cpu"))
+    except BaseException:
+        os._exit(1)
+    os._exit(0)
 
 
 @contextmanager
@@ -72,6 +108,16 @@ def _garbage_kept() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
+
+
+@contextmanager
+def _script_hidden() -> Iterator[None]:
+    """A spawned process would run the user's script again. It has no need to, since the job's code is sent to it."""
+    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
 
 
 class _LocalWorkers(Workers):
@@ -114,6 +160,7 @@ def _work(population: Population | bytes, line: socket.socket) -> None:
     torch.set_num_threads(1)
     host = Host(Population.unpacked(population) if isinstance(population, bytes) else population)
     with suppress(OSError, EOFError, pickle.UnpicklingError):
+        _put(line, host.try_step())
         while True:
             _put(line, host.answer(*_get(line)))
 

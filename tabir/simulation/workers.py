@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tabir.simulation.memory import MemoryTransport
 from tabir.simulation.population import Population
+from tabir.tasks.training import Training
 from tabir_core.agreement import Broadcast
 from tabir_core.errors import InputError, RunError, TabirError
 from tabir_core.network.message import Message
@@ -51,6 +52,15 @@ class Host:
         self._log = BufferingHandler(capacity=10_000)
         for name in ("tabir", "tabir_client", "tabir_core"):
             logging.getLogger(name).handlers, logging.getLogger(name).propagate = [self._log], False
+
+    def try_step(self) -> TabirError | None:
+        """Why this process cannot train, if it cannot. Every worker is asked before any site spends."""
+        try:
+            if isinstance(self.population.halves, Training):
+                self.population.halves.try_step()
+        except TabirError as error:
+            return InputError(f"A worker cannot train. {error} With --workers 1 the sites run in this process.")
+        return None
 
     def answer(self, site: str, request: Parcel) -> Parcel | Exception:
         """An error is returned, in a form that is sure to cross to the coordinator."""

@@ -93,7 +93,7 @@ def test_every_core_is_used_if_that_pays_and_one_worker_means_this_process(
     monkeypatch.setattr("torch.get_num_threads", lambda: 3)
     monkeypatch.setattr("torch.set_num_threads", lambda count: None)
     monkeypatch.setitem(cores.LEAST_WORK, "spawn", 50)
-    model_after(tmp_path, "run", *options, strategy=telling(tmp_path), training={"rounds": rounds})
+    model_after(tmp_path, "run", *options, "--device", "cpu", strategy=telling(tmp_path), training={"rounds": rounds})
 
     assert len({int(path.stem) for path in tmp_path.glob("*.pid")} - {os.getpid()}) == expected
 
