@@ -1,12 +1,15 @@
-"""Finds a model's first and last layers by running it, since the order in which they were declared says nothing."""
+"""What attacks need of a model's layers: the order in which they run, and kernels that can be differentiated."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tabir_core.devices import without_fused_rnns
 from tabir_core.models.learner import Learner
 
 
@@ -40,3 +43,17 @@ def calls(learner: Learner, inputs: Tensor) -> list[Call]:
         for layer, training in was_training.items():
             layer.training = training
     return [Call(call.name, call.layer, call.input[: len(inputs)]) for call in found]
+
+
+@contextmanager
+def twice_differentiable(module: nn.Module) -> Iterator[None]:
+    """For a forward pass that will be differentiated.
+
+    The fused kernels for attention and recurrent layers have no second derivative. cuDNN's recurrent ones have no
+    first derivative either in evaluation mode, which the attacks use.
+    """
+    with ExitStack() as settings:
+        settings.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if any(isinstance(layer, nn.RNNBase) for layer in module.modules()):
+            settings.enter_context(without_fused_rnns())
+        yield

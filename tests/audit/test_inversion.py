@@ -93,7 +93,7 @@ def test_bytes_with_their_channels_last_come_back_as_they_were(tmp_path):
         "nn.GRU(8, 16, batch_first=True), Last(), nn.Linear(128, 10)",
     ],
 )
-def test_models_that_keep_statistics_or_have_no_batched_form(tmp_path, layers):
+def test_models_that_keep_statistics_or_have_no_batched_form(tmp_path, layers, device):
     code = f"""
     class Last(nn.Module):
         def forward(self, x):
@@ -102,9 +102,30 @@ def test_models_that_keep_statistics_or_have_no_batched_form(tmp_path, layers):
     def build():
         return nn.Sequential({layers})
     """
-    found = invert(tmp_path, digits(0, 1), "--iterations", 60, **CNN | {"code": code})
+    found = invert(tmp_path, digits(0, 1), "--iterations", 60, "--device", device, **CNN | {"code": code})
 
     assert found["attacks"]["cosine"]["mismatch"] < 0.02
+
+
+@pytest.mark.parametrize(
+    "layer", ["nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, batch_first=True)", "nn.LSTM(8, 8, batch_first=True)"]
+)
+def test_fused_layers_are_attacked_where_labels_are_floats(tmp_path, layer, device):
+    code = f"""
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.head = {layer}, nn.Linear(8, 1)
+
+        def forward(self, x):
+            return self.head((y[0] if isinstance(y := self.layer(x), tuple) else y).mean(1))
+
+    build = Net
+    """
+    records, data = TensorRecords(digits(0, 1).inputs, torch.tensor([-3.0])), DIGITS | {"classes": None}
+    found = invert(tmp_path, records, "--iterations", 20, "--device", device, **CNN | {"code": code, "data": data})
+
+    assert found["attacks"]["cosine"]["mismatch"] < 0.5
 
 
 def test_a_regression_needs_no_label(tmp_path):

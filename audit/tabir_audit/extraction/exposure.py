@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tabir_audit.spaces.text import by_position
+from tabir_audit.spaces.text import token_axis
 from tabir_core.models.learner import Learner
 
 WIDEST_SEARCH, SAMPLES, BATCH = 512, 200, 256
@@ -15,12 +15,13 @@ class LanguageModel:
     def __init__(self, learner: Learner, length: int) -> None:
         self._learner, self._length = learner, length
         learner.module.eval()
+        self._token_axis = token_axis(learner, length)
 
     @torch.no_grad()
     def next_token(self, prefixes: Tensor) -> Tensor:
         """Log probabilities. Each prefix is padded to a record's length, which the model may insist on."""
         padded = torch.nn.functional.pad(prefixes, (0, self._length - prefixes.shape[1])).to(self._learner.device)
-        outputs = (by_position(self._learner.predict(part), self._length) for part in padded.split(BATCH))
+        outputs = (self._learner.predict(part).movedim(self._token_axis, -1) for part in padded.split(BATCH))
         return torch.cat([part[:, prefixes.shape[1] - 1].double().log_softmax(1).cpu() for part in outputs])
 
     def exposure(self, prompt: Tensor, code: Tensor, digits: Tensor) -> float:

@@ -1,11 +1,10 @@
 """From a captured contribution back to the mean gradient that it stands for, by what a coordinator knows."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tabir_audit.subject import Subject
@@ -78,9 +77,9 @@ def read_evidence(subject: Subject, round_number: int, site: str | None) -> Evid
 
 def as_at_a_site(subject: Subject, evidence: Evidence) -> Learner:
     """A copy of the broadcast model that trains as a site's does, with its dropout and its precision."""
-    learner = copy.deepcopy(subject.learner)
+    learner = subject.learner.copy()
     learner.write(evidence.learner.read())
-    learner.module.train()
+    learner.train()
     return learner
 
 
@@ -92,9 +91,11 @@ def trainable_alone(learner: Learner, batch: Batch) -> Batch:
 
 def attackable(learner: Learner) -> Learner:
     """A copy in float32 whose passes are repeatable: no dropout, and batch statistics that are used but not kept."""
-    module: nn.Module = copy.deepcopy(learner.module).float().train()
+    (trained := learner.copy()).train()
+    module = trained.module.float()
     normalising = [layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training]
     copied = Learner(module, learner.loss, private=not learner.manifest.buffers)
+    copied.probe = learner.probe
     module.eval()
     for layer in normalising:
         layer.training, layer.track_running_stats = True, False

@@ -5,15 +5,14 @@ An attack is an objective, a prior and an optimiser. All restarts go through the
 
 import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tabir_audit.inversion.evidence import Evidence
+from tabir_audit.layers import twice_differentiable
 from tabir_audit.smoothing import Softened
 from tabir_audit.spaces.space import Space
 from tabir_audit.spaces.text import Text
@@ -119,7 +118,8 @@ class Matcher:
         if self._labels is None and not self._is_language_model:
             # Whatever the loss, a record adds the gradient of its outputs times some vector. Start from the one
             # that best explains what was seen.
-            outputs = self._space.predict(self._learner, {}, points[0])
+            with twice_differentiable(self._learner.module):
+                outputs = self._space.predict(self._learner, {}, points[0])
             pulls = torch.zeros_like(outputs, requires_grad=True)
             found = torch.autograd.grad(
                 (outputs * pulls).sum(),
@@ -171,7 +171,7 @@ class Matcher:
             )
             return self._as_seen(dict(zip(weights, found, strict=True)))
 
-        with _twice_differentiable(self._learner.module):
+        with twice_differentiable(self._learner.module):
             if self._is_batched and len(unknowns["along"]) > 1:
                 try:
                     gradients: Tensor = torch.vmap(batched)(dict(unknowns))
@@ -211,14 +211,3 @@ def _losses(loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, label: Te
     if loss is default_loss:
         return loss(outputs, label.expand(len(outputs)))
     return torch.stack([loss(output, label[None]).mean() for output in outputs.split(1)])
-
-
-@contextmanager
-def _twice_differentiable(module: torch.nn.Module) -> Iterator[None]:
-    """The fused kernels for attention and recurrent layers have no second derivative."""
-    with ExitStack() as settings:
-        settings.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if any(isinstance(layer, torch.nn.RNNBase) for layer in module.modules()):
-            settings.enter_context(torch.backends.cudnn.flags(enabled=False))
-            settings.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None))
-        yield

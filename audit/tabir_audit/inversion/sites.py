@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from tabir_audit.inversion.evidence import Evidence, read_evidence, trainable_alone, work_of
+from tabir_audit.layers import twice_differentiable
 from tabir_audit.subject import Subject
 from tabir_client.budget import rounded_count, two_figures
 from tabir_core.data.records import Joined, Records
@@ -69,7 +70,8 @@ def likeness(evidence: Evidence, records: Records) -> float:
 def gradient_of(learner: Learner, records: Records, like: Evidence) -> Tensors:
     """Or its signs, if the evidence has no more."""
     batch = trainable_alone(learner, records.take(torch.randperm(len(records))[:MOST_COMPARED].sort().values))
-    gradient = learner.gradient(learner.weighted_loss(batch))
+    with twice_differentiable(learner.module):
+        gradient = learner.gradient(learner.weighted_loss(batch))
     return gradient.map(torch.sign) if like.signs_only else gradient
 
 

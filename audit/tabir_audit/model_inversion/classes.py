@@ -1,12 +1,11 @@
 """What each class looks like: the input of which the model is surest."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
 from tabir_audit.exhibits import side_by_side
 from tabir_audit.findings import Audit, Control, Figures, Findings
+from tabir_audit.layers import twice_differentiable
 from tabir_audit.smoothing import Softened
 from tabir_audit.spaces.arrays import Arrays
 from tabir_audit.subject import Subject, defences_of
@@ -27,7 +26,7 @@ def rebuild_classes(learner: Learner, space: Arrays, classes: Tensor) -> Tensor:
     points, kind = space.start(len(labels)).to(learner.device), next(iter(learner.weights().values())).dtype
     for _ in range(STEPS):
         jittered = (points + 0.05 * torch.randn_like(points)).requires_grad_()
-        with Softened(0.2):
+        with Softened(0.2), twice_differentiable(learner.module):
             outputs = learner.predict(space.inputs(jittered).to(kind)).reshape(len(labels), -1)
         scores = outputs if outputs.shape[1] > 1 else torch.cat([-outputs, outputs], 1)
         (slope,) = torch.autograd.grad((scores[rows, labels] - scores.mean(1)).sum(), jittered)
@@ -124,6 +123,6 @@ def _nearest_mean(means: Tensor) -> Learner:
 
 
 def _reshuffled(learner: Learner) -> Learner:
-    shuffled = copy.deepcopy(learner)
+    shuffled = learner.copy()
     shuffled.write({"weights": learner.weights().map(lambda w: w.flatten()[torch.randperm(w.numel())].view(w.shape))})
     return shuffled

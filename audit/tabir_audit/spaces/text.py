@@ -15,6 +15,7 @@ from tabir_core.errors import InputError
 from tabir_core.job.code import blaming, load_object
 from tabir_core.job.job import Job
 from tabir_core.models.learner import Learner
+from tabir_core.models.meaning import Form, Kind
 
 DISCRETENESS = 2.0
 
@@ -41,9 +42,14 @@ def predicts_next_token(example: Batch) -> bool:
     return is_text and inputs.shape == targets.shape and torch.equal(inputs[:, 1:], targets[:, :-1])
 
 
-def by_position(outputs: Tensor, length: int) -> Tensor:
-    """A language model's scores as (record, position, token). The default loss has the last two the other way."""
-    return outputs.mT if outputs.shape[-1] == length else outputs
+@torch.no_grad()
+def token_axis(learner: Learner, length: int) -> int:
+    """The axis along which a language model scores the tokens. The default loss takes them before the positions."""
+    tokens = torch.zeros(2, length, dtype=torch.int64, device=learner.device)
+    with learner.snapshot():
+        outputs = learner.predict(tokens)
+    meaning = learner.probe.meaning(Form.of(outputs, tokens))
+    return meaning.class_axis if meaning.kind is Kind.CLASS_SCORES else 1 if outputs.shape[-1] == length else -1
 
 
 @dataclass(eq=False)
@@ -55,13 +61,17 @@ class Text(Cells):
     tokenizer: Tokenizer | None
     # Those that a point may mix.
     tokens: Tensor
+    # Of a language model's outputs.
+    token_axis: int = 1
 
     @classmethod
     def of(cls, learner: Learner, example: Batch, tokenizer: Tokenizer | None) -> "Text":
         for call in calls(learner, example.inputs) if example.inputs.dim() == 2 else ():
             if isinstance(call.layer, nn.Embedding) and torch.equal(call.input, example.inputs):
                 every = torch.arange(call.layer.num_embeddings)
-                return cls(call.name, example.inputs.shape[1], predicts_next_token(example), tokenizer, every)
+                length, is_language_model = example.inputs.shape[1], predicts_next_token(example)
+                axis = token_axis(learner, length) if is_language_model else 1
+                return cls(call.name, length, is_language_model, tokenizer, every, axis)
         raise InputError("This audit reads integer inputs as text: one sequence, which goes whole to an nn.Embedding.")
 
     def __post_init__(self) -> None:
@@ -93,7 +103,7 @@ class Text(Cells):
 
     def language_losses(self, outputs: Tensor, points: Tensor) -> Tensor:
         """Each record's cross-entropy, where the next token is a mixture too."""
-        chances = by_position(outputs, self.size).log_softmax(-1)[..., self.tokens.to(points.device)]
+        chances = outputs.movedim(self.token_axis, -1).log_softmax(-1)[..., self.tokens.to(points.device)]
         return -(chances * points[..., 1:, :]).sum(-1).mean(-1)
 
     def settle(self, points: Tensor) -> Tensor:
