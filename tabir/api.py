@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from tabir.simulation import Simulation
-from tabir.simulation.resuming import is_exact_run
+from tabir.simulation.resuming import earlier_facts, is_exact_run
 from tabir.simulation.scenario import Sources, check_count, with_images_described
 from tabir.tasks.objects import job_with
 from tabir_core.data.arrays import from_numbers
@@ -89,6 +89,8 @@ def simulate(
         raise InputError(f'tabir.simulate trains a model. Run task = "{loaded.settings.task}" from the command line.')
     if out and loaded.objects:
         _refuse_ended(Path(out))
+    if out and (facts := earlier_facts(Path(out), loaded)):
+        loaded = loaded.changed(data=facts)
     sets, held_out = _listed(data), _listed(site_test)
     check_count(loaded, len(sets), "data", split)
     check_count(loaded, len(held_out) or 1, "site_test", None)

@@ -45,7 +45,7 @@ class SiteScores(BaseModel):
     sites: list[str]
     rows: float = 0.0
     metrics: dict[str, float] = {}
-    # 95%, for the noise alone.
+    # 95%, for the noise and for AUC's bins, but not for sampling.
     intervals: Intervals = {}
     # A row for each true class, and a column for each predicted one.
     confusion: list[list[float]] | None = None

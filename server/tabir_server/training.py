@@ -17,7 +17,7 @@ from tabir_core.models.argument_checks import checking_arguments
 from tabir_core.models.learner import Learner
 from tabir_core.models.predictions import Evaluation, evaluate
 from tabir_core.models.scorecard import Scorecard
-from tabir_core.privacy.intervals import deviation, intervals
+from tabir_core.privacy.intervals import deviation
 from tabir_core.summary import SiteScores
 from tabir_core.task import CoordinatorTask
 from tabir_core.tensors import Tensors, pack, unpack
@@ -109,7 +109,7 @@ class GlobalTraining(CoordinatorTask):
             sites=list(total.sites),
             rows=round(max(0.0, float(sums["count"])), 2),
             metrics=card.metrics(sums),
-            intervals=intervals(card.metrics, sums, noise) if noise else {},
+            intervals=card.intervals(sums, noise) if noise else {},
             confusion=sums["confusion"].clamp(min=0).round(decimals=2).tolist() if "confusion" in sums else None,
             count_margin=1.96 * noise,
         )

@@ -1,5 +1,6 @@
 """The commands that run a whole federation on one machine."""
 
+import json
 import logging
 from enum import StrEnum
 from pathlib import Path
@@ -83,21 +84,25 @@ def simulate(
 ) -> None:
     """Run a whole federation on this machine."""
     from tabir.simulation import Simulation
-    from tabir.simulation.resuming import is_exact_run
+    from tabir.simulation.resuming import earlier_facts, is_exact_run
     from tabir.simulation.scenario import Scenario
     from tabir_core.job.job import Job
 
+    written = Job.load(job, overrides or [])
+    facts = [
+        f"data.{key}={json.dumps(value, ensure_ascii=False)}" for key, value in earlier_facts(out, written).items()
+    ]
     scenario = Scenario(
         job=job,
         data=data,
         held_out=site_test or [],
         split=split,
-        overrides=overrides or [],
+        overrides=[*(overrides or []), *facts],
         device=device.value,
         max_epsilon=max_epsilon,
         exact=is_exact_run(out),
     )
-    rounds = Job.load(job, scenario.overrides).settings.rounds
+    rounds = written.settings.rounds
     captured = options.rounds_to_capture(capture, capture_round, rounds)
     with showing_rounds(rounds, out if tensorboard else None) as show:
         simulation = Simulation.of(scenario, test)

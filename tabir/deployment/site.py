@@ -13,7 +13,7 @@ from tabir_client.ledger import Ledger
 from tabir_client.results import Results, kept_runs
 from tabir_client.sides import Sides
 from tabir_client.site import Site
-from tabir_core.data.records import Records, to_try_on
+from tabir_core.data.records import Records
 from tabir_core.job.job import Job
 from tabir_core.network.channel import split_address
 from tabir_core.network.identity import Identity
@@ -80,14 +80,12 @@ def run_site(job: Job, server: str, identity: Identity, records: Records, state:
 
 def site_tasks(halves: Halves, name: str, records: Records, sides: Sides) -> tuple[SiteTask, SiteTask | None]:
     """Tries the job on a site's `records`, then builds its halves for the training side and the held-out one."""
-    halves.try_out(to_try_on(records), name)
+    halves.try_out(records, name)
     task = halves.site_half(name, sides.training.on(halves.device))
     if sides.held_out is None:
         return task, None
     if sides.share:
-        halves.try_held_out([to_try_on(records)], [])
-    elif not (len(records) and len(sides.held_out)):
-        halves.try_held_out([to_try_on(sides.held_out)], [])
+        halves.try_held_out([records], [])
     else:
         halves.try_held_out([sides.held_out], [records])
     return task, halves.scoring_half(sides.held_out)

@@ -41,6 +41,17 @@ def is_exact_run(run: Path) -> bool:
     return (run / "job.toml").exists() and (run / "checkpoints").exists() and not (run / HASHED).exists()
 
 
+def earlier_facts(run: Path, job: Job) -> dict[str, object]:
+    """The keys of `[data]` that the job leaves out, as an earlier release inferred them for the run in this folder."""
+    stored = stored_job(run) if is_exact_run(run) else None
+    if stored is None or job.schema:
+        return {}
+    given = job.settings.data
+    keys = {"shape", "range", "multilabel"} | (set() if given.classes or given.outputs else {"classes", "outputs"})
+    facts = stored.settings.data.model_dump(include=keys, exclude_none=True)
+    return {key: value for key, value in facts.items() if getattr(given, key) is None}
+
+
 def hold_to_inputs(run: Path, job: Job, given: Mapping[str, Sources | None], *, has_begun: bool) -> None:
     """An option may be added or left out later, but not changed. Nor may the files of `HELD_KEYS` change."""
     # With a site's state, and not among the results, since it is as private as the records.

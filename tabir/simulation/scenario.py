@@ -68,7 +68,7 @@ class Sources:
         if (facts := infer(job, self.sets)) == job.settings.data:
             return job
         if self._is_guarded(job):
-            facts = rounded(facts, job.settings.data, self.sets)
+            facts = rounded(facts, job, self.sets)
         for name, records in zip(self.names, self.sets, strict=True) if len(self.sets) > 1 else ():
             check_records(records, job.with_data(facts), name)
         return job.with_data(as_draft(facts) if job.settings.private else facts)

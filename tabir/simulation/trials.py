@@ -11,7 +11,7 @@ from tabir.simulation.memory import MemoryTransport
 from tabir.simulation.population import Population
 from tabir.tasks.training import Training
 from tabir_audit.subject import Subject
-from tabir_core.data.records import Records, to_try_on
+from tabir_core.data.records import Records
 from tabir_core.errors import RunError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
@@ -37,7 +37,7 @@ def run_trial(
         Training(job.changed(training={"early_stopping": None}, data={"holdout": None}), device),
         Authority.create(),
     )
-    training.try_out(to_try_on(partitions[0]), "a trial run")
+    training.try_out(partitions[0], "a trial run")
     rounds, reminded = job.settings.rounds, time.monotonic()
 
     def on_round(record: RoundRecord) -> None:

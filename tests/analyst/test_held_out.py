@@ -61,7 +61,9 @@ def test_without_dp_the_sum_is_scikit_learns_on_all_records_together(tmp_path, c
 @pytest.mark.parametrize("privacy", [PRIVATE, {"mode": "shared", "sample_rate": 0.5}], ids=["local", "shared"])
 def test_with_dp_it_is_one_noised_release_on_a_ledger_of_its_own(tmp_path, privacy):
     job, (x, y) = write_job(tmp_path, privacy=privacy, aggregation=MASKED), pair(900, 1)
-    result, again = (tabir.simulate(job, pair(300, 0), site_test=(x, y), out=tmp_path / "run") for _ in range(2))
+    result, again = (
+        tabir.simulate(job, pair(300, 0), site_test=(x, y), max_epsilon=5, out=tmp_path / "run") for _ in range(2)
+    )
     scores, true = result.summary.site_scores, (result.model(x).argmax(1) == y).float().mean().item()
     low, high = scores.intervals["accuracy"]
 
@@ -97,7 +99,7 @@ def test_no_answer_of_the_model_takes_a_record_past_the_sensitivity(tmp_path, da
 def test_errors_are_withheld_where_their_bound_would_falsify_them(tmp_path, bound, is_given):
     job = write_job(tmp_path, data=REGRESSION, privacy=PRIVATE | {"error_bound": bound})
     x, y = blobs(4000).inputs, 20 * (2 * torch.rand(4000, generator=torch.Generator().manual_seed(0)) - 1)
-    result = tabir.simulate(job, (x[:100], y[:100]), site_test=(x[100:], y[100:]))
+    result = tabir.simulate(job, (x[:100], y[:100]), site_test=(x[100:], y[100:]), max_epsilon=5)
 
     assert result.summary.metrics == (pytest.approx({"mae": 10, "rmse": 20 / 3**0.5}, rel=0.08) if is_given else {})
 
@@ -119,7 +121,12 @@ def test_each_record_is_scored_once_and_by_itself_only_under_dp(tmp_path, capsys
     model, (x, y) = {"factory": "own.py:build", "loss": "own.py:loss"}, pair(70, 1)
     job, x[:, 0] = make_job(tmp_path, COUNTING, model=model, privacy=privacy, federation={"sites": 1}), 9
     result = tabir.simulate(
-        job.path, pair(60, 0), site_test=(x, y), out=tmp_path / "run", on_round=lambda _: capsys.readouterr()
+        job.path,
+        pair(60, 0),
+        site_test=(x, y),
+        max_epsilon=5,
+        out=tmp_path / "run",
+        on_round=lambda _: capsys.readouterr(),
     )
     own = json.loads((tmp_path / "run/sites/site-0/own-scores.json").read_text())
 
@@ -159,7 +166,7 @@ def test_clients_score_over_grpc_and_one_may_have_no_held_out_records(tmp_path):
 
     assert (scores["sites"], scores["rows"]) == (["site-1", "site-2"], 50)
     assert "On this site's 25 held-out records" in parties.output("site-1")
-    assert "held-out records have a ledger of their own" in command("budget", tmp_path / "site-1").out
+    assert "scoring " in command("budget", tmp_path / "site-1").out
 
 
 def test_the_same_ids_in_both_files_are_refused(tmp_path):
@@ -186,5 +193,21 @@ def test_records_cannot_escape_the_cap_by_being_held_out_in_a_later_job(tmp_path
         )
         return site.answer(Message(wire.Envelope(open=opening), pack(training.learner.read()))).envelope.reply.declined
 
-    assert (declined(None), declined(5.0)) == (wire.DECLINE_BUDGET, wire.DECLINE_NONE)
-    assert 4 < statement(tmp_path / "site-0").epsilon_of_both < 5
+    assert (declined(None), declined(6.0)) == (wire.DECLINE_BUDGET, wire.DECLINE_NONE)
+    assert 4 < statement(tmp_path / "site-0").epsilon < 5
+
+
+@pytest.mark.parametrize("spread", [0.05, 2.0, 60.0], ids=["timid", "calibrated", "overconfident"])
+def test_aucs_interval_holds_the_true_auc_however_the_scores_fall_into_its_bins(tmp_path, spread):
+    """With no noise added, so that the bins alone are tested."""
+    job, labels = make_job(tmp_path, data={"classes": 2}, privacy=PRIVATE), torch.arange(3000) % 2
+    logits = spread * (labels + torch.randn(3000) / 2 + 2)
+    module = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.ones_(module.weight)
+    card = Scorecard.of(job)
+    sums = card.sums(
+        evaluate(Learner(module, private=True), Batch(logits[:, None], labels), card.facts), torch.ones(3000).double()
+    )
+    low, high = card.intervals(sums, 1e-9)["auc"]
+
+    assert low <= metrics.roc_auc_score(labels, logits) <= high

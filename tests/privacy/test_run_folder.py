@@ -228,3 +228,12 @@ def test_a_shuffled_sample_of_a_table_with_few_values_is_told_from_a_fresh_one()
 
     assert overlap(training, Subset(training, torch.randperm(2000)[:1800])) == 1800
     assert not any(overlap(training, table(rows, seed)) for seed in range(1, 6) for rows in (20, 500, 1800))
+
+
+def test_a_rare_last_class_that_the_job_weighs_is_public_already(tmp_path):
+    job = write_job(tmp_path, privacy=PRIVATE, data=UNDECLARED, training={"class_weights": [1.0, 1.0, 9.0]})
+    records = blobs(200, classes=2)
+    records.targets[:3] = 2
+    simulate(job, "--data", save(tmp_path / "all.npz", records))
+
+    assert tomllib.loads((tmp_path / "run/job.toml").read_text())["data"]["classes"] == 3

@@ -31,8 +31,6 @@ def checksum_of(records: Records) -> str:
 
 def refuse_overlap(training: Sequence[Records], held_out: Sequence[Records]) -> None:
     """Refuses held-out records that their ids, or more copies than chance explains, show to be training records."""
-    if not training:
-        return
     ours, theirs = Joined(training), Joined(held_out)
     our_ids = ours.ids()
     for column, ids in theirs.ids().items():

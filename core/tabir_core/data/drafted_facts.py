@@ -13,15 +13,17 @@ from tabir_core.job.keys import DataSettings
 FEWEST_IN_LAST_CLASS = 10
 
 
-def rounded(inferred: DataSettings, given: DataSettings, sources: Sequence[Records]) -> DataSettings:
-    """`inferred`, with the range and a rare last class rounded outward, unless the job has `given` them."""
+def rounded(inferred: DataSettings, job: Job, sources: Sequence[Records]) -> DataSettings:
+    """`inferred`, with the range and a rare last class rounded outward, unless the job gives them."""
+    given, weights = job.settings.data, job.settings.training.class_weights
     changes: dict[str, object] = {}
     if inferred.range and not given.range:
         changes["range"] = [float(bound) for bound in rounded_outward(*inferred.range, is_whole=True)]
     if isinstance(classes := inferred.classes, int) and not (given.classes or inferred.multilabel):
         batches = (batch for records in sources for batch in in_order(records))
         in_last = sum(int((batch.targets == classes - 1).reshape(len(batch), -1).any(1).sum()) for batch in batches)
-        if in_last < FEWEST_IN_LAST_CLASS:
+        is_named = len(weights) == classes if isinstance(weights, list) else str(classes - 1) in (weights or {})
+        if in_last < FEWEST_IN_LAST_CLASS and not is_named:
             round_numbers = (lead * 10**power for power in count() for lead in (1, 2, 5))
             changes["classes"] = next(number for number in round_numbers if number >= classes)
     return inferred.model_copy(update=changes)

@@ -172,11 +172,6 @@ class Joined(Records):
         return {column: torch.cat([own[column] for own in each]) for column in shared}
 
 
-def to_try_on(records: Records) -> Records:
-    """Records to try a model on: these, or for a simulated site that has none, those of the file that was split."""
-    return to_try_on(records.whole) if isinstance(records, Subset) and not len(records) else records
-
-
 def number_people(ids: Iterable[str]) -> Tensor:
     """The same id gets the same number in any file."""
     return torch.tensor([derive_seed(name) for name in ids], dtype=torch.int64)

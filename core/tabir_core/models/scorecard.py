@@ -12,6 +12,8 @@ from tabir_core.job.job import Job
 from tabir_core.models.losses import load_loss
 from tabir_core.models.meaning import LossProbe
 from tabir_core.models.predictions import Evaluation
+from tabir_core.privacy.intervals import intervals
+from tabir_core.summary import Intervals
 from tabir_core.tensors import Layout, Spec, Tensors
 
 MOST_CLASSES = 100
@@ -127,6 +129,16 @@ class Scorecard:
         """Over the labels that count, whose total weight is in `scores`."""
         labels = sums["scores"].sum() / math.sqrt(2) if self._classes == 2 else sums["scores"][1].sum()
         return float(((sums["right"] / labels.clamp(min=1e-30) + 1) / 2).clamp(0, 1))
+
+    def intervals(self, sums: Tensors, deviation: float) -> Intervals:
+        """95% intervals for noise of that deviation on the sums. That of AUC also allows for what its bins hide."""
+        found = intervals(self.metrics, sums, deviation)
+        if "auc" in found:
+            negatives, positives = sums["scores"]
+            # Pairs that share a bin count a half each, though all of them may be in the right order, or none.
+            hidden = float((negatives @ positives / (negatives.sum() * positives.sum())).clamp(0, 1)) / 2
+            found["auc"] = max(0.0, found["auc"][0] - hidden), min(1.0, found["auc"][1] + hidden)
+        return found
 
 
 def _auc(negatives: Tensor, positives: Tensor) -> dict[str, float]:
