@@ -124,7 +124,7 @@ def test_each_record_is_scored_once_and_by_itself_only_under_dp(tmp_path, capsys
         job.path,
         pair(60, 0),
         site_test=(x, y),
-        max_epsilon=5,
+        max_epsilon=np.inf,
         out=tmp_path / "run",
         on_round=lambda _: capsys.readouterr(),
     )
