@@ -12,6 +12,7 @@ from tabir_core.data.images import described
 from tabir_core.data.loading import load_records
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
+from tabir_core.job.keys import MOST_SITES
 from tabir_core.job.settings import MIN_MASKED_QUORUM
 from tabir_core.job.toml import toml_text
 from tabir_core.models.builtin import image_shape
@@ -35,6 +36,8 @@ def start(folder: Path, data: Path | None, label: str | None, sites: int, unit: 
     job_file, schema_file = folder / "job.toml", folder / "schema.toml"
     if taken := next((path for path in (job_file, schema_file) if path.exists()), None):
         raise InputError(f"{taken} exists, and is left as it is. Choose another folder, or remove it.")
+    if sites > MOST_SITES:
+        raise InputError(f"--sites may be {MOST_SITES:,} at most.")
     if data and not data.exists():
         raise InputError(f"{data} does not exist.")
     is_table = data is not None and not data.is_dir() and data.suffix.lower() != ".npz"

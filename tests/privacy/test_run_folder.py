@@ -192,6 +192,21 @@ def test_absurd_sizes_are_refused_by_their_key(tmp_path, change):
     assert (result.status, f"{change.partition('=')[0]} should be less than or equal to" in result.err) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("data.classes=1000000000", "from 2 to 1,000,000"),
+        ("model.args.depth=100000000", "less than or equal to 1000"),
+        ("model.args.width=100000", "may have 250,000,000 weights"),
+    ],
+)
+def test_an_absurd_built_in_model_is_refused_before_it_is_built(tmp_path, change, message):
+    job = write_job(tmp_path, model={"factory": "mlp"})
+    result = tabir("check", job, "--data", save(tmp_path / "all.npz", blobs(30)), "--set", change)
+
+    assert (result.status, message in result.err) == (2, True), result.err
+
+
 @pytest.mark.parametrize("transport", ["memory", "grpc"])
 def test_a_site_without_records_looks_like_any_small_site_in_training_scoring_and_baselines(tmp_path, transport):
     job = write_job(tmp_path, privacy=PRIVATE, data={"holdout": 0.2})

@@ -25,6 +25,7 @@ from tabir_core.job.toml import Table
 # Also the most steps or epochs in one round.
 MOST_ROUNDS = 10_000_000
 MOST_SITES = 1_000_000
+MOST_CLASSES = 1_000_000
 
 
 def folded_name(value: Any) -> Any:
@@ -58,7 +59,7 @@ class DataSettings(Table):
     tokenizer: str | None = None
     shape: list[PositiveInt] | None = None
     # How many, or their names in order.
-    classes: Annotated[int, Field(ge=2)] | Annotated[list[str], Field(min_length=2)] | None = None
+    classes: Annotated[int, Field(ge=2, le=MOST_CLASSES)] | Annotated[list[str], Field(min_length=2)] | None = None
     multilabel: bool | None = None
     outputs: PositiveInt | None = None
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
@@ -66,6 +67,15 @@ class DataSettings(Table):
     reviewed: bool | None = None
     # The share of its records that each site keeps back, to score the model on.
     holdout: Annotated[float, Field(gt=0, lt=1)] | None = None
+
+    @field_validator("classes", mode="wrap")
+    @classmethod
+    def _in_either_form(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        """Pydantic would report on each form, under its own name for it."""
+        try:
+            return check(value)
+        except ValidationError:
+            raise ValueError(f"give a number from 2 to {MOST_CLASSES:,} or their names, not {value!r:.60}") from None
 
     @model_validator(mode="after")
     def _one_description(self) -> Self:

@@ -1,19 +1,35 @@
 """The built-in models. None has a layer that mixes records, so all train privately."""
 
 from itertools import pairwise
+from typing import Annotated
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from tabir_core.data.channels import channels_first, has_channels_last
 from tabir_core.errors import InputError
 
+MOST_WEIGHTS = 250_000_000
+MOST_LAYERS = 1000
+
+
+def _refuse_too_many(weights: int) -> None:
+    if weights > MOST_WEIGHTS:
+        raise InputError(
+            f"A built-in model may have {MOST_WEIGHTS:,} weights, and this one would have {weights:,}. "
+            "Check model.args, data.shape and the number of outputs, or build it in a factory of your own."
+        )
+
 
 def linear(inputs: int, outputs: int) -> nn.Module:
+    _refuse_too_many(inputs * outputs)
     return nn.Sequential(nn.Flatten(), nn.Linear(inputs, outputs))
 
 
-def mlp(inputs: int, outputs: int, width: PositiveInt = 128, depth: PositiveInt = 2) -> nn.Module:
+def mlp(
+    inputs: int, outputs: int, width: PositiveInt = 128, depth: Annotated[int, Field(gt=0, le=MOST_LAYERS)] = 2
+) -> nn.Module:
+    _refuse_too_many(width * (inputs + (depth - 1) * width + outputs))
     layers: list[nn.Module] = [nn.Flatten()]
     for before, after in pairwise([inputs, *[width] * depth]):
         layers += [nn.Linear(before, after), nn.ReLU()]
@@ -35,6 +51,8 @@ def cnn(shape: tuple[int, ...], outputs: int, width: PositiveInt = 16) -> nn.Mod
     if (found := image_shape(shape)) is None:
         raise InputError(f"The built-in cnn needs images of at least 4 by 4, but records have shape {list(shape)}.")
     channels, rows, columns = found
+    features = 2 * width * -(-rows // 4) * -(-columns // 4)
+    _refuse_too_many(5 * 5 * channels * width + 3 * 3 * width * 2 * width + features * outputs)
     return nn.Sequential(
         ChannelsFirst() if has_channels_last(shape) else nn.Flatten(),
         nn.Unflatten(1, found),
@@ -45,7 +63,7 @@ def cnn(shape: tuple[int, ...], outputs: int, width: PositiveInt = 16) -> nn.Mod
         nn.GroupNorm(1, 2 * width),
         nn.ReLU(),
         nn.Flatten(),
-        nn.Linear(2 * width * -(-rows // 4) * -(-columns // 4), outputs),
+        nn.Linear(features, outputs),
     )
 
 
