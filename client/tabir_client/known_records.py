@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +16,7 @@ from tabir_client.history import History
 from tabir_client.ledger import FILE, Ledger
 from tabir_client.sketches import Sketch, sketches_of
 from tabir_core.data.records import Records
-from tabir_core.errors import InputError, RunError
+from tabir_core.errors import InputError, RunError, TabirError
 from tabir_core.private_folders import make_private
 from tabir_core.storage import locked, read_file, write_file, writing
 
@@ -37,6 +37,8 @@ class _Entry(BaseModel):
     time: int
     # The ids of ledgers whose spending the user chose to leave out of this one, with --start-afresh.
     forgotten: set[str] = set()
+    # True if the ledger had still spent nothing when that use ended. What it spent later was on other records.
+    is_unspent: bool = False
 
     def is_of(self, data: Path, sketches: dict[str, Sketch]) -> bool:
         overlaps = (own.overlaps(sketches[kind]) for kind, own in self.sketches.items() if kind in sketches)
@@ -48,7 +50,7 @@ class _Entry(BaseModel):
 
     @property
     def may_have_spent(self) -> bool:
-        return not self.is_in_place or bool(History.read(Ledger(self.state, snapshot=True), self.state).all)
+        return not self.is_unspent and (not self.is_in_place or _has_spent(self.state))
 
 
 def home() -> Path:
@@ -122,11 +124,18 @@ class KnownRecords:
         """Locks the state folder, and notes that its ledger is that of these records."""
         with locked(state, mode=0o700):
             ledger_id = Ledger(state).id
-            if self._key:
-                self._note(ledger_id, state.resolve())
-            yield
+            if not self._key:
+                yield
+                return
+            file, entry = self._note(ledger_id, state.resolve())
+            try:
+                yield
+            finally:
+                with suppress(TabirError):  # the entry then errs on the safe side
+                    if not _has_spent(state):
+                        write_file(file, entry.model_copy(update={"is_unspent": True}).model_dump_json(), mode=0o600)
 
-    def _note(self, ledger_id: str, state: Path) -> None:
+    def _note(self, ledger_id: str, state: Path) -> tuple[Path, _Entry]:
         new = _Entry(ledger_id=ledger_id, state=state, data=self._data, sketches=self._sketches, time=time.time_ns())
         new.forgotten = self._forgotten - {ledger_id}
         file = self._home / "known" / f"{secrets.token_hex(8)}.json"
@@ -136,6 +145,7 @@ class KnownRecords:
             elif entry.ledger_id == ledger_id and entry.state != state:  # the folder has been moved
                 write_file(path, entry.model_copy(update={"state": state}).model_dump_json(), mode=0o600)
         write_file(file, new.model_dump_json(), mode=0o600)
+        return file, new
 
     def _open_index(self) -> bytes:
         """The key of its hashes, or nothing where this user has no folder to write, as in a read-only container."""
@@ -160,3 +170,7 @@ class KnownRecords:
 
 def _ledger_id(state: Path) -> str | None:
     return Ledger(state, snapshot=True).id if (state / FILE).exists() else None
+
+
+def _has_spent(state: Path) -> bool:
+    return bool(History.read(Ledger(state, snapshot=True), state).all)

@@ -91,6 +91,16 @@ def test_a_mistyped_state_is_refused_and_only_the_flag_starts_afresh(tmp_path):
     assert total(statistics("--state", "legder", "--start-afresh", column="cost")) == ONE
 
 
+def test_a_ledger_that_declined_the_records_and_then_spent_on_others_is_not_theirs(tmp_path):
+    write(tmp_path / "others.csv", visits(300, seed=1))
+    assert "needs --max-epsilon" in statistics("--state", "first", "--max-epsilon", 0.1).err
+    assert total(statistics("--state", "second", "--max-epsilon", 9)) == ONE
+    assert total(statistics("--state", "first", "--max-epsilon", 9, file="others.csv")) == ONE
+
+    assert f"Give --state {tmp_path / 'second'}" in statistics("--state", "first", column="cost").err
+    assert total(statistics("--state", "second", column="cost")) == TWO
+
+
 def test_a_ledger_that_is_gone_is_missed_and_one_that_has_moved_is_followed(tmp_path):
     statistics("--state", "ledger", "--max-epsilon", 5)
     shutil.move("ledger", "elsewhere")
