@@ -128,7 +128,7 @@ def _answers(job: Job, facts: Facts, meaning: Meaning, outputs: Tensor, logits: 
     heading = job.settings.data.labels[0] if job.schema else "prediction"
     predicted = read_outputs(meaning, outputs, logits, facts).double().cpu()
     if meaning is UNKNOWN:  # under a heading that does not pass them off as labels
-        return _numbered("output" if job.schema or facts.classes else heading, predicted)
+        return _numbered("output" if job.schema or facts.classes or job.settings.model.loss else heading, predicted)
     if meaning.estimates and job.schema and not facts.classes and predicted.shape[1] == 1:
         low, high = job.schema.columns[heading].bounds
         return {heading: _numbers((low + (predicted[:, 0] + 1) * facts.target_unit).clamp(low, high))}

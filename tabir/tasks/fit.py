@@ -18,9 +18,14 @@ from tabir_core.models.argument_checks import checking_arguments
 from tabir_core.models.learner import Learner
 from tabir_core.models.losses import ELEMENTWISE, default_loss, is_yes_or_no
 from tabir_core.models.meaning import UNKNOWN, Form, Kind
+from tabir_core.models.predictions import evaluate
 from tabir_core.tensors import first_non_finite
 
-ROWS, MOST_TRIED = 5, 64
+ROWS = 5
+# Records that are tried one at a time: a few, and more once one of those has shown a fault.
+FIRST_TRIED, MOST_TRIED = 16, 64
+# The share of the records whose gradient may be dropped for not being finite.
+MOST_DROPPED = 0.05
 
 
 def refuse_broadcasting(learner: Learner, records: Records, source: object) -> None:
@@ -88,21 +93,50 @@ def refuse_scaled_labels(learner: Learner, job: Job, records: Records, source: o
 
 
 def refuse_non_finite_gradients(learner: Learner, records: Records, source: object) -> None:
-    """DP-SGD drops a gradient that is not finite. If every record's is so, the model would learn from noise alone."""
-    snapshot, step = learner.snapshot(), -(-len(records) // MOST_TRIED)
+    """DP-SGD drops a gradient that is not finite, so the model would learn from the other records or from noise."""
+    if not any(_non_finite_parameters(learner, records, FIRST_TRIED)):
+        return
+    tried = _non_finite_parameters(learner, records, MOST_TRIED)
+    names = [name for name in tried if name]
+    if len(names) > MOST_DROPPED * len(tried):
+        raise InputError(
+            f"The gradient of {names[0]!r} is NaN or infinite on {len(names)} of the {len(tried)} records of {source} "
+            "that were tried, and DP-SGD would learn nothing from those. Look for a root, a logarithm or a division "
+            "at zero, such as a deviation over one record, or for a softmax over nothing but -inf."
+        )
+
+
+def _non_finite_parameters(learner: Learner, records: Records, count: int) -> list[str | None]:
+    """For each of `count` records, the first parameter whose gradient is not finite, if there is one."""
+    snapshot, names = learner.snapshot(), []
     learner.train()
     with blaming("Training on a batch of one record (does the model call squeeze() with no dimension?)"):
-        for position in torch.arange(0, len(records), step).split(1):
+        for position in _spread(records, count):
             with snapshot:
                 with checking_arguments(learner.device):
                     loss = learner.mean_loss(learner.prepare(records.take(position)))
-                if (name := first_non_finite(learner.gradient(loss))) is None:
-                    return
-    raise InputError(
-        f"The gradient of {name!r} is NaN or infinite on every record of {source} that was tried, so DP-SGD would "
-        "train on noise alone. Look in the model and the loss for a root, a logarithm or a division at zero, "
-        "such as a deviation over a batch of one record."
-    )
+                names.append(first_non_finite(learner.gradient(loss)))
+    return names
+
+
+def refuse_varying_outputs(learner: Learner, facts: Facts, records: Records, source: object) -> None:
+    """Under DP each record is scored by itself. If only some could be read, the accuracy would be of those alone."""
+    snapshot, meanings = learner.snapshot(), set()
+    learner.module.eval()
+    with blaming(f"Scoring the model on a record of {source}"):
+        for position in _spread(records, 1 if learner.is_stock else MOST_TRIED):
+            with snapshot, checking_arguments(learner.device):
+                meanings.add(evaluate(learner, learner.prepare(records.take(position)), facts).meaning)
+    if len(meanings) > 1:
+        raise InputError(
+            f"The shape of the model's outputs varies with the records of {source}, so only some could be scored. "
+            "Pad the outputs to the labels' shape, as pad_packed_sequence does when it is given total_length."
+        )
+
+
+def _spread(records: Records, count: int) -> Tensor:
+    """The positions of `count` records from all over the file, one to a row. They are the same every time."""
+    return torch.randperm(len(records), generator=torch.Generator().manual_seed(0))[:count, None]
 
 
 def form_of(learner: Learner, records: Records, source: object) -> Form | None:

@@ -102,6 +102,8 @@ class Training:
         for own in held_out:  # all of them, since scoring leaves out a record that the model fails on
             self._refuse_misfit(own, "the held-out file")
             self._try_on(in_order(own, CHUNK), "the held-out file")
+        if self.job.settings.private:
+            fit.refuse_varying_outputs(self.learner, self._scorecard.facts, held_out[0], "the held-out file")
         with blaming("Scoring the model on a held-out record"):
             Scoring(Subset(held_out[0], torch.arange(1)), self.learner, self._scorecard).contribute(
                 pack(self.learner.read()), None, 1, None
@@ -146,7 +148,9 @@ class Training:
                 with blaming("Weighing the classes"), torch.no_grad(), learner.snapshot():
                     learner.weighted_loss(learner.prepare(next(in_order(records, 2))))
         if self._clipper:
-            fit.refuse_non_finite_gradients(learner, records, source)
+            after = " after data.augment" if self._augment else ""
+            with seeded_torch(0, self.device):
+                fit.refuse_non_finite_gradients(learner, self._augmented(records), f"{source}{after}")
         self._tried = records
         self.try_step()
         log_device(self.device)

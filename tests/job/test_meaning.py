@@ -2,6 +2,7 @@
 
 import math
 import tomllib
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -24,6 +25,11 @@ from tabir_core.models.meaning import Form, Kind, LossProbe, Meaning
 from tabir_core.summary import Summary
 
 INT, FLOAT = torch.int64, torch.float32
+PROBABILITIES = Meaning(Kind.CLASS_SCORES, are_probabilities=True)
+
+
+def softplus_poisson(outputs, targets):
+    return functional.poisson_nll_loss(functional.softplus(outputs[:, 0]), targets, log_input=False)
 
 
 def dice(outputs, targets):
@@ -39,7 +45,11 @@ def next_token(outputs, targets):
     [
         (nn.CrossEntropyLoss(), Form((4, 4), (4,), INT), Meaning(Kind.CLASS_SCORES, 1)),
         (lambda o, t: functional.cross_entropy(o.mT, t), Form((2, 2), (2,), INT), Meaning(Kind.CLASS_SCORES, 2)),
-        (lambda o, t: functional.nll_loss(o.log(), t), Form((3,), (), INT), Meaning(Kind.CLASS_SCORES)),
+        (lambda o, t: functional.nll_loss(o.log(), t), Form((3,), (), INT), PROBABILITIES),
+        (lambda o, t: -(t * o.log()).sum(1), Form((3,), (3,), FLOAT), replace(PROBABILITIES, one_hot=True)),
+        (lambda o, t: (1 - (2 * t - 1) * o).relu().mean(1), Form((3,), (3,), FLOAT), Meaning(Kind.LOGIT)),
+        (lambda o, t: 1 - functional.cosine_similarity(o, t), Form((3,), (3,), FLOAT), Meaning(Kind.UNKNOWN)),
+        (softplus_poisson, Form((1,), (), FLOAT), Meaning(Kind.UNKNOWN)),
         (lambda o, t: functional.cross_entropy(o, t.long()), Form((3,), (), FLOAT), Meaning(Kind.CLASS_SCORES)),
         (nn.MultiMarginLoss(), Form((3,), (), INT), Meaning(Kind.CLASS_SCORES)),
         (nn.CrossEntropyLoss(), Form((2,), (2,), FLOAT), Meaning(Kind.CLASS_SCORES, one_hot=True)),
@@ -164,6 +174,29 @@ def test_outputs_that_only_the_loss_understands_get_no_accuracy_and_no_class(tmp
     assert (list(test), list(sites), list(answers)) == (["loss"], ["loss"], ["output_0", "output_1", "output_2"])
 
 
+def test_a_mean_of_softmaxes_is_predicted_as_the_probabilities_that_it_is(tmp_path):
+    code = """
+    class Ensemble(nn.Linear):
+        def forward(self, x): return super().forward(x).unflatten(1, (2, 3)).softmax(2).mean(1)
+    def build(): return Ensemble(4, 6)
+    def loss(outputs, targets): return nn.functional.nll_loss(outputs.log(), targets)
+    """
+    _, _, answers, weights = run(tmp_path, code, records := blobs(60))
+    chances = functional.linear(records.inputs, **weights).unflatten(1, (2, 3)).softmax(2).mean(1)
+
+    assert answers.probability_2.tolist() == pytest.approx(chances[:, 2].tolist(), abs=1e-6)
+
+
+def test_outputs_that_the_loss_transforms_are_not_headed_as_predictions(tmp_path):
+    code = """
+    def build(): return nn.Linear(4, 1)
+    def loss(outputs, targets): return (10 * outputs[:, 0].sigmoid() - targets).square()
+    """
+    test, _, answers, _ = run(tmp_path, code, TensorRecords(torch.randn(60, 4), 10 * torch.rand(60)))
+
+    assert (list(test), list(answers)) == (["loss"], ["output"])
+
+
 @pytest.mark.parametrize("ending", ["nn.Identity()", "nn.Flatten(1, 2)"])
 def test_one_logit_for_each_position_is_predicted_as_a_class_for_each(tmp_path, ending):
     x, code = torch.randn(30, 1, 4, 5), f"def build(): return nn.Sequential(nn.Conv2d(1, 1, 1), {ending})"
@@ -198,6 +231,7 @@ def focal(outputs, targets):
         (1, nn.BCEWithLogitsLoss(pos_weight=torch.tensor([4.0])), INT, [0.25, 1]),
         (1, nn.BCEWithLogitsLoss(pos_weight=torch.tensor([0.5])), FLOAT, [1, 0.5]),
         (2, nn.CrossEntropyLoss(torch.tensor([1.0, 4.0]), reduction="none"), INT, [0.25, 1]),
+        (2, nn.CrossEntropyLoss(torch.tensor([1.0, 4.0]), reduction="none", label_smoothing=0.1), INT, [0.25, 1]),
         (2, focal, INT, [0.25, 1]),
         (2, nn.CrossEntropyLoss(label_smoothing=0.1), INT, [1, 1]),
     ],

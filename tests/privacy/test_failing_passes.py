@@ -180,8 +180,35 @@ def test_records_that_can_no_longer_be_read_end_the_run_only_if_all_are_gone(tmp
 def test_a_gradient_that_is_never_finite_is_refused():
     records, model = blobs(30), nn.Sequential(nn.Linear(4, 3), Lambda(lambda x: x + (x - x).sqrt()))
 
-    with pytest.raises(tabir.InputError, match="NaN or infinite on every record"):
+    with pytest.raises(tabir.InputError, match=r"NaN or infinite on (\d+) of the \1 records"):
         tabir.simulate(BASE | {"privacy": PRIVATE}, (records.inputs, records.targets), model=model)
+
+
+def test_a_gradient_that_is_finite_only_on_a_few_records_is_refused():
+    records, model = blobs(300), nn.Sequential(nn.Linear(4, 3, bias=False), Lambda(lambda x: x.square().sqrt()))
+    records.inputs[10:] = 0
+
+    with pytest.raises(tabir.InputError, match="NaN or infinite on"):
+        tabir.simulate(BASE | {"privacy": PRIVATE}, (records.inputs, records.targets), model=model)
+
+
+def test_a_rare_gradient_that_is_not_finite_is_left_out_and_logged(caplog):
+    model = nn.Sequential(nn.Linear(4, 3, bias=False), Lambda(lambda x: x.square().sqrt()))
+    clipper = clipper_for(model, records := blobs(13))
+    without = clipper.clipped_sum(records, EVERY[1:])
+    assert "left out" not in caplog.text
+    records.inputs[0] = 0
+
+    assert_close(clipper.clipped_sum(records, EVERY), without)
+    assert "left out of a step, after a gradient that is NaN" in caplog.text
+
+
+def test_an_augmentation_that_makes_nan_is_refused(tmp_path):
+    code, records = "def spoil(inputs):\n    return (-inputs.abs()) ** 0.9", blobs(30)
+    job = write_job(tmp_path, code, data={"augment": "own.py:spoil"}, privacy=PRIVATE)
+
+    with pytest.raises(tabir.InputError, match=r"NaN or infinite on .* after data\.augment"):
+        tabir.simulate(job, (records.inputs, records.targets))
 
 
 def test_an_augmentation_that_makes_cpu_tensors_trains_on_any_device(tmp_path, device, caplog):

@@ -1,6 +1,7 @@
 """The final model's scores on a site's own held-out records: exact for its operator, and noised for the federation."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -71,12 +72,16 @@ class Scoring(Summing):
         released, exact, snapshot = self._scorecard.zeros(), self._exact.zeros(), self._learner.snapshot()
         for start in range(0, len(self._records), CHUNK):
             chunk = torch.arange(start, min(start + CHUNK, len(self._records)))
-            if parts := list(self._evaluations(chunk, snapshot)):
+            # Only records that are read alike are joined, so that none changes how another is read.
+            alike = defaultdict(list)
+            for positions, evaluation in self._evaluations(chunk, snapshot):
+                alike[evaluation.layout].append((positions, evaluation))
+            for parts in alike.values():
                 positions = torch.cat([own for own, _ in parts])
                 evaluation = Evaluation.joined([own for _, own in parts])
                 released += self._scorecard.sums(evaluation, portions[positions])
                 exact += self._exact.sums(evaluation, torch.ones(len(positions)).double())
-            else:
+            if not alike:
                 self._require_working()
         if not len(self._records):
             self._require_working()

@@ -46,6 +46,8 @@ class Meaning:
     # For class scores: their axis in a batch, and whether a label is a row of probabilities along it too.
     class_axis: int = 1
     one_hot: bool = False
+    # For class scores: whether they are probabilities, whose logarithm the loss takes.
+    are_probabilities: bool = False
 
     @property
     def classifies(self) -> bool:
@@ -151,17 +153,22 @@ class LossProbe:
             return None
         own = torch.eye(classes) if has_scores else torch.tensor([[0.0], [1.0]])
         labels = (own if meaning.one_hot else torch.arange(classes)).reshape(classes, *form.labels)
-        middle, found = 0.0 if meaning.kind is Kind.LOGIT else 0.5, []
-        for error in (0.0, 0.2):  # every class is as far from right as any other
-            if (gradient := self._gradient(form, middle - error * (2 * own - 1), labels)) is None:
-                return None
-            sizes = gradient.reshape(classes, -1).norm(dim=1)
-            found.append((sizes / sizes.max()).float())
-        # A class of weight 0 has no gradient to clip.
-        is_weighted = (
-            torch.allclose(found[0], found[1], rtol=1e-3, atol=0) and ((found[0] > 0) & (found[0] < 0.999)).any()
-        )
-        return found[0] if is_weighted else None
+        middle, reach = (0.0, 2.0) if meaning.kind is Kind.LOGIT else (0.5, 1.0)
+        # Label smoothing blurs the weights, except where the model is far from right.
+        for errors in ((0.0, 0.2), (4.0, 5.0)):
+            # Every class is as far from right as any other.
+            near, far = (self._gradient_sizes(form, middle - reach * e * (2 * own - 1), labels) for e in errors)
+            if near is not None and far is not None and torch.allclose(near, far, rtol=0.02, atol=0):
+                # A class of weight 0 has no gradient to clip.
+                return far if ((far > 0) & (far < 0.99)).any() else None
+        return None
+
+    def _gradient_sizes(self, form: Form, outputs: Tensor, labels: Tensor) -> Tensor | None:
+        """The norm of each record's gradient, over the largest."""
+        if (gradient := self._gradient(form, outputs, labels)) is None:
+            return None
+        sizes = gradient.flatten(1).norm(dim=1) if gradient.dim() > 1 else gradient.abs()
+        return (sizes / sizes.max()).float()
 
     def _first_known(self, forms: Iterator[Form]) -> Meaning:
         return next((meaning for meaning in map(self.meaning, forms) if meaning is not UNKNOWN), UNKNOWN)
@@ -171,37 +178,50 @@ class LossProbe:
         axes = [axis for axis, size in enumerate(form.outputs, 1) if size > 1]
         if outputs != labels:
             fitting = (axis for axis in axes if form.outputs[axis - 1] * labels == outputs)
-            return next(
-                (Meaning(Kind.CLASS_SCORES, axis) for axis in fitting if self._has_classes(form, axis)), UNKNOWN
-            )
+            return next(filter(None, (self._class_scores(form, axis) for axis in fitting)), UNKNOWN)
         if self._settles_at(form, lambda estimates: estimates):
             return Meaning(Kind.NUMBER)
         if self._settles_at(form, torch.log):
             return Meaning(Kind.LOG_NUMBER)
         for axis in axes if form.labels == form.outputs else ():
-            if self._has_classes(form, axis, one_hot=True):
-                return Meaning(Kind.CLASS_SCORES, axis, one_hot=True)
+            if meaning := self._class_scores(form, axis, one_hot=True):
+                return meaning
         if self._says_yes_or_no(form, (-0.8, -0.3, 0.3, 0.8)):
             return Meaning(Kind.LOGIT)
-        return Meaning(Kind.PROBABILITY) if self._says_yes_or_no(form, (0.2, 0.5, 0.8)) else UNKNOWN
+        # A cosine also pulls outputs towards ones and zeros, but does not mind how large they are.
+        labels_drawn = _drawn(2, (form.rows, *form.labels))
+        if self._says_yes_or_no(form, (0.2, 0.5, 0.8)) and not self._ignores_scale(form, labels_drawn):
+            return Meaning(Kind.PROBABILITY)
+        return UNKNOWN
 
-    def _has_classes(self, form: Form, axis: int, *, one_hot: bool = False) -> bool:
-        """Whether each label raises its own score along `axis` most."""
+    def _class_scores(self, form: Form, axis: int, *, one_hot: bool = False) -> Meaning | None:
+        """Their meaning, if each label raises its own score along `axis` most."""
         shape = (form.rows, *form.outputs)
         classes, outputs = shape[axis], torch.full(shape, NEUTRAL)
         drawn = _drawn(min(classes, 4), shape[:axis] + shape[axis + 1 :])
         labels = functional.one_hot(drawn, classes).movedim(-1, axis) if one_hot else drawn
-        if (gradient := self._gradient(form, outputs, labels)) is None:
-            return False
-        if one_hot:  # scores that compete are pulled alike at any level, which separate yeses and noes are not
-            raised = self._gradient(form, outputs + 0.25, labels)
+        gradient = self._gradient(form, outputs, labels)
+        if gradient is None or not _mostly((gradient.argmin(axis) == drawn)[gradient.any(axis)]):
+            return None
+        are_probabilities = bool((gradient <= 0).all()) and self._ignores_scale(form, labels)
+        if one_hot and not are_probabilities:
+            # Scores that compete are pulled alike at any level, which separate yeses and noes are not.
+            raised = self._gradient(form, outputs + 4, labels)
             if raised is None or not torch.allclose(gradient, raised, rtol=1e-3, atol=0):
-                return False
-        return _mostly((gradient.argmin(axis) == drawn)[gradient.any(axis)])
+                return None
+        return Meaning(Kind.CLASS_SCORES, axis, one_hot, are_probabilities)
+
+    def _ignores_scale(self, form: Form, labels: Tensor) -> bool:
+        """Whether doubling the outputs halves the gradient, as it does for a logarithm or a cosine."""
+        outputs = torch.full((len(labels), *form.outputs), NEUTRAL)
+        single, double = (self._gradient(form, factor * outputs, labels) for factor in (1, 2))
+        if single is None or double is None:
+            return False
+        return bool((single - 2 * double).norm() < 0.01 * single.norm())
 
     def _settles_at(self, form: Form, link: Callable[[Tensor], Tensor]) -> bool:
         """Whether outputs a little below `link(label)` are raised, and those a little above it are lowered."""
-        labels = 2 + 3 * _drawn(2, (form.rows, *form.labels))
+        labels = torch.tensor([1, 2, 5])[_drawn(3, (form.rows, *form.labels))]
         below, above = (self._gradient(form, link(labels * factor), labels) for factor in (0.9, 1.1))
         if below is None or above is None:
             return False

@@ -1,6 +1,6 @@
 """Reads a model's outputs as classes or numbers. The coordinator's scores, the sites' and `predict` all come here."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,7 +30,7 @@ class Evaluation:
 
     @classmethod
     def joined(cls, parts: Sequence["Evaluation"]) -> "Evaluation":
-        """The records of several evaluations of one model, in order."""
+        """The records of several evaluations, in order. All must have the same `layout`."""
         predicted = [part.predicted for part in parts if part.predicted is not None]
         return cls(
             parts[0].meaning,
@@ -39,6 +39,12 @@ class Evaluation:
             torch.cat([part.counted for part in parts]),
             torch.cat([part.losses for part in parts]),
         )
+
+    @property
+    def layout(self) -> Hashable:
+        """Differs between records where the model's outputs take their shape from the record."""
+        predicted = None if self.predicted is None else (self.predicted.shape[1:], self.predicted.dtype)
+        return self.meaning, predicted, self.truth.shape[1:]
 
     @property
     def classes(self) -> Tensor:
@@ -91,7 +97,8 @@ def read_outputs(meaning: Meaning, outputs: Tensor, logits: Tensor, facts: Facts
     """
     rows = len(outputs)
     if meaning.kind is Kind.CLASS_SCORES:
-        scores = logits.movedim(meaning.class_axis, -1)
+        scores = outputs.double().clamp(min=LEAST).log() if meaning.are_probabilities else logits
+        scores = scores.movedim(meaning.class_axis, -1)
         return scores.reshape(rows, -1, scores.shape[-1])[..., : len(facts.classes or ()) or None]
     if meaning.classifies:
         yes = logits if meaning.kind is Kind.LOGIT else outputs.double().logit(LEAST)

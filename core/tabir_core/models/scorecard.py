@@ -105,7 +105,8 @@ class Scorecard:
         first, bins = int(self._classes == 2), sums["scores"].shape[1]
         is_own = (true[:, None] == torch.arange(first, chances.shape[1])).long()
         place = ((chances[:, first:].logit().asinh() / WIDEST + 1) / 2 * bins).clamp(0, bins - 1).long()
-        weights = portions[:, None] * math.sqrt(1 + first) / torch.where(is_own == 1, 1, chances.shape[1] - 1)
+        others = (1 - is_own).sum(1, keepdim=True)
+        weights = portions[:, None] * math.sqrt(1 + first) / torch.where(is_own == 1, 1, others)
         sums["scores"].index_put_((is_own, place), weights, accumulate=True)
 
     def metrics(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
@@ -117,7 +118,8 @@ class Scorecard:
             return min(1.0, max(0.0, share)) if self.private else share
 
         found, unit = {}, self.bound * self.facts.target_unit
-        if "right" in sums and float(sums["scores"].sum()) > 0:
+        # Outputs that only the loss understands add to the count, but leave nothing but noise in the scores.
+        if "right" in sums and self._labels_read(sums) > (count / 2 if self.private else 0):
             found = {"accuracy": mean("right") if self.private else self._exact_accuracy(sums)} | _auc(*sums["scores"])
         if float(sums["capped"]) > (MOST_CAPPED * count + 2 * math.sqrt(count) if self.private else 0.5):
             return found
@@ -125,10 +127,13 @@ class Scorecard:
             return {"rmse": unit * max(0, mean("squared")) ** 0.5, "mae": unit * mean("absolute")}
         return found | {"loss": self.bound * mean("loss")}
 
+    def _labels_read(self, sums: Mapping[str, Tensor]) -> float:
+        """The total weight of the labels that were compared with a guess."""
+        return float(sums["scores"].sum() / math.sqrt(2) if self._classes == 2 else sums["scores"][1].sum())
+
     def _exact_accuracy(self, sums: Mapping[str, Tensor]) -> float:
-        """Over the labels that count, whose total weight is in `scores`."""
-        labels = sums["scores"].sum() / math.sqrt(2) if self._classes == 2 else sums["scores"][1].sum()
-        return float(((sums["right"] / labels.clamp(min=1e-30) + 1) / 2).clamp(0, 1))
+        """Over the labels that count."""
+        return min(1.0, max(0.0, (float(sums["right"]) / self._labels_read(sums) + 1) / 2))
 
     def intervals(self, sums: Tensors, deviation: float) -> Intervals:
         """95% intervals for noise of that deviation on the sums. That of AUC also allows for what its bins hide."""

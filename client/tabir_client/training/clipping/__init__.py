@@ -72,6 +72,8 @@ class Clipper:
         self._sound_weights = Tensors()
         self._groups: dict[tuple[int, int, int], Tensor | None] = {}
         self._has_warned = False
+        # Whether the last pass dropped a gradient that was not finite. It is known only on a CPU.
+        self._has_dropped = False
 
     def keep_dummies(self, dummies: Batch, weights: Tensors) -> bool:
         """Keeps dummy records and weights for trials during the run. Returns False if a pass on them fails."""
@@ -219,6 +221,8 @@ class Clipper:
             except Exception as error:
                 fault, is_unreadable = f"{type(error).__name__}: {error}", isinstance(error, OSError)
             else:
+                if self._has_dropped:
+                    self._warn_once("a gradient that is NaN or infinite")
                 yield clipped
                 continue
             # Past the handler, whose traceback would keep the failed pass in memory.
@@ -229,9 +233,13 @@ class Clipper:
             has_failed = True
             if len(part) > 1:
                 pending += [part[: len(part) // 2], part[len(part) // 2 :]]
-            elif not self._has_warned:
-                log.warning("A record is left out of a step, after %s. Further cases are not logged.", fault)
-                self._has_warned = True
+            else:
+                self._warn_once(fault)
+
+    def _warn_once(self, fault: str) -> None:
+        if not self._has_warned:
+            log.warning("A record is left out of a step, after %s. Further cases are not logged.", fault)
+            self._has_warned = True
 
     @torch.no_grad()
     @exact_matmuls()  # TF32 would round a ghost norm by more than it allows for
@@ -246,7 +254,8 @@ class Clipper:
             scales = scales if factor is None else scales * send(factor, scales.device)
         # A record whose gradient is not finite has a scale of zero, which would not yet cancel a NaN.
         # A GPU is not asked whether there is one, since the answer would stall it.
-        if not squares.is_cpu or not math.isfinite(squares.sum()):
+        self._has_dropped = squares.is_cpu and not math.isfinite(squares.sum())
+        if self._has_dropped or not squares.is_cpu:
             gradients = {name: gradient.finite() for name, gradient in gradients.items()}
         return Tensors({n: g.weighted_sum(scales).reshape(self._parameters[n].shape) for n, g in gradients.items()})
 
