@@ -13,7 +13,7 @@ import filelock
 from pydantic import BaseModel, ValidationError
 
 from tabir_client.history import History
-from tabir_client.ledger import FILE, Ledger
+from tabir_client.ledger import FILE, Ledger, Spending
 from tabir_client.sketches import Sketch, sketches_of
 from tabir_core.data.records import Records
 from tabir_core.errors import InputError, RunError, TabirError
@@ -50,7 +50,11 @@ class _Entry(BaseModel):
 
     @property
     def may_have_spent(self) -> bool:
-        return not self.is_unspent and (not self.is_in_place or _has_spent(self.state))
+        return not self.is_unspent and (not self.is_in_place or bool(_spending(self.state)))
+
+    @property
+    def is_unbounded(self) -> bool:
+        return self.is_in_place and any(spending.account.mode == "off" for spending in _spending(self.state))
 
 
 def home() -> Path:
@@ -77,8 +81,11 @@ class KnownRecords:
         self._own = sorted(own, key=lambda entry: entry.time, reverse=True)
         self._forgotten: set[str] = set()
 
-    def state_folder(self, given: Path | None, *, afresh: bool = False) -> Path:
-        """The folder whose ledger to charge. Unless `afresh`, it must know all that these records have spent."""
+    def state_folder(self, given: Path | None, *, afresh: bool = False, private: bool = True) -> Path:
+        """The folder whose ledger to charge. Unless `afresh`, it must know all that these records have spent.
+
+        A job that is not `private` need not heed a ledger that has given up its guarantee too.
+        """
         if given is None and not self._key:
             raise InputError(f"Cannot keep a ledger in {self._home}. Name a folder for it with --state, or TABIR_HOME.")
         new_folder = self._home / "ledgers" / secrets.token_hex(4)
@@ -87,7 +94,7 @@ class KnownRecords:
             return given or new_folder
         # The ledger that is given may have been moved there, and is then no longer where its entries say.
         given_id = _ledger_id(given) if given else None
-        spent = [entry for entry in self._own if entry.may_have_spent]
+        spent = [entry for entry in self._own if entry.may_have_spent and (private or not entry.is_unbounded)]
         if given is None and spent and not spent[0].is_in_place:
             raise self._refusal(spent[0], spent[0].state)
         unused = (entry.state for entry in self._own if is_default(entry.state))
@@ -120,19 +127,16 @@ class KnownRecords:
         )
 
     @contextmanager
-    def using(self, state: Path) -> Iterator[None]:
-        """Locks the state folder, and notes that its ledger is that of these records."""
+    def using(self, state: Path, held_out: "KnownRecords | None" = None) -> Iterator[None]:
+        """Locks the state folder, and notes that its ledger is that of these records, and of any held-out ones."""
         with locked(state, mode=0o700):
             ledger_id = Ledger(state).id
-            if not self._key:
-                yield
-                return
-            file, entry = self._note(ledger_id, state.resolve())
+            noted = [known._note(ledger_id, state.resolve()) for known in (self, held_out) if known and known._key]
             try:
                 yield
             finally:
-                with suppress(TabirError):  # the entry then errs on the safe side
-                    if not _has_spent(state):
+                with suppress(TabirError):  # the entries then err on the safe side
+                    for file, entry in () if _spending(state) else noted:
                         write_file(file, entry.model_copy(update={"is_unspent": True}).model_dump_json(), mode=0o600)
 
     def _note(self, ledger_id: str, state: Path) -> tuple[Path, _Entry]:
@@ -172,5 +176,5 @@ def _ledger_id(state: Path) -> str | None:
     return Ledger(state, snapshot=True).id if (state / FILE).exists() else None
 
 
-def _has_spent(state: Path) -> bool:
-    return bool(History.read(Ledger(state, snapshot=True), state).all)
+def _spending(state: Path) -> list[Spending]:
+    return History.read(Ledger(state, snapshot=True), state).all

@@ -116,6 +116,7 @@ class Site:
             state_id=self.budget.ledger.id,
             scores=self.budget.can_score,
             balance=self.balance,
+            may_score_later=self.budget.scoring is not None and not self.budget.can_score,
         )
 
     def check(self, envelope: wire.Envelope, layout: Layout) -> None:

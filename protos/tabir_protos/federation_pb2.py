@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtabir_protos/federation.proto\x12\x05tabir\"\xd1\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12&\n\x05terms\x18\x02 \x03(\x0b\x32\x17.tabir.Hello.TermsEntry\x12\x0c\n\x04rows\x18\x03 \x01(\x04\x12\x10\n\x08state_id\x18\x04 \x01(\t\x12\x0f\n\x07holding\x18\x05 \x01(\t\x12\x0e\n\x06scores\x18\x06 \x01(\x08\x12\x1f\n\x07\x62\x61lance\x18\x07 \x01(\x0b\x32\x0e.tabir.Balance\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\\\n\x07\x42\x61lance\x12\x0f\n\x07\x65psilon\x18\x01 \x01(\x01\x12\x14\n\x0cnext_epsilon\x18\x02 \x01(\x01\x12\x15\n\rfinal_epsilon\x18\x03 \x01(\x01\x12\x13\n\x0brounds_left\x18\x04 \x01(\r\"P\n\x05\x46rame\x12\x15\n\renvelope_size\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x15\n\x08\x63hecksum\x18\x03 \x01(\x06H\x00\x88\x01\x01\x42\x0b\n\t_checksum\"\xf2\x01\n\x08\x45nvelope\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1b\n\x04open\x18\x02 \x01(\x0b\x32\x0b.tabir.OpenH\x00\x12\x1b\n\x04step\x18\x03 \x01(\x0b\x32\x0b.tabir.StepH\x00\x12\x1f\n\x06\x66inish\x18\x04 \x01(\x0b\x32\r.tabir.FinishH\x00\x12\x1d\n\x05reply\x18\x05 \x01(\x0b\x32\x0c.tabir.ReplyH\x00\x12$\n\troll_call\x18\x08 \x01(\x0b\x32\x0f.tabir.RollCallH\x00\x12\x0c\n\x04\x62ody\x18\x06 \x01(\x0c\x12$\n\x07tensors\x18\x07 \x03(\x0b\x32\x13.tabir.TensorHeaderB\x06\n\x04kind\":\n\x0cTensorHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"\x92\x01\n\x04Open\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\t\x12\x0e\n\x06\x63ohort\x18\x04 \x03(\t\x12\x15\n\rcohort_weight\x18\x05 \x01(\x04\x12\x14\n\x0clast_counted\x18\x06 \x01(\t\x12\x0f\n\x07scoring\x18\x07 \x01(\x08\x12\x0f\n\x07timeout\x18\x08 \x01(\x01\"\n\n\x08RollCall\"&\n\x04Step\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\x12\r\n\x05phase\x18\x02 \x01(\r\"\x1e\n\x06\x46inish\x12\x14\n\x0csummary_json\x18\x01 \x01(\t\"a\n\x05Reply\x12 \n\x08\x64\x65\x63lined\x18\x01 \x01(\x0e\x32\x0e.tabir.Decline\x12\x0f\n\x07receipt\x18\x02 \x01(\t\x12\x1f\n\x07\x62\x61lance\x18\x04 \x01(\x0b\x32\x0e.tabir.BalanceJ\x04\x08\x03\x10\x04\"&\n\x03\x41\x63k\x12\x1f\n\x07outcome\x18\x01 \x01(\x0e\x32\x0e.tabir.Outcome*:\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x14\n\x10PROTOCOL_VERSION\x10\x02*\xb2\x01\n\x07\x44\x65\x63line\x12\x10\n\x0c\x44\x45\x43LINE_NONE\x10\x00\x12\x12\n\x0e\x44\x45\x43LINE_BUDGET\x10\x01\x12\x11\n\rDECLINE_UNFIT\x10\x02\x12\x1a\n\x16\x44\x45\x43LINE_NOT_IN_ATTEMPT\x10\x03\x12\x14\n\x10\x44\x45\x43LINE_DISTRUST\x10\x04\x12\x16\n\x12\x44\x45\x43LINE_LOST_STATE\x10\x05\x12\x12\n\x0e\x44\x45\x43LINE_FAILED\x10\x06\x12\x10\n\x0c\x44\x45\x43LINE_LATE\x10\x07*Q\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x14\n\x10OUTCOME_ACCEPTED\x10\x01\x12\x17\n\x13OUTCOME_NOT_AWAITED\x10\x02\x32[\n\x0b\x43oordinator\x12&\n\x06\x41ttend\x12\x0c.tabir.Hello\x1a\x0c.tabir.Frame0\x01\x12$\n\x06\x41nswer\x12\x0c.tabir.Frame\x1a\n.tabir.Ack(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtabir_protos/federation.proto\x12\x05tabir\"\xea\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12&\n\x05terms\x18\x02 \x03(\x0b\x32\x17.tabir.Hello.TermsEntry\x12\x0c\n\x04rows\x18\x03 \x01(\x04\x12\x10\n\x08state_id\x18\x04 \x01(\t\x12\x0f\n\x07holding\x18\x05 \x01(\t\x12\x0e\n\x06scores\x18\x06 \x01(\x08\x12\x1f\n\x07\x62\x61lance\x18\x07 \x01(\x0b\x32\x0e.tabir.Balance\x12\x17\n\x0fmay_score_later\x18\x08 \x01(\x08\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\\\n\x07\x42\x61lance\x12\x0f\n\x07\x65psilon\x18\x01 \x01(\x01\x12\x14\n\x0cnext_epsilon\x18\x02 \x01(\x01\x12\x15\n\rfinal_epsilon\x18\x03 \x01(\x01\x12\x13\n\x0brounds_left\x18\x04 \x01(\r\"P\n\x05\x46rame\x12\x15\n\renvelope_size\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x15\n\x08\x63hecksum\x18\x03 \x01(\x06H\x00\x88\x01\x01\x42\x0b\n\t_checksum\"\xf2\x01\n\x08\x45nvelope\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1b\n\x04open\x18\x02 \x01(\x0b\x32\x0b.tabir.OpenH\x00\x12\x1b\n\x04step\x18\x03 \x01(\x0b\x32\x0b.tabir.StepH\x00\x12\x1f\n\x06\x66inish\x18\x04 \x01(\x0b\x32\r.tabir.FinishH\x00\x12\x1d\n\x05reply\x18\x05 \x01(\x0b\x32\x0c.tabir.ReplyH\x00\x12$\n\troll_call\x18\x08 \x01(\x0b\x32\x0f.tabir.RollCallH\x00\x12\x0c\n\x04\x62ody\x18\x06 \x01(\x0c\x12$\n\x07tensors\x18\x07 \x03(\x0b\x32\x13.tabir.TensorHeaderB\x06\n\x04kind\":\n\x0cTensorHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"\x92\x01\n\x04Open\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\t\x12\x0e\n\x06\x63ohort\x18\x04 \x03(\t\x12\x15\n\rcohort_weight\x18\x05 \x01(\x04\x12\x14\n\x0clast_counted\x18\x06 \x01(\t\x12\x0f\n\x07scoring\x18\x07 \x01(\x08\x12\x0f\n\x07timeout\x18\x08 \x01(\x01\"\n\n\x08RollCall\"&\n\x04Step\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\x12\r\n\x05phase\x18\x02 \x01(\r\"\x1e\n\x06\x46inish\x12\x14\n\x0csummary_json\x18\x01 \x01(\t\"a\n\x05Reply\x12 \n\x08\x64\x65\x63lined\x18\x01 \x01(\x0e\x32\x0e.tabir.Decline\x12\x0f\n\x07receipt\x18\x02 \x01(\t\x12\x1f\n\x07\x62\x61lance\x18\x04 \x01(\x0b\x32\x0e.tabir.BalanceJ\x04\x08\x03\x10\x04\"&\n\x03\x41\x63k\x12\x1f\n\x07outcome\x18\x01 \x01(\x0e\x32\x0e.tabir.Outcome*:\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x14\n\x10PROTOCOL_VERSION\x10\x02*\xb2\x01\n\x07\x44\x65\x63line\x12\x10\n\x0c\x44\x45\x43LINE_NONE\x10\x00\x12\x12\n\x0e\x44\x45\x43LINE_BUDGET\x10\x01\x12\x11\n\rDECLINE_UNFIT\x10\x02\x12\x1a\n\x16\x44\x45\x43LINE_NOT_IN_ATTEMPT\x10\x03\x12\x14\n\x10\x44\x45\x43LINE_DISTRUST\x10\x04\x12\x16\n\x12\x44\x45\x43LINE_LOST_STATE\x10\x05\x12\x12\n\x0e\x44\x45\x43LINE_FAILED\x10\x06\x12\x10\n\x0c\x44\x45\x43LINE_LATE\x10\x07*Q\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x14\n\x10OUTCOME_ACCEPTED\x10\x01\x12\x17\n\x13OUTCOME_NOT_AWAITED\x10\x02\x32[\n\x0b\x43oordinator\x12&\n\x06\x41ttend\x12\x0c.tabir.Hello\x1a\x0c.tabir.Frame0\x01\x12$\n\x06\x41nswer\x12\x0c.tabir.Frame\x1a\n.tabir.Ack(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,36 +33,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_HELLO_TERMSENTRY']._loaded_options = None
   _globals['_HELLO_TERMSENTRY']._serialized_options = b'8\001'
-  _globals['_PROTOCOL']._serialized_start=1105
-  _globals['_PROTOCOL']._serialized_end=1163
-  _globals['_DECLINE']._serialized_start=1166
-  _globals['_DECLINE']._serialized_end=1344
-  _globals['_OUTCOME']._serialized_start=1346
-  _globals['_OUTCOME']._serialized_end=1427
+  _globals['_PROTOCOL']._serialized_start=1130
+  _globals['_PROTOCOL']._serialized_end=1188
+  _globals['_DECLINE']._serialized_start=1191
+  _globals['_DECLINE']._serialized_end=1369
+  _globals['_OUTCOME']._serialized_start=1371
+  _globals['_OUTCOME']._serialized_end=1452
   _globals['_HELLO']._serialized_start=41
-  _globals['_HELLO']._serialized_end=250
-  _globals['_HELLO_TERMSENTRY']._serialized_start=206
-  _globals['_HELLO_TERMSENTRY']._serialized_end=250
-  _globals['_BALANCE']._serialized_start=252
-  _globals['_BALANCE']._serialized_end=344
-  _globals['_FRAME']._serialized_start=346
-  _globals['_FRAME']._serialized_end=426
-  _globals['_ENVELOPE']._serialized_start=429
-  _globals['_ENVELOPE']._serialized_end=671
-  _globals['_TENSORHEADER']._serialized_start=673
-  _globals['_TENSORHEADER']._serialized_end=731
-  _globals['_OPEN']._serialized_start=734
-  _globals['_OPEN']._serialized_end=880
-  _globals['_ROLLCALL']._serialized_start=882
-  _globals['_ROLLCALL']._serialized_end=892
-  _globals['_STEP']._serialized_start=894
-  _globals['_STEP']._serialized_end=932
-  _globals['_FINISH']._serialized_start=934
-  _globals['_FINISH']._serialized_end=964
-  _globals['_REPLY']._serialized_start=966
-  _globals['_REPLY']._serialized_end=1063
-  _globals['_ACK']._serialized_start=1065
-  _globals['_ACK']._serialized_end=1103
-  _globals['_COORDINATOR']._serialized_start=1429
-  _globals['_COORDINATOR']._serialized_end=1520
+  _globals['_HELLO']._serialized_end=275
+  _globals['_HELLO_TERMSENTRY']._serialized_start=231
+  _globals['_HELLO_TERMSENTRY']._serialized_end=275
+  _globals['_BALANCE']._serialized_start=277
+  _globals['_BALANCE']._serialized_end=369
+  _globals['_FRAME']._serialized_start=371
+  _globals['_FRAME']._serialized_end=451
+  _globals['_ENVELOPE']._serialized_start=454
+  _globals['_ENVELOPE']._serialized_end=696
+  _globals['_TENSORHEADER']._serialized_start=698
+  _globals['_TENSORHEADER']._serialized_end=756
+  _globals['_OPEN']._serialized_start=759
+  _globals['_OPEN']._serialized_end=905
+  _globals['_ROLLCALL']._serialized_start=907
+  _globals['_ROLLCALL']._serialized_end=917
+  _globals['_STEP']._serialized_start=919
+  _globals['_STEP']._serialized_end=957
+  _globals['_FINISH']._serialized_start=959
+  _globals['_FINISH']._serialized_end=989
+  _globals['_REPLY']._serialized_start=991
+  _globals['_REPLY']._serialized_end=1088
+  _globals['_ACK']._serialized_start=1090
+  _globals['_ACK']._serialized_end=1128
+  _globals['_COORDINATOR']._serialized_start=1454
+  _globals['_COORDINATOR']._serialized_end=1545
 # @@protoc_insertion_point(module_scope)

@@ -31,12 +31,16 @@ def deliver(
     message = Message(wire.Envelope(finish=wire.Finish(summary_json=summary.model_dump_json())), result)
     deadline = transport.now() + (0 if summary.failed else min(FAREWELL_SECONDS, timeout))
 
+    # A site that has dialled again waits for an answer, and the summary may have gained the sites' scores.
+    answered = set() if transport.has_deadlines else set(delivered)
+
     def confirm(site: str, answer: Message) -> None:
         if not answer.envelope.reply.declined:
             delivered.add(site)
+            answered.add(site)
 
     while True:
-        if waiting := sorted(set(transport.present()) - delivered):
+        if waiting := sorted(set(transport.present()) - answered):
             transport.carry(Exchange(dict.fromkeys(waiting, message), confirm, {}), timeout)
             checkpoints.note_delivered(ending, delivered)
         lacking = sorted(summary.sites.keys() - delivered - revoked)

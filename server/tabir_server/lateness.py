@@ -34,7 +34,7 @@ class Lateness:
                 self._misses[site] += 1
                 self._rests_through[site] = round_number + rest
                 if rest:
-                    log.warning("%s is late again. It sits out %d rounds, unless the quorum needs it.", site, rest)
+                    log.warning("%s is silent again. It sits out %d rounds, unless the quorum needs it.", site, rest)
 
     def note_counted(self, sites: Iterable[str]) -> None:
         for site in sites:

@@ -27,6 +27,8 @@ class Standing(NamedTuple):
     certificate: str = ""
     # Whether that certificate has been revoked, so that the site holds no place.
     revoked: bool = False
+    # Whether it has held-out records that its cap had no room to score.
+    may_score_later: bool = False
 
 
 class Roster:
@@ -83,7 +85,7 @@ class Roster:
             raise ProtocolError(f"the two copies of the job differ: {mismatch}. Use the same job on both sides")
         check_balance(hello.balance)
         self.enrol(site, hello.rows, hello.scores)
-        self._change(site, certificate=certificate)
+        self._change(site, certificate=certificate, may_score_later=hello.may_score_later)
         if hello.HasField("balance"):
             self._note_joining_balance(site, hello.balance)
 

@@ -1,6 +1,7 @@
 """After the last round: the model's scores on the sites' held-out records, summed as any contribution is."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -14,7 +15,7 @@ from tabir_core.summary import SiteScores
 from tabir_core.task import CoordinatorTask
 from tabir_server.conversation import CohortConversation
 from tabir_server.roster import Roster
-from tabir_server.transport import Transport
+from tabir_server.transport import Transport, some_of
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,9 @@ class SiteScorer:
         if (kept := self._kept()) and kept.model_round == model_round:
             return kept
         settings, roster = self._agreement.settings, self._roster
+        expected = [site for site, own in roster.members().items() if own.scores or own.may_score_later]
+        if len(expected) >= settings.quorum:  # after a restart, only joining tells whether a site can score now
+            _await(expected, transport, min(WAIT_SECONDS, settings.federation.round_timeout))
         if not (able := {site for site, own in roster.members().items() if own.scores}):
             return None
         if len(able) < settings.quorum:
@@ -40,9 +44,6 @@ class SiteScorer:
                 "Only %d of the sites can score on held-out records, and a sum needs %d.", len(able), settings.quorum
             )
             return None
-        deadline = transport.now() + min(WAIT_SECONDS, settings.federation.round_timeout)
-        while not all(map(transport.is_present, able)) and transport.now() < deadline:
-            transport.wait(1.0)
         for _ in range(ATTEMPTS):
             cohort = roster.draw(settings.cohort, derive_seed(run), lambda s: s in able and transport.is_present(s))
             if len(cohort) < settings.quorum:
@@ -64,3 +65,11 @@ class SiteScorer:
             return SiteScores.model_validate_json(self._path.read_bytes())
         except (OSError, ValidationError):
             return None
+
+
+def _await(sites: Sequence[str], transport: Transport, seconds: float) -> None:
+    deadline = transport.now() + seconds
+    if absent := [site for site in sites if not transport.is_present(site)]:
+        log.info("Waiting up to %g s for %s, to score the model.", seconds, some_of(absent))
+    while not all(map(transport.is_present, sites)) and transport.now() < deadline:
+        transport.wait(1.0)

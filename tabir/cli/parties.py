@@ -74,8 +74,11 @@ def client(
     own = Identity.load(identity, "site", loaded.settings.federation.pins)
     records, held_out = load_records(loaded, data), load_records(loaded, test) if test else None
     known = KnownRecords(data, records, is_table=loaded.schema is not None)
+    known_test = KnownRecords(test, held_out, is_table=loaded.schema is not None) if test and held_out else None
+    for own_records in filter(None, (known, known_test)):
+        own_records.state_folder(state, afresh=start_afresh, private=loaded.settings.private)
     chosen = SiteOptions(device.value, max_epsilon, public_rows, metrics, held_out)
-    with known.using(known.state_folder(state, afresh=start_afresh)):
+    with known.using(state, known_test):
         summary = run_site(loaded, server, own, records, state, chosen)
     is_scored = summary.rounds_completed and (held_out or loaded.settings.data.holdout)
     if is_scored and (own_scores := OwnScores.read(state)):

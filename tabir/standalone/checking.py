@@ -72,6 +72,8 @@ def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], l
         aggregation.check_site()
     with found.step():
         state = _state_folder(job, data, records, ledger.state)
+        if test and held_out:
+            _state_folder(job, test, held_out, ledger.state)
         sides = Sides.of(job, records, held_out, lambda: Ledger(state, snapshot=True).holdout_key())
         task, scoring = site_tasks(halves, str(data), records, sides)
         found.plan += [
@@ -101,7 +103,9 @@ def _state_folder(job: Job, data: Path, records: Records, given: Path | None) ->
     """The folder whose ledger to check against. One that does not exist stands for a new ledger."""
     if given is None:
         return Path(os.devnull)
-    return KnownRecords(data, records, is_table=job.schema is not None).state_folder(given)
+    return KnownRecords(data, records, is_table=job.schema is not None).state_folder(
+        given, private=job.settings.private
+    )
 
 
 def _privacy_plan(budget: JobBudget) -> list[str]:

@@ -169,6 +169,23 @@ def test_clients_score_over_grpc_and_one_may_have_no_held_out_records(tmp_path):
     assert "scoring " in command("budget", tmp_path / "site-1").out
 
 
+def test_a_deployment_adds_its_scores_under_a_higher_cap_and_the_held_out_files_keep_their_ledgers(tmp_path):
+    job = write_job(tmp_path, federation={"sites": 2}, privacy=PRIVATE)
+    with processes() as start:
+        parties = Parties(start, job, blob_sites(200, 300))
+        files = {name: save(tmp_path / f"{name}-test.npz", blobs(150, 7 + at)) for at, name in enumerate(parties.names)}
+        for cap in ("3", "4.5"):
+            parties.start("server")
+            for name, file in files.items():
+                parties.start(name, TABIR_TEST=str(file), TABIR_MAX_EPSILON=cap)
+            parties.finish()
+            for folder in ("run", "site-0"):
+                assert bool(json.loads((tmp_path / folder / "summary.json").read_text())["site_scores"]) is (cap != "3")
+    elsewhere = command("check", job, "--data", files["site-0"], "--state", tmp_path / "another")
+
+    assert f"have a ledger in {tmp_path / 'site-0'}" in elsewhere.err
+
+
 def test_the_same_ids_in_both_files_are_refused(tmp_path):
     job = started(tmp_path, data := write(tmp_path / "visits.csv", table := visits(100)))
     later = write(tmp_path / "later.csv", visits(100, seed=1).assign(**{"Patient ID": table["Patient ID"]}))
