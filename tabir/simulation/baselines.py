@@ -2,7 +2,9 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -18,7 +20,7 @@ from tabir.tasks.training import Training
 from tabir_audit.subject import among, without_masking
 from tabir_client.budget import new_account, rounded_count
 from tabir_client.history import History, rounded_up
-from tabir_client.ledger import Ledger, Spending
+from tabir_client.ledger import Account, Ledger, Spending
 from tabir_client.training.local import private_steps
 from tabir_core.data.records import Joined, Records, Subset
 from tabir_core.data.units import Units
@@ -46,39 +48,57 @@ def add_baselines(simulation: Simulation, kinds: Collection[str], run: Path) -> 
     found = Baselines.read(run)
     population = simulation.population(halves_of(simulation.job), Authority.create(), run)
     every_site = range(len(population))
-
-    def save(kind: str) -> None:
-        found.charged.add(kind)
+    wanted: list[tuple[str, Sequence[int]]] = [("pooled", every_site)] * (found.pooled is None)
+    wanted += [("alone", [index]) for index in every_site[:MOST_SITES] if site_name(index) not in found.alone]
+    plans = [_plan(simulation, population, sites, kind, run) for kind, sites in wanted if kind in kinds]
+    most = max(_totals(population, plans).values(), default=0.0)
+    if simulation.max_epsilon is not None and most > simulation.max_epsilon:
+        raise InputError(f"The run is whole, but its baselines need --max-epsilon {rounded_up(most):g}.")
+    for plan in plans:
+        if plan.kind == "pooled":
+            log.info("Training on all records in one place.")
+            found.pooled = _score(simulation, plan)
+        else:
+            log.info("Training at %s by itself.", name := site_name(plan.sites[0]))
+            found.alone[name] = _score(simulation, plan)
+        _charge(population, plan, run, raises_cap=simulation.max_epsilon is None)
+        found.charged.add(plan.kind)
         write_file(run / "baselines.json", found.model_dump_json(indent=2) + "\n")
-
-    if "pooled" in kinds and found.pooled is None:
-        log.info("Training on all records in one place.")
-        found.pooled = _score(simulation, population, every_site, "pooled", run)
-        save("pooled")
-    lacking = [index for index in every_site[:MOST_SITES] if site_name(index) not in found.alone]
-    if "alone" in kinds and lacking:
-        log.info("Training at each site by itself.")
-        for index in lacking:
-            found.alone[site_name(index)] = _score(simulation, population, [index], "alone", run)
-            save("alone")
     return found
 
 
-def _score(
-    simulation: Simulation, population: Population, sites: Sequence[int], kind: str, run: Path
-) -> dict[str, float]:
-    """Trains on the records of these sites, and returns the scores on the test set, already charged."""
+@dataclass(frozen=True)
+class _Plan:
+    """One model to train, on the records of some sites."""
+
+    kind: str
+    sites: Sequence[int]
+    job: Job
+    records: Records
+    # None with DP off.
+    account: Account | None
+
+
+def _plan(simulation: Simulation, population: Population, sites: Sequence[int], kind: str, run: Path) -> _Plan:
     records = _together([population.sides(index).training for index in sites])
     job = _for_one_site(simulation.job, records, simulation.job.settings.cohort if kind == "pooled" else 1)
-    charge = _planned_charge(simulation, population, sites, job, records, kind, run)
+    if not job.settings.private:
+        return _Plan(kind, sites, job, records, None)
+    # Under the job's own digest and a suffix, so that it counts towards the job's epsilon.
+    digest = f"{RunFolder(run).summary().job_digest} {kind} baseline {secrets.token_hex(4)}"
+    rows = rounded_count(len(Units(records)))
+    account = new_account(digest, job.settings, rows, *private_steps(rows, job.settings.training))
+    return _Plan(kind, sites, job, records, account)
+
+
+def _score(simulation: Simulation, plan: _Plan) -> dict[str, float]:
+    """Trains the model, and returns its scores on the test set."""
     try:
-        model = run_trial(job, [records], device=simulation.device, exact=False).learner.read()
-        scores = Training(job, simulation.device).coordinator_half(simulation.test).evaluate(pack(model))
+        model = run_trial(plan.job, [plan.records], device=simulation.device, exact=False).learner.read()
+        return Training(plan.job, simulation.device).coordinator_half(simulation.test).evaluate(pack(model))
     except RunError as error:
         log.warning("%s", error)
-        scores = {}
-    charge()
-    return scores
+        return {}
 
 
 def _together(parts: Sequence[Records]) -> Records:
@@ -89,43 +109,35 @@ def _together(parts: Sequence[Records]) -> Records:
     return Joined(parts)
 
 
-def _planned_charge(
-    simulation: Simulation,
-    population: Population,
-    sites: Sequence[int],
-    job: Job,
-    records: Records,
-    kind: str,
-    run: Path,
-) -> Callable[[], None]:
-    """Refuses a baseline that passes --max-epsilon. Otherwise returns what charges it, and updates the summary."""
-    if not job.settings.private:
-        return lambda: None
-    summary, rows = RunFolder(run).summary(), rounded_count(len(Units(records)))
-    # Under the job's own digest and a suffix, so that it counts towards the job's epsilon.
-    digest = f"{summary.job_digest} {kind} baseline {secrets.token_hex(4)}"
-    account = new_account(digest, job.settings, rows, *private_steps(rows, job.settings.training))
+def _totals(population: Population, plans: Sequence[_Plan]) -> dict[str, float]:
+    """By site, the epsilon that its ledger will come to with all of these."""
+    accounts = defaultdict[int, list[Account]](list)
+    for plan in plans:
+        for index in plan.sites:
+            if plan.account:
+                accounts[index].append(plan.account)
     totals = {}
-    for index in sites:
+    for index, own in accounts.items():
         state, name = population.folder / site_name(index), population.sides(index).training_name
         history = History.read(Ledger(state, snapshot=True), state)
-        spending = Spending(account, account.plan.steps, frozenset({name}))
-        totals[site_name(index)] = history.updated(spending).total(account.delta).epsilon
-    if simulation.max_epsilon is not None and (most := max(totals.values())) > simulation.max_epsilon:
-        raise InputError(
-            f"The run is whole, but its {kind} baseline is not trained: that needs --max-epsilon {rounded_up(most):g}."
-        )
+        for account in own:
+            history = history.updated(Spending(account, account.plan.steps, frozenset({name})))
+        totals[site_name(index)] = history.total(own[0].delta).epsilon
+    return totals
 
-    def charge() -> None:
-        for index in sites:
-            ledger = Ledger(population.folder / site_name(index))
-            ledger.open_account(account)
-            ledger.charge(digest, digest, account.plan.steps, population.sides(index).training_name)
-            if simulation.max_epsilon is None:  # asking for a baseline is agreeing to its cost
-                ledger.set_max_epsilon(max(account.epsilon, rounded_up(totals[site_name(index)])))
-        summary.with_epsilons(totals).write(run)
 
-    return charge
+def _charge(population: Population, plan: _Plan, run: Path, *, raises_cap: bool) -> None:
+    """Charges the ledgers, and updates the summary. With no cap given, to ask for a baseline is to agree to it."""
+    if (account := plan.account) is None:
+        return
+    totals = _totals(population, [plan])
+    for index in plan.sites:
+        ledger = Ledger(population.folder / site_name(index))
+        ledger.open_account(account)
+        ledger.charge(account.digest, account.digest, account.plan.steps, population.sides(index).training_name)
+        if raises_cap:
+            ledger.set_max_epsilon(max(account.epsilon, rounded_up(totals[site_name(index)])))
+    RunFolder(run).summary().with_epsilons(totals).write(run)
 
 
 def _for_one_site(job: Job, records: Records, stands_for: int) -> Job:

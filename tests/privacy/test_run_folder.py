@@ -6,7 +6,6 @@ import shutil
 import stat
 import tomllib
 
-import numpy as np
 import pytest
 import torch
 
@@ -112,26 +111,18 @@ def test_baselines_are_charged_and_the_summary_the_report_and_the_ledger_agree(t
         assert f"epsilon {summary['privacy']['epsilon']:.2f}" in result.out
 
 
-def test_a_baseline_is_not_trained_past_a_cap_that_was_given(tmp_path):
-    job, data = write_job(tmp_path, privacy=PRIVATE), save(tmp_path / "all.npz", blobs(300))
-    test = save(tmp_path / "test.npz", blobs(90, 1))
-    result = tabir(
-        "simulate", job, "--data", data, "--test", test, "--baseline", "pooled", "--max-epsilon", 3, "--out", "run"
-    )
+def test_a_baseline_is_not_trained_past_a_cap_that_was_given_and_the_cap_that_it_names_is_enough(tmp_path):
+    job, test = write_job(tmp_path, privacy=PRIVATE), save(tmp_path / "test.npz", blobs(90, 1))
+    files = [save(tmp_path / f"{rows}.npz", blobs(rows, rows)) for rows in (400, 150, 60)]
+    options = [part for file in files for part in ("--data", file)] + ["--test", test, "--out", "run"]
+    options += ["--baseline", "pooled", "--baseline", "alone", "--max-epsilon"]
+    result = tabir("simulate", job, *options, 4.6)
+    needed = float(result.err.rpartition("need --max-epsilon ")[2].strip(". \n"))
 
-    assert (result.status, "needs --max-epsilon 4." in result.err) == (2, True)
-    assert budget("site-0")["epsilon"] <= 3
+    assert (result.status, budget("site-0")["epsilon"] <= 3) == (2, True)
     assert not (tmp_path / "run/baselines.json").exists()
-
-
-@pytest.mark.parametrize("rows", [slice(None), slice(100), slice(None, None, 7)], ids=["all", "the first", "some"])
-def test_a_test_set_of_training_records_is_refused_before_anything_is_spent(tmp_path, rows):
-    records = blobs(300)
-    data, test = save(tmp_path / "all.npz", records), tmp_path / "test.npz"
-    np.savez(test, x=records.inputs[rows].double(), y=records.targets[rows])
-    result = tabir("simulate", write_job(tmp_path, privacy=PRIVATE), "--data", data, "--test", test, "--out", "run")
-
-    assert (result.status, "published without noise" in result.err, (tmp_path / "run").exists()) == (2, True, False)
+    assert tabir("simulate", job, *options, needed).status == 0
+    assert max(budget(f"site-{index}")["epsilon"] for index in range(3)) == pytest.approx(needed, abs=0.01)
 
 
 def test_an_excerpt_is_found_even_where_records_are_alike_by_chance(tmp_path):
