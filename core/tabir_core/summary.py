@@ -18,6 +18,8 @@ RESULT_FILES = ("model.safetensors", "statistics.json", "generator.safetensors",
 Intervals = dict[str, tuple[float, float]]
 # A share says nothing if its interval is wider than this, and any other score if its interval is wider than itself.
 SHARES, WIDEST_INTERVAL = ("accuracy", "auc"), 0.4
+# A share that the noise has pushed to 0 or 1 would pass for a perfect score, unless its interval is this narrow.
+WIDEST_AT_A_LIMIT = 0.05
 WITH_NOISE = ", with noise"
 MEANINGS: dict[StopReason, str] = {
     "completed": "All rounds were completed.",
@@ -35,6 +37,12 @@ class PrivacySummary(BaseModel):
     epsilon: float | None
     delta: float | None
     epsilon_by_site: dict[str, float]
+
+
+def _widest_interval(metric: str, value: float) -> float:
+    if metric not in SHARES:
+        return abs(value)
+    return WIDEST_INTERVAL if 0 < value < 1 else WIDEST_AT_A_LIMIT
 
 
 class SiteScores(BaseModel):
@@ -60,7 +68,7 @@ class SiteScores(BaseModel):
         return {
             name: value
             for name, value in self.metrics.items()
-            if name in widths and widths[name] <= (WIDEST_INTERVAL if name in SHARES else abs(value))
+            if name in widths and widths[name] <= _widest_interval(name, value)
         }
 
     @property

@@ -82,6 +82,6 @@ def _read(cell: str, schema: Schema, lattice: Lattice, text: str) -> float:
             return float(found.numbers[0])
     except InputError:
         pass
-    wanted = {"datetime": "a date such as 2024-12-31"}.get(column.type, "a number")
+    wanted = {"datetime": "a date such as 2024-12-31"}.get(column.type, "a number, such as 1250.5")
     wanted = wanted if lattice.is_ordered else f"one of {', '.join(column.categories):.400}"
     raise InputError(f"In the condition {text!r}, {cell!r} should be {wanted}.")

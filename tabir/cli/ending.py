@@ -32,4 +32,7 @@ def conclude(summary: "Summary", files: Path, failure: type[RunError] = RunError
         )
     else:
         out.print(line, style="bold")
+        sources = dict.fromkeys(summary.metric_sources.values())
+        for source in sources if len(sources) > 1 else ():
+            out.print(f"From {source}: {', '.join(n for n, own in summary.metric_sources.items() if own == source)}.")
         out.print(f"See {files}")

@@ -67,10 +67,11 @@ def _show_jobs(found: "Statement", kind: str) -> None:
         if job.epsilon is None:
             out.print(f"{name}  DP off")
         else:
+            rows = f"  public rows {job.public_rows}" * (kind == "job")  # scoring has no count of its own
             out.print(
                 f"{name}  {job.mode} DP  epsilon {job.epsilon:.3f} of {job.max_epsilon:g} at delta "
                 f"{job.delta:g}  {job.steps} of {job.planned_steps} steps  noise {job.noise_multiplier:.3f}  "
-                f"sample rate {job.sample_rate:.4f}  public rows {job.public_rows}"
+                f"sample rate {job.sample_rate:.4f}{rows}"
             )
         if job.assumption:
             out.print(f"  provided that {job.assumption}")

@@ -24,7 +24,7 @@ def run_page(run: StoredRun) -> str:
     if len(run.records) > 1:
         if settings.private:
             spending["Epsilon spent in the rounds, by site"] = charts.curves(
-                _epsilon_curves(run), {"the job's cap": settings.privacy.epsilon}
+                _epsilon_curves(run), {"planned for training": settings.privacy.epsilon}
             )
         effort["Seconds a round"] = charts.curves({"": {r.round: r.seconds for r in run.records}}, from_zero=True)
         effort["Sites in each round's sum"] = charts.attendance(list(summary.sites), run.records)

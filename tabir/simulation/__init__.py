@@ -18,7 +18,6 @@ from tabir.tasks.halves import Halves, halves_of
 from tabir_core.data.comparing import refuse_private_test
 from tabir_core.data.loading import load_records
 from tabir_core.data.records import Records
-from tabir_core.devices import choose_device
 from tabir_core.errors import InputError, ProtocolError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
@@ -67,8 +66,9 @@ class Simulation:
             )
         job, sources, authority = self.job, self.sources, Authority.create()
         # Where each site is a process of its own, this one needs the device only to score a test set.
-        alone, device = transport == "grpc", choose_device(self.device).type
-        halves, identity = halves_of(job, "cpu" if alone and not self.test else device), authority.server([LOOPBACK])
+        alone = transport == "grpc"
+        device = "cpu" if alone and not self.test and self.device == "auto" else self.device
+        halves, identity = halves_of(job, device), authority.server([LOOPBACK])
         halves.agreement.aggregation.check_site()
         task = halves.coordinator_half(self.test, alone=alone)
         if self.test and job.settings.private:

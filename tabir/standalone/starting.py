@@ -8,6 +8,7 @@ from typing import Any
 from tabir.simulation.scenario import Sources
 from tabir_core.data.drafted_facts import as_draft
 from tabir_core.data.drafting import Draft, draft_schema
+from tabir_core.data.ids import people_first
 from tabir_core.data.images import described
 from tabir_core.data.loading import load_records
 from tabir_core.errors import InputError
@@ -54,7 +55,7 @@ def start(folder: Path, data: Path | None, label: str | None, sites: int, unit: 
         if unit:
             privacy["unit"] = _unit_column(draft, unit)
         elif draft.repeating:
-            undecided = [name for name, column in draft.schema.columns.items() if column.type == "id"]
+            undecided = people_first(name for name, column in draft.schema.columns.items() if column.type == "id")
         said = [
             f"  {name}: {'left out. ' * (name not in draft.schema.columns)}{note}" for name, note in draft.notes.items()
         ]

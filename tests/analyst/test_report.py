@@ -69,7 +69,7 @@ def test_it_states_the_guarantee_and_the_traffic(tmp_path):
     assert [(each["bytes_sent"], each["bytes_received"]) for each in rounds] == [(3 * 15 * 4,) * 2] * 2
     assert "sent 360 Bytes to the sites" in page
     assert re.search(r"at most (19\.\d|20) times as likely", page)
-    assert any("site-2" in chart and "the job's cap" in chart for chart in charts_of(page))
+    assert any("site-2" in chart and "planned for training" in chart for chart in charts_of(page))
 
 
 def test_runs_are_compared_by_the_settings_that_differ(tmp_path):
@@ -144,6 +144,18 @@ def test_a_noised_score_is_shown_with_its_interval_wherever_it_is_shown(tmp_path
     assert "(188 to 212)" in page and "(1,988 to 2,012)" in page
     assert "auc 0.8123 (0.7712 to 0.8534)" in line
     assert "0.771 to 0.853" in (tmp_path / "comparison.html").read_text()
+
+
+def test_a_share_that_the_noise_has_pushed_to_its_limit_is_withheld_unless_it_is_known_well(tmp_path):
+    _, line = with_site_scores(
+        tmp_path,
+        rows=200,
+        metrics={"auc": 1.0, "accuracy": 1.0},
+        intervals={"auc": (0.73, 1.0), "accuracy": (0.98, 1.0)},
+        count_margin=17,
+    )
+
+    assert ("auc" in line, "accuracy 1.0000 (0.98" in line) == (False, True)
 
 
 def test_a_score_or_a_count_that_the_noise_drowns_is_withheld(tmp_path):

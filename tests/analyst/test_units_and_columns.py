@@ -61,6 +61,7 @@ def test_a_ledger_keeps_to_the_column_that_it_began_with(tmp_path):
     ("change", "said"),
     [
         ({"pressure": ""}, "column 'pressure' has no value in any row"),
+        ({"cost": ROWS[:300] / 100}, "all values in column 'cost' are in the lowest 3%"),
         ({"ward": ""}, "column 'ward' has no value in any row"),
         ({"age": ROWS[:300] + 400}, "300 of the 300 values in column 'age' are outside the schema's bounds"),
         ({"age": np.where(ROWS[:300] < 200, 400, 40)}, "200 of the 300 values in column 'age' are outside"),

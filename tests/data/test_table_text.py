@@ -99,13 +99,19 @@ def test_amounts_are_numbers(tmp_path, expected):
     [
         (["$1"] * 99 + ["2 €"], "row 101, column 'cost': '2 €' is in €, but an earlier row is in \\$"),
         (["US$1", "A$2"], "is in A\\$"),
-        (["$1,250", "$980"], "can be read in two ways"),
+        (["1,250 €", "980 €"], "can be read in two ways"),
         *(([cell], "is not of type number") for cell in ["$", "-$-3", "$5k", "$5 €", "(-$3)"]),
     ],
 )
 def test_amounts_that_cannot_be_one_columns_numbers(tmp_path, cells, message):
     with pytest.raises(InputError, match=message):
         amounts(tmp_path, cells)
+
+
+def test_whole_dollars_between_commas_have_thousands_separators(tmp_path):
+    path = saved(tmp_path, "cost,other\n" + "".join(f'"${100_900 + 1000 * row:,}",{row % 2}\n' for row in range(60)))
+
+    assert read_rows(path, draft_schema(path).schema).values["cost"][:2].tolist() == [100_900, 101_900]
 
 
 def test_amounts_are_drafted_as_numbers(tmp_path):

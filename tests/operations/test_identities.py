@@ -6,6 +6,7 @@ import stat
 import subprocess
 
 import pytest
+from cryptography import x509
 
 from support.commands import tabir
 from support.jobs import MASKED, blob_sites, make_job
@@ -167,7 +168,7 @@ def test_an_organisations_own_authority(tmp_path, requested):
 @needs_openssl
 def test_sites_that_have_a_list_accept_a_coordinator_under_an_intermediate(tmp_path, requested, monkeypatch):
     organisation_signs(tmp_path, requested, "clientAuth")
-    monkeypatch.setattr(Identity, "revoked_serials", lambda self: {("another issuer", 1)})
+    monkeypatch.setattr(Identity, "revoked_serials", lambda self: {(x509.Name.from_rfc4514_string("CN=other"), 1)})
 
     assert federate(tmp_path).stop_reason == "completed"
 

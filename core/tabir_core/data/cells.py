@@ -22,6 +22,8 @@ GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "."}
 MOST_UNREADABLE = 0.05
 # The minus sign, and the full-width minus, point and comma.
 PLAIN_SIGNS = str.maketrans("\u2212\uff0d\uff0e\uff0c", "--.,")
+# In amounts of these, a comma before three digits separates thousands.
+WRITTEN_WITH_A_POINT = {"$", "US$", "£", "¥"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def read_column(sheet: Sheet, schema: Schema, name: str, votes: Floats | None = 
             _refuse_mixed_currencies(texts, np.isfinite(one) | np.isfinite(other), locate)
         disputed = np.isfinite(one) & np.isfinite(other) & (one != other)
         is_usual = not (is_date or sheet.may_use_decimal_commas)
-        is_doubted = sheet.shows_decimal_commas or any("," in text for text in compress(texts, disputed))
+        is_doubted = sheet.shows_decimal_commas or any(map(_may_have_a_decimal_comma, compress(texts, disputed)))
         chosen = _settle(one[which], other[which], column, is_usual, is_doubted, votes) if disputed.any() else 0
         if chosen is None:
             fix = (
@@ -89,6 +91,10 @@ def readings(texts: list[str], column: Column) -> list[Floats]:
         return moments(texts, column)
     numbers = [split_amount(text.translate(PLAIN_SIGNS)).number for text in texts]
     return [_numbers_with(mark, numbers) for mark in ".,"]
+
+
+def _may_have_a_decimal_comma(text: str) -> bool:
+    return "," in text and split_amount(text.translate(PLAIN_SIGNS)).currency not in WRITTEN_WITH_A_POINT
 
 
 def _refuse_mixed_currencies(texts: list[str], is_number: NDArray[np.bool_], locate: Callable[[int], str]) -> None:

@@ -1,7 +1,7 @@
 """A table's id columns, and the check that the privacy unit covers all the rows of whoever they name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import pandas as pd
 import torch
@@ -37,6 +37,11 @@ def is_surely_an_id(name: str) -> bool:
     return bool(PERSON_ID.fullmatch(_words(name)))
 
 
+def people_first(names: Iterable[str]) -> list[str]:
+    """In the order in which to offer them as the privacy unit."""
+    return sorted(names, key=lambda name: not is_surely_an_id(name))
+
+
 def read_ids(sheet: Sheet, schema: Schema, person: str | None) -> Ids:
     """The column `person`, and the other id columns that may stand for people."""
     found = {}
@@ -67,7 +72,7 @@ def refuse_repeated_ids(sheet: Sheet, ids: Ids) -> None:
     if not repeats:
         return
     first = next(iter(repeats))
-    choices = " or ".join(f'"{name}"' for name in ids)
+    choices = " or ".join(f'"{name}"' for name in people_first(ids))
     raise InputError(
         f"{sheet.path}, row {repeats[first][0]}: the id in column {first!r} occurs more than once, and the privacy "
         f"guarantee covers one row, not one person's several. Say which column names the people to protect, with "

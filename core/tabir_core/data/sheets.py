@@ -217,6 +217,8 @@ def _positions(path: Path, header: list[str], schema: Schema, optional: Collecti
     present = {name: places[key] for name in schema.columns if (key := column_key(name)) in places}
     if lacking := [name for name in schema.columns if name not in present and name not in optional]:
         hint = " If the file has no header, put header = false in the schema." * (not present)
+        if present and all(schema.columns[name].type == "id" for name in lacking):
+            hint = " If these records have no ids, add the column and leave it blank."
         raise InputError(f"{path} lacks the schema's column {', '.join(map(repr, lacking[:10]))}.{hint}")
     if twice := [name for name in schema.columns if counts[column_key(name)] > 1]:
         raise InputError(f"{path} has more than one column named {twice[0]!r}. Rename or remove one.")

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 # Shares of a column's values outside its bounds: `tabir check` reports more than the first, and all refuse the second.
 SUSPICIOUS_OUTSIDE, MOST_OUTSIDE = 0.5, 0.9
 FEWEST_TO_JUDGE = 10
+# `tabir check` also reports a column whose values all lie in this lowest share of its bounds.
+SUSPICIOUSLY_LOW = 0.03
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,12 @@ def _scaled(column: Column, values: Floats) -> Floats:
     return (2 * values - low - high) / (high - low)
 
 
+def _is_suspiciously_low(numbers: Floats, column: Column) -> bool:
+    low, high = column.bounds
+    is_low = column.type != "datetime" and np.nanmax(numbers) < low + SUSPICIOUSLY_LOW * (high - low)
+    return bool(is_low) and len(np.unique(numbers)) > FEWEST_TO_JUDGE
+
+
 def _within_bounds(
     sheet: Sheet, schema: Schema, name: str, votes: Floats | None, notes: list[str], warnings: list[str]
 ) -> Floats:
@@ -146,4 +154,10 @@ def _within_bounds(
         if outside > max(MOST_OUTSIDE * known, FEWEST_TO_JUDGE):
             raise InputError(problem)
         warnings.append(problem)
+    elif known and _is_suspiciously_low(numbers, column):
+        warnings.append(
+            f"{sheet.path}: all values in column {name!r} are in the lowest {SUSPICIOUSLY_LOW:.0%} of the schema's "
+            f"bounds, {column.min} to {column.max}. If they are in another unit, convert them. Otherwise narrow the "
+            "bounds, or run the job as it is: a model then learns little from this column here."
+        )
     return numbers.clip(low, high)
