@@ -16,7 +16,7 @@ from pydantic import (
     PositiveInt,
     ValidationError,
     ValidatorFunctionWrapHandler,
-    field_validator,
+    WrapValidator,
     model_validator,
 )
 
@@ -41,6 +41,18 @@ def _fingerprint(text: str) -> str:
     return digits
 
 
+def _in_either_form(advice: str) -> WrapValidator:
+    """Gives one message for a key that has two forms. Pydantic would report on each, under its own name for it."""
+
+    def validate(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return check(value)
+        except ValidationError:
+            raise ValueError(f"{advice}, not {value!r:.60}") from None
+
+    return WrapValidator(validate)
+
+
 AnyCase = BeforeValidator(folded_name)
 
 
@@ -59,7 +71,10 @@ class DataSettings(Table):
     tokenizer: str | None = None
     shape: list[PositiveInt] | None = None
     # How many, or their names in order.
-    classes: Annotated[int, Field(ge=2, le=MOST_CLASSES)] | Annotated[list[str], Field(min_length=2)] | None = None
+    classes: Annotated[
+        Annotated[int, Field(ge=2, le=MOST_CLASSES)] | Annotated[list[str], Field(min_length=2)] | None,
+        _in_either_form(f"give a number from 2 to {MOST_CLASSES:,} or their names"),
+    ] = None
     multilabel: bool | None = None
     outputs: PositiveInt | None = None
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
@@ -67,15 +82,6 @@ class DataSettings(Table):
     reviewed: bool | None = None
     # The share of its records that each site keeps back, to score the model on.
     holdout: Annotated[float, Field(gt=0, lt=1)] | None = None
-
-    @field_validator("classes", mode="wrap")
-    @classmethod
-    def _in_either_form(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
-        """Pydantic would report on each form, under its own name for it."""
-        try:
-            return check(value)
-        except ValidationError:
-            raise ValueError(f"give a number from 2 to {MOST_CLASSES:,} or their names, not {value!r:.60}") from None
 
     @model_validator(mode="after")
     def _one_description(self) -> Self:
@@ -117,21 +123,15 @@ class TrainingSettings(Table):
     momentum: float = Field(0.0, ge=0, lt=1)
     precision: Annotated[Literal["full", "bf16"], AnyCase] = "full"
     weight_decay: NonNegativeFloat = 0.0
-    class_weights: list[PositiveFloat] | dict[str, PositiveFloat] | None = None
+    class_weights: Annotated[
+        list[PositiveFloat] | dict[str, PositiveFloat] | None,
+        _in_either_form("give numbers above 0, as a list or a table by class"),
+    ] = None
     flower_client: str | None = None
     eval_every: PositiveInt = 1
     early_stopping: PositiveInt | None = None
     early_stopping_metric: Annotated[Literal["loss", "accuracy", "rmse", "mae"], AnyCase] = "loss"
     seed: int = 0
-
-    @field_validator("class_weights", mode="wrap")
-    @classmethod
-    def _in_either_form(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
-        """Pydantic would report on each form, under its own name for it."""
-        try:
-            return check(value)
-        except ValidationError:
-            raise ValueError(f"give numbers above 0, as a list or a table by class, not {value!r:.60}") from None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
