@@ -23,7 +23,7 @@ def scoring_shortfall(budget: JobBudget) -> str | None:
     if budget.scoring is None or budget.can_score or not budget.settings.private:
         return None
     needed = budget.cap_needed(scored=True)
-    fix = f"To share scores, pass --max-epsilon {needed:g}; for a finished run, start all parties again."
+    fix = f"To share scores, pass --max-epsilon {needed:g}; if a run has ended with none, start all its parties again."
     if needed > budget.cap_needed():
         fix = f"No ids prove that they are of other people than were trained on, so scoring adds to training. {fix}"
         fix += " With data.holdout = 0.2 in a job, scoring costs nothing more."

@@ -109,13 +109,33 @@ class KnownRecords:
             raise self._refusal(other, state)
         return state
 
+    def require_ledger(self, state: Path, held_out: "KnownRecords | None", *, afresh: bool, private: bool) -> None:
+        """Refuses a site's state folder that does not know all that these records and its held-out ones have spent."""
+        try:
+            for known in filter(None, (self, held_out)):
+                known.state_folder(state, afresh=afresh, private=private)
+        except InputError:
+            own, others = self._ledgers, held_out._ledgers if held_out else {}
+            if held_out and own and others and own.keys().isdisjoint(others):
+                raise InputError(
+                    f"{self._given} has its ledger in {min(own.values())}, and {held_out._given} in "
+                    f"{min(others.values())}. A site has one ledger, so leave out --test. "
+                    "With data.holdout in the job, the site scores on a part of its own records."
+                ) from None
+            raise
+
+    @property
+    def _ledgers(self) -> dict[str, Path]:
+        """By id, the state folders of the ledgers that may have spent on these records."""
+        return {entry.ledger_id: entry.state for entry in self._own if entry.may_have_spent}
+
     def _refusal(self, other: _Entry, state: Path) -> InputError:
         if not other.is_in_place:
             return InputError(
                 f"The records of {self._given} had a ledger in {other.state}, which is no longer there. "
                 f"Put it back, or name its new place with --state. {AFRESH}"
             )
-        has_both = _ledger_id(state) in {entry.ledger_id for entry in self._own if entry.may_have_spent}
+        has_both = _ledger_id(state) in self._ledgers
         fix = (
             "No one ledger covers them all, so use each file with its own."
             if has_both

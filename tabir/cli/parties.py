@@ -75,8 +75,7 @@ def client(
     records, held_out = load_records(loaded, data), load_records(loaded, test) if test else None
     known = KnownRecords(data, records, is_table=loaded.schema is not None)
     known_test = KnownRecords(test, held_out, is_table=loaded.schema is not None) if test and held_out else None
-    for own_records in filter(None, (known, known_test)):
-        own_records.state_folder(state, afresh=start_afresh, private=loaded.settings.private)
+    known.require_ledger(state, known_test, afresh=start_afresh, private=loaded.settings.private)
     chosen = SiteOptions(device.value, max_epsilon, public_rows, metrics, held_out)
     with known.using(state, known_test):
         summary = run_site(loaded, server, own, records, state, chosen)

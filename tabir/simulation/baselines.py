@@ -53,7 +53,12 @@ def add_baselines(simulation: Simulation, kinds: Collection[str], run: Path) -> 
     plans = [_plan(simulation, population, sites, kind, run) for kind, sites in wanted if kind in kinds]
     most = max(_totals(population, plans).values(), default=0.0)
     if simulation.max_epsilon is not None and most > simulation.max_epsilon:
-        raise InputError(f"The run is whole, but its baselines need --max-epsilon {rounded_up(most):g}.")
+        # Under a higher cap, any scoring that had no room comes first.
+        is_unscored = RunFolder(run).summary().site_scores is None
+        population.halves.try_out(simulation.sources.sets[0], simulation.sources.names[0])  # or no site can be built
+        needed = rounded_up(max(_totals(population, plans, with_scoring=is_unscored).values()))
+        beside = ", with the scoring that comes before them" * (needed > rounded_up(most))
+        raise InputError(f"The run is whole, but its baselines need --max-epsilon {needed:g}{beside}.")
     for plan in plans:
         if plan.kind == "pooled":
             log.info("Training on all records in one place.")
@@ -109,7 +114,7 @@ def _together(parts: Sequence[Records]) -> Records:
     return Joined(parts)
 
 
-def _totals(population: Population, plans: Sequence[_Plan]) -> dict[str, float]:
+def _totals(population: Population, plans: Sequence[_Plan], *, with_scoring: bool = False) -> dict[str, float]:
     """By site, the epsilon that its ledger will come to with all of these."""
     accounts = defaultdict[int, list[Account]](list)
     for plan in plans:
@@ -120,6 +125,8 @@ def _totals(population: Population, plans: Sequence[_Plan]) -> dict[str, float]:
     for index, own in accounts.items():
         state, name = population.folder / site_name(index), population.sides(index).training_name
         history = History.read(Ledger(state, snapshot=True), state)
+        if with_scoring and (scoring := population.scoring_cost(index)):
+            history = history.updated(scoring, held_out=True)
         for account in own:
             history = history.updated(Spending(account, account.plan.steps, frozenset({name})))
         totals[site_name(index)] = history.total(own[0].delta).epsilon

@@ -16,6 +16,7 @@ from tabir.tasks.halves import Halves
 from tabir.tasks.training import Training
 from tabir_client.budget import rounded_count, training_count, two_figures
 from tabir_client.forecast import scoring_shortfall
+from tabir_client.ledger import Spending
 from tabir_client.sides import Sides
 from tabir_client.site import Site
 from tabir_core.data.records import Records
@@ -86,6 +87,11 @@ class Population:
             job, held_out = self.halves.job, self._held_out[index] if self._held_out else None
             self._sides[index] = Sides.of(job, self._partitions[index], held_out, partial(holdout_key, job))
         return self._sides[index]
+
+    def scoring_cost(self, index: int) -> Spending | None:
+        """What a site's scoring will have spent once it is done. None if the site has nothing to score."""
+        scoring = self._site(site_name(index), scores=True).budget.scoring
+        return scoring.after(1) if scoring else None
 
     def enrol(self, roster: Roster) -> None:
         """Puts every site on the roster. Those of a large population are not built for that."""

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -21,7 +22,7 @@ from tabir_client.known_records import KnownRecords
 from tabir_client.ledger import FILE, Ledger
 from tabir_client.sides import Sides
 from tabir_core.data.loading import load_records
-from tabir_core.data.records import Records, TensorRecords
+from tabir_core.data.records import TensorRecords
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.keys import DataSettings
@@ -71,9 +72,11 @@ def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], l
     with found.step():
         aggregation.check_site()
     with found.step():
-        state = _state_folder(job, data, records, ledger.state)
-        if test and held_out:
-            _state_folder(job, test, held_out, ledger.state)
+        if ledger.state:
+            know = partial(KnownRecords, is_table=job.schema is not None)
+            known_test = know(test, held_out) if test and held_out else None
+            know(data, records).require_ledger(ledger.state, known_test, afresh=False, private=job.settings.private)
+        state = ledger.state or Path(os.devnull)  # a folder that does not exist stands for a new ledger
         sides = Sides.of(job, records, held_out, lambda: Ledger(state, snapshot=True).holdout_key())
         task, scoring = site_tasks(halves, str(data), records, sides)
         found.plan += [
@@ -97,15 +100,6 @@ def _drafted_facts(facts: DataSettings, written: DataSettings) -> list[str]:
     lacking = [f"{key} = {json.dumps(value)}" for key, value in facts.model_dump().items() if value != given[key]]
     advice = "For a deployment, check that they are public knowledge and add them under [data]"
     return [f"A simulation infers these from the records. {advice}: {'; '.join(lacking)}."] if lacking else []
-
-
-def _state_folder(job: Job, data: Path, records: Records, given: Path | None) -> Path:
-    """The folder whose ledger to check against. One that does not exist stands for a new ledger."""
-    if given is None:
-        return Path(os.devnull)
-    return KnownRecords(data, records, is_table=job.schema is not None).state_folder(
-        given, private=job.settings.private
-    )
 
 
 def _privacy_plan(budget: JobBudget) -> list[str]:

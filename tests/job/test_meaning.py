@@ -55,6 +55,7 @@ def next_token(outputs, targets):
         (nn.CrossEntropyLoss(), Form((2,), (2,), FLOAT), Meaning(Kind.CLASS_SCORES, one_hot=True)),
         (nn.BCEWithLogitsLoss(), Form((2,), (2,), FLOAT), Meaning(Kind.LOGIT)),
         (nn.BCELoss(), Form((1,), (), FLOAT), Meaning(Kind.PROBABILITY)),
+        (lambda o, t: -200 * t * o.log() - (1 - t) * (1 - o).log(), Form((), (), FLOAT), Meaning(Kind.PROBABILITY)),
         (dice, Form((1, 4, 4), (4, 4), INT), Meaning(Kind.PROBABILITY)),
         (nn.L1Loss(), Form((2,), (2,), INT), Meaning(Kind.NUMBER)),
         (nn.PoissonNLLLoss(log_input=False), Form((1,), (), INT), Meaning(Kind.NUMBER)),

@@ -101,6 +101,16 @@ def test_a_ledger_that_declined_the_records_and_then_spent_on_others_is_not_thei
     assert total(statistics("--state", "second", column="cost")) == TWO
 
 
+def test_training_and_held_out_files_with_a_ledger_each_get_one_refusal_whichever_is_named(tmp_path):
+    write(tmp_path / "others.csv", visits(300, seed=1))
+    statistics("--state", "first")
+    statistics("--state", "second", file="others.csv")
+
+    for state in ("first", "second"):
+        result = tabir("check", "job.toml", "--data", "visits.csv", "--test", "others.csv", "--state", state)
+        assert "A site has one ledger, so leave out --test" in result.err
+
+
 def test_a_ledger_that_is_gone_is_missed_and_one_that_has_moved_is_followed(tmp_path):
     statistics("--state", "ledger", "--max-epsilon", 5)
     shutil.move("ledger", "elsewhere")

@@ -111,13 +111,15 @@ def test_baselines_are_charged_and_the_summary_the_report_and_the_ledger_agree(t
         assert f"epsilon {summary['privacy']['epsilon']:.2f}" in result.out
 
 
-def test_a_baseline_is_not_trained_past_a_cap_that_was_given_and_the_cap_that_it_names_is_enough(tmp_path):
+@pytest.mark.parametrize(("cap", "scored"), [(4.6, False), (3, True)])
+def test_no_baseline_is_trained_past_a_given_cap_and_the_cap_that_is_named_is_enough(tmp_path, cap, scored):
     job, test = write_job(tmp_path, privacy=PRIVATE), save(tmp_path / "test.npz", blobs(90, 1))
     files = [save(tmp_path / f"{rows}.npz", blobs(rows, rows)) for rows in (400, 150, 60)]
     options = [part for file in files for part in ("--data", file)] + ["--test", test, "--out", "run"]
+    options += ["--site-test", save(tmp_path / "held.npz", blobs(90, 2))] * scored
     options += ["--baseline", "pooled", "--baseline", "alone", "--max-epsilon"]
-    result = tabir("simulate", job, *options, 4.6)
-    needed = float(result.err.rpartition("need --max-epsilon ")[2].strip(". \n"))
+    result = tabir("simulate", job, *options, cap)
+    needed = float(re.search(r"baselines need --max-epsilon (\d+\.?\d+)", result.err)[1])
 
     assert (result.status, budget("site-0")["epsilon"] <= 3) == (2, True)
     assert not (tmp_path / "run/baselines.json").exists()

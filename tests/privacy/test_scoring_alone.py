@@ -71,3 +71,11 @@ def test_noise_in_the_scores_of_unreadable_outputs_is_not_taken_for_an_accuracy(
     sums = scorecard().sums(Evaluation(UNKNOWN, None, labels, labels > 0, torch.ones(500)), torch.ones(500).double())
 
     assert {name for _ in range(20) for name in scorecard().metrics(sums + sums.map(torch.randn_like) * 4)} == {"loss"}
+
+
+def test_an_accuracy_on_few_records_keeps_its_interval():
+    labels, card = torch.arange(120)[:, None] % 3, scorecard()
+    evaluation = Evaluation(Meaning(Kind.CLASS_SCORES), torch.randn(120, 1, 3), labels, labels >= 0, torch.ones(120))
+    sums = card.sums(evaluation, torch.ones(120).double())
+
+    assert all("accuracy" in card.intervals(sums + sums.map(torch.randn_like) * 7, 7) for _ in range(20))

@@ -217,7 +217,7 @@ class LossProbe:
         single, double = (self._gradient(form, factor * outputs, labels) for factor in (1, 2))
         if single is None or double is None:
             return False
-        return bool((single - 2 * double).norm() < 0.01 * single.norm())
+        return bool(single.any()) and torch.allclose(single, 2 * double, rtol=0.01, atol=1e-9)
 
     def _settles_at(self, form: Form, link: Callable[[Tensor], Tensor]) -> bool:
         """Whether outputs a little below `link(label)` are raised, and those a little above it are lowered."""

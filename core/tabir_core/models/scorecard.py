@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -110,6 +111,13 @@ class Scorecard:
         sums["scores"].index_put_((is_own, place), weights, accumulate=True)
 
     def metrics(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
+        return self._metrics(sums, self._has_guesses(sums))
+
+    def _has_guesses(self, sums: Mapping[str, Tensor]) -> bool:
+        """Outputs that only the loss understands add to the count, but leave nothing but noise in the scores."""
+        return "right" in sums and self._labels_read(sums) > (float(sums["count"]) / 2 if self.private else 0)
+
+    def _metrics(self, sums: Mapping[str, Tensor], has_guesses: bool) -> dict[str, float]:
         if (count := float(sums["count"])) <= 0.5:
             return {}
 
@@ -118,8 +126,7 @@ class Scorecard:
             return min(1.0, max(0.0, share)) if self.private else share
 
         found, unit = {}, self.bound * self.facts.target_unit
-        # Outputs that only the loss understands add to the count, but leave nothing but noise in the scores.
-        if "right" in sums and self._labels_read(sums) > (count / 2 if self.private else 0):
+        if has_guesses:
             found = {"accuracy": mean("right") if self.private else self._exact_accuracy(sums)} | _auc(*sums["scores"])
         if float(sums["capped"]) > (MOST_CAPPED * count + 2 * math.sqrt(count) if self.private else 0.5):
             return found
@@ -128,7 +135,9 @@ class Scorecard:
         return found | {"loss": self.bound * mean("loss")}
 
     def _labels_read(self, sums: Mapping[str, Tensor]) -> float:
-        """The total weight of the labels that were compared with a guess."""
+        """The total weight of the labels that were compared with a guess, from the sum with the least noise."""
+        if self.private and self._classes**2 < PRIVATE_BINS:
+            return float(sums["confusion"].sum())
         return float(sums["scores"].sum() / math.sqrt(2) if self._classes == 2 else sums["scores"][1].sum())
 
     def _exact_accuracy(self, sums: Mapping[str, Tensor]) -> float:
@@ -137,7 +146,7 @@ class Scorecard:
 
     def intervals(self, sums: Tensors, deviation: float) -> Intervals:
         """95% intervals for noise of that deviation on the sums. That of AUC also allows for what its bins hide."""
-        found = intervals(self.metrics, sums, deviation)
+        found = intervals(partial(self._metrics, has_guesses=self._has_guesses(sums)), sums, deviation)
         if "auc" in found:
             negatives, positives = sums["scores"]
             # Pairs that share a bin count a half each, though all of them may be in the right order, or none.
