@@ -29,7 +29,7 @@ try-images: install
 	PYTHONPATH=tests $(BIN)/python -m support.images $(BUILD_OPTIONS)
 
 docker-compose.yml: install
-	$(BIN)/python -m tabir.compose.services > $@
+	$(BIN)/python -m tabir_simulation.compose.services > $@
 
 lint: install check-stubs
 	$(BIN)/ruff check

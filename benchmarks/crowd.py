@@ -5,13 +5,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tabir.tasks.training import Training
 from tabir_client.connection import Connection
 from tabir_client.site import Site
-from tabir_core.data.loading import load_records
 from tabir_core.job.job import Job
 from tabir_core.network.identity import Identity
 from tabir_core.network.message import Message
+from tabir_ingest.loading import load_records
+from tabir_tasks.training.builder import Training
 
 _MODULE = threading.Lock()
 

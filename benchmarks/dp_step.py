@@ -12,14 +12,14 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import fashion, models
-from tabir_client.training.preflight import preflight
+from tabir_client.dp_sgd.preflight import preflight
 from tabir_core.data.records import TensorRecords
 from tabir_core.devices import reuse_free_memory
 from tabir_core.job.keys import TrainingSettings
 from tabir_core.models import optimizer
 from tabir_core.models.learner import Learner
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.gate import Gate
+from tabir_core.privacy.mechanism import Gate
 
 ROWS, BATCH, TURNS, STEPS = 60_000, 256, 15, 4
 BUILDERS = {"mlp": models.mlp, "cnn": fashion.cnn, "resnet": models.resnet}

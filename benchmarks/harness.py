@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from tabir.deployment.certificates import issue
-from tabir.simulation.cluster import private_cluster_environment
+from tabir_deployment.certificates import issue
+from tabir_simulation.cluster import private_cluster_environment
 
 TABIR = [sys.executable, "-m", "tabir"]
 MODELS = Path(__file__).with_name("models.py")

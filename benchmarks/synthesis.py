@@ -24,8 +24,8 @@ from sklearn.metrics import r2_score, roc_auc_score
 
 from benchmarks.harness import TABIR, workspace
 from tabir_core.data.schema import Schema
-from tabir_core.data.tables import read_rows
 from tabir_core.job.toml import read_toml
+from tabir_ingest.encode_table import read_rows
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 BINS = 16

@@ -16,7 +16,7 @@ from tabir_audit.rates import Separation
 from tabir_audit.synthetic.attacks import View, dcr, dcr_difference, domias, gen_lra_by_k
 from tabir_audit.synthetic.encoding import Encoding
 from tabir_audit.synthetic.reading import read_tables
-from tabir_core.data.drafting import draft_schema
+from tabir_ingest.drafting import draft_schema
 
 ROWS, TRIALS, KS, BANDWIDTHS = 1000, 5, (1, 5, 20, 200), (0.25, 0.5, 1, 2)
 GENERATORS = ["noise:0.01", "noise:0.1", "noise:0.3", "noise:1", "marginals:1", "marginals:off", "ctgan:off"]

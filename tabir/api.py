@@ -13,24 +13,24 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from tabir.simulation import Simulation
-from tabir.simulation.resuming import earlier_facts, is_exact_run
-from tabir.simulation.scenario import Sources, check_count, with_images_described
-from tabir.tasks.objects import job_with
-from tabir_core.data.arrays import from_numbers
-from tabir_core.data.loading import check_records, from_dataset, from_sheet, load_records
 from tabir_core.data.records import Records
 from tabir_core.data.schema import Schema
-from tabir_core.data.sheets import Sheet, read_sheet
 from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
 from tabir_core.models.learner import Learner
 from tabir_core.models.losses import Loss
 from tabir_core.summary import Summary
 from tabir_core.text import escape_log_messages
+from tabir_ingest.arrays import from_numbers
+from tabir_ingest.loading import check_records, from_dataset, from_sheet, load_records
+from tabir_ingest.read_table import Sheet, read_sheet
 from tabir_server.checkpoints import RoundRecord
 from tabir_server.run_folder import RunFolder
+from tabir_simulation.resuming import earlier_facts, is_exact_run
+from tabir_simulation.scenario import Sources, check_count, with_images_described
+from tabir_simulation.simulation import Simulation
 from tabir_strategies.strategy import Strategy
+from tabir_tasks.objects import job_with
 
 escape_log_messages()
 

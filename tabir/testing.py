@@ -9,9 +9,6 @@ from typing import Any
 import torch
 
 from tabir.api import simulate
-from tabir.simulation.direct import DirectTransport
-from tabir.tasks.objects import job_with
-from tabir.tasks.training import Training
 from tabir_client.site import Site
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import TabirError
@@ -19,7 +16,10 @@ from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
 from tabir_server.coordinator import Coordinator
 from tabir_server.run_folder import RunFolder
+from tabir_simulation.direct import DirectTransport
 from tabir_strategies.strategy import Strategy
+from tabir_tasks.objects import job_with
+from tabir_tasks.training.builder import Training
 
 __all__ = ["check_strategy"]
 

@@ -18,7 +18,7 @@ import pytest
 @pytest.fixture(autouse=True)
 def logs_reach_caplog(monkeypatch):
     """Undoes the logging set-up of any command that a test ran in this process."""
-    from tabir.cli.logs import PACKAGES
+    from tabir_core.packages import PACKAGES
 
     monkeypatch.setenv("TABIR_LOG_FORMAT", "text")
     for package in PACKAGES:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tabir_audit.rates import Separation
-from tabir_core.pages.charts import ALARM, COLOURS, INK, MUTED, embedded, new_axes
+from tabir_web.pages.charts import ALARM, COLOURS, INK, MUTED, embedded, new_axes
 
 
 def roc(attacks: Mapping[str, Separation], epsilon: float | None, delta: float | None) -> str:

@@ -10,17 +10,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tabir_audit.exhibits import MOST_SHOWN, side_by_side
 from tabir_audit.findings import Audit, Control, Findings, counted
 from tabir_audit.inversion.attacks import Effort
-from tabir_audit.inversion.bench import KNOWLEDGE, Bench
-from tabir_audit.inversion.doubts import doubt_about_crowd
+from tabir_audit.inversion.evaluation import KNOWLEDGE, Bench
 from tabir_audit.inversion.evidence import Evidence, read_evidence
 from tabir_audit.inversion.scoring import Score, score
+from tabir_audit.inversion.validity import doubt_about_crowd
+from tabir_audit.side_by_side import MOST_SHOWN, side_by_side
 from tabir_audit.spaces import space_of
-from tabir_audit.subject import Runner, Subject, among, defences_of, undefended
 from tabir_client.budget import rounded_count, two_figures
-from tabir_client.training.local import private_steps
 from tabir_core.data.records import Joined, Records, Subset, TensorRecords
 from tabir_core.data.units import Units
 from tabir_core.errors import InputError
@@ -29,6 +27,8 @@ from tabir_core.job.settings import MIN_MASKED_QUORUM, Settings
 from tabir_core.privacy import accounting
 from tabir_core.privacy.accounting import Event
 from tabir_server.captures import Capture
+from tabir_simulation.subject import Runner, Subject, among, defences_of, undefended
+from tabir_tasks.training.site import private_steps
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, computed_field
 
-from tabir_core.pages import render
 from tabir_core.storage import write_file, writing
+from tabir_web.pages import render
 
 Verdict = Literal["leaks", "no leak found", "inconclusive"]
 Figures = dict[str, Any]

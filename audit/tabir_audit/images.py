@@ -13,12 +13,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from tabir_audit.samples import Positions, Sample
-from tabir_core.data.arrays import from_arrays, has_labels, read_arrays
 from tabir_core.data.channels import has_channels_last
-from tabir_core.data.images import SUFFIXES, ImageFiles, class_folders, described, image_paths, open_image
 from tabir_core.data.schema import fold
 from tabir_core.errors import InputError
 from tabir_core.job.keys import DataSettings
+from tabir_ingest.arrays import from_arrays, has_labels, read_arrays
+from tabir_ingest.images import SUFFIXES, ImageFiles, class_folders, described, image_paths, open_image
 
 # Images, channels, height and width.
 Pixels = NDArray[np.uint8]

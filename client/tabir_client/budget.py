@@ -9,16 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from tabir_client.history import History, rounded_up
+from tabir_client.holdout import Sides
 from tabir_client.ledger import HELD_OUT, Account, Ledger, Spending
-from tabir_client.sides import Sides
 from tabir_core.agreement import Agreement
-from tabir_core.data.comparing import checksum_of
 from tabir_core.errors import BudgetError, InputError
 from tabir_core.job.settings import MOST_PRIVATE_ROWS, Settings
 from tabir_core.privacy import accounting
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.gate import Gate
+from tabir_core.privacy.mechanism import Gate
 from tabir_core.task import Releasing
+from tabir_ingest.comparing import checksum_of
 
 log = logging.getLogger(__name__)
 

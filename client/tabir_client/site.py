@@ -10,10 +10,10 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from tabir_client.budget import Budget, JobBudget
-from tabir_client.contributor import Contributor
+from tabir_client.holdout import Sides
 from tabir_client.ledger import HELD_OUT
 from tabir_client.results import Results
-from tabir_client.sides import Sides
+from tabir_client.update_producer import Contributor
 from tabir_client.updates import LostStateError, Update
 from tabir_core.aggregation.hook import Payload
 from tabir_core.agreement import Agreement, Broadcast

@@ -9,10 +9,10 @@ from typing import Self
 import xxhash
 from pydantic import BaseModel
 
-from tabir_core.data.hashing import keyed_hashes, record_digests
 from tabir_core.data.records import Records
 from tabir_core.errors import InputError
 from tabir_core.storage import read_file
+from tabir_ingest.hashing import keyed_hashes, record_digests
 
 SIZE = 2048
 # Where fewer of a file's rows than this share are unique, other people's rows match them by chance.

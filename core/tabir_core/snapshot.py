@@ -18,8 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tabir_core.packages import PACKAGES
+
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
-_TABIR = frozenset({"tabir", "tabir_audit", "tabir_client", "tabir_core", "tabir_server", "tabir_synth"})
 _MISSING = object()
 
 
@@ -109,7 +110,7 @@ class Snapshot:
             case ModuleType():
                 return self._save_module(value)
         package = type(value).__module__.partition(".")[0]
-        if (package in sys.stdlib_module_names or package in _TABIR) and not isinstance(value, SimpleNamespace):
+        if (package in sys.stdlib_module_names or package in PACKAGES) and not isinstance(value, SimpleNamespace):
             return []  # loggers, locks and files, which other threads use too
         slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
         return [getattr(value, "__dict__", None), type(value), *self._save_attributes(value, slots)]
@@ -202,5 +203,5 @@ def _global_names(code: CodeType) -> frozenset[str]:
 def _is_users(module: str | None) -> bool:
     """Whether a module is neither Python's, Tabir's nor an installed library's."""
     package, file = (module or "").partition(".")[0], getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    is_library = package in sys.stdlib_module_names or package in _TABIR or package == "torch" or "-packages/" in file
+    is_library = package in sys.stdlib_module_names or package in PACKAGES or package == "torch" or "-packages/" in file
     return module == "__main__" or not is_library

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tabir_core.aggregation.hook import Sum
 from tabir_core.job.settings import MOST_PRIVATE_ROWS, Settings
-from tabir_core.privacy.gate import Gate
+from tabir_core.privacy.mechanism import Gate
 from tabir_core.summary import SiteScores
 from tabir_core.tensors import Layout, Spec, Tensors
 

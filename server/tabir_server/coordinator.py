@@ -15,10 +15,10 @@ from tabir_core.summary import PrivacySummary, StopReason, Summary
 from tabir_core.task import CoordinatorTask
 from tabir_core.tensors import Tensors, first_non_finite
 from tabir_server import early_stopping
+from tabir_server.attempt import CohortConversation
 from tabir_server.captures import Capture
 from tabir_server.checkpoints import Progress, RoundRecord
 from tabir_server.cohorts import Cohorts, Stop
-from tabir_server.conversation import CohortConversation
 from tabir_server.delivery import deliver
 from tabir_server.lateness import SHORT_CALL_SECONDS
 from tabir_server.roster import Roster

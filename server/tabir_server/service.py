@@ -20,9 +20,9 @@ from tabir_core.storage import writing
 from tabir_core.tensors import Layout, layout_bytes
 from tabir_protos import federation_pb2 as wire
 from tabir_server import limits
-from tabir_server.doorkeeper import Doorkeeper
+from tabir_server.authorization import Doorkeeper
+from tabir_server.sessions import Line, NameTakenError, Switchboard
 from tabir_server.spool import Spool, SpoolFiles
-from tabir_server.switchboard import Line, NameTakenError, Switchboard
 from tabir_server.transport import Exchange
 
 log = logging.getLogger(__name__)

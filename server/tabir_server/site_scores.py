@@ -13,7 +13,7 @@ from tabir_core.seeds import derive_seed
 from tabir_core.storage import write_file
 from tabir_core.summary import SiteScores
 from tabir_core.task import CoordinatorTask
-from tabir_server.conversation import CohortConversation
+from tabir_server.attempt import CohortConversation
 from tabir_server.roster import Roster
 from tabir_server.transport import Transport, some_of
 

@@ -45,7 +45,7 @@ def init(
     ] = None,
 ) -> None:
     """Draft a job, and a table's schema."""
-    from tabir.standalone.starting import start
+    from tabir.commands.init import start
 
     console.print("\n".join(start(folder, data, label, sites, unit)))
 
@@ -60,10 +60,10 @@ def check(
     max_epsilon: MaxEpsilon = None,
 ) -> None:
     """Find a job's problems offline, and print its privacy plan. It spends nothing, and changes no ledger."""
-    from tabir.standalone import checking
-    from tabir.standalone.one_table import LedgerOptions
+    from tabir.commands.check import check as check_job
+    from tabir.commands.one_table import LedgerOptions
 
-    found = checking.check(job, data, test, overrides or [], LedgerOptions(state, max_epsilon, public_rows))
+    found = check_job(job, data, test, overrides or [], LedgerOptions(state, max_epsilon, public_rows))
     for line in found.plan:
         console.print(line)
     if len(problems := found.problems) > 1:
@@ -83,14 +83,14 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     """Apply a run's model to new records."""
-    from tabir.standalone import predicting
+    from tabir.commands.predict import predict as predict_rows
     from tabir_client.results import newest_model
-    from tabir_core.data.spreadsheets import csv_bytes
+    from tabir_ingest.write_table import csv_bytes
 
     _check_out(out, ".csv", overwrite, file)
     if (newest := newest_model(run)) != run:
         log.info("Using the model in %s.", run := newest)
-    write_file(out, csv_bytes(predicting.predict(run, job, file, device.value, overrides or [])), mode=0o600)
+    write_file(out, csv_bytes(predict_rows(run, job, file, device.value, overrides or [])), mode=0o600)
     console.print(f"See {out}")
 
 
@@ -114,10 +114,10 @@ def statistics(
     overwrite: Overwrite = False,
 ) -> None:
     """Private counts, means, variances, histograms and quantiles of one table."""
-    from tabir.standalone.one_table import LedgerOptions, job_for_one, local_run
-    from tabir.tasks.halves import halves_of
-    from tabir_core.data.loading import load_records
-    from tabir_core.statistics.task import FILE
+    from tabir.commands.one_table import LedgerOptions, job_for_one, local_run
+    from tabir_ingest.loading import load_records
+    from tabir_tasks.registry import halves_of
+    from tabir_tasks.statistics.task import FILE
 
     _check_out(out, ".json", overwrite, file)
     asked = {

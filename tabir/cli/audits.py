@@ -14,10 +14,10 @@ from tabir_core.errors import InputError, RunError
 from tabir_core.storage import locked
 
 if TYPE_CHECKING:
-    from tabir.tasks.training import Training
     from tabir_audit.findings import Audit
-    from tabir_audit.subject import Subject
     from tabir_core.data.records import Records
+    from tabir_simulation.subject import Subject
+    from tabir_tasks.training.builder import Training
 
 app = Typer(help="Attack your own job, to see what it lets out.", no_args_is_help=True, rich_markup_mode="markdown")
 
@@ -42,7 +42,7 @@ def inversion(
     fail_on_leak: Gate = False,
 ) -> None:
     """Rebuild records from what the coordinator saw in a run made with --capture."""
-    from tabir.standalone.runs import open_run
+    from tabir.commands.runs import open_run
     from tabir_audit.inversion.attacks import Effort
     from tabir_audit.inversion.audit import audit_inversion
 
@@ -69,11 +69,11 @@ def defences(
     fail_on_leak: Gate = False,
 ) -> None:
     """Attack the job's first round with no defence, with masking or encryption, with DP, and with both."""
-    from tabir.simulation.scenario import Scenario
-    from tabir.simulation.trials import run_trial
-    from tabir.tasks.training import Training
     from tabir_audit.defences import audit_defences
     from tabir_audit.inversion.attacks import Effort
+    from tabir_simulation.scenario import Scenario
+    from tabir_simulation.trials import run_trial
+    from tabir_tasks.training.builder import Training
 
     scenario = Scenario(job=job, data=data, split=split, overrides=overrides or [], exact=True)
     loaded, sources = scenario.load()
@@ -97,10 +97,10 @@ def membership(
     fail_on_leak: Gate = False,
 ) -> None:
     """Tell, from the final model, which records it was trained on."""
-    from tabir.simulation.trials import run_trial
-    from tabir.standalone.runs import open_run
+    from tabir.commands.runs import open_run
     from tabir_audit.membership.audit import audit_membership
     from tabir_server.run_folder import RunFolder
+    from tabir_simulation.trials import run_trial
 
     subject, runner = (
         _subject(open_run(run, job, device.value, overrides or [])),
@@ -125,7 +125,7 @@ def model_inversion(
     fail_on_leak: Gate = False,
 ) -> None:
     """From the final model, rebuild what each class looks like, or guess a table's hidden column."""
-    from tabir.standalone.runs import open_run
+    from tabir.commands.runs import open_run
     from tabir_audit.model_inversion import audit_model_inversion
 
     subject = _subject(open_run(run, job, device.value, overrides or []))
@@ -148,9 +148,9 @@ def extraction(
     fail_on_leak: Gate = False,
 ) -> None:
     """Plant made-up secrets in a site's text, train the job's language model, and ask it for them."""
-    from tabir.simulation.scenario import Scenario
-    from tabir.simulation.trials import run_trial
     from tabir_audit.extraction.audit import audit_extraction
+    from tabir_simulation.scenario import Scenario
+    from tabir_simulation.trials import run_trial
 
     scenario = Scenario(job=job, data=data, overrides=overrides or [], exact=True)
     (loaded, sources), runner = scenario.load(), partial(run_trial, device=device.value)
@@ -169,9 +169,9 @@ def epsilon(
     fail_on_leak: Gate = False,
 ) -> None:
     """Test the job's epsilon with canaries, through the code that sites run. It needs no records."""
-    from tabir.simulation.trials import run_trial
     from tabir_audit.epsilon.audit import audit_epsilon
     from tabir_core.job.job import Job
+    from tabir_simulation.trials import run_trial
 
     loaded = Job.load(job, overrides or [])
     with auditing(out):
@@ -179,16 +179,16 @@ def epsilon(
 
 
 def _records(subject: "Subject", paths: list[Path]) -> "Records":
-    from tabir_core.data.loading import load_records
     from tabir_core.data.records import Joined
+    from tabir_ingest.loading import load_records
 
     return Joined([load_records(subject.job, path, for_training=False) for path in paths])
 
 
 def _subject(training: "Training", run: Path | None = None) -> "Subject":
-    from tabir_audit.subject import Subject
     from tabir_core.devices import log_device
     from tabir_server.captures import Captures
+    from tabir_simulation.subject import Subject
 
     log_device(training.device)
     return Subject(training.job, training.learner, training.strategy, Captures(run) if run else {})

@@ -27,7 +27,7 @@ Pins = Annotated[Path | None, Option("--job", metavar="JOB", help="A job whose f
 @app.command()
 def issue(folder: Registry, host: Hosts = None, site: Sites = None, days: Days = 365) -> None:
     """Write DIR/authority, DIR/server and DIR/sites/NAME. Run it again to add sites or change the hosts."""
-    from tabir.deployment import certificates
+    from tabir_deployment import certificates
 
     written = certificates.issue(folder, host or [], site or [], days)
     for path in written:
@@ -47,8 +47,8 @@ def request(
     site: Site = None,
 ) -> None:
     """Make a key on the machine that will use it, and a request for the authority to sign."""
-    from tabir.deployment import certificates
     from tabir_core.network.peer import fingerprint_of
+    from tabir_deployment import certificates
 
     made = certificates.request(folder, host or [], site)
     out.print(f"Send {folder / 'request.pem'} to the authority. Its fingerprint is {fingerprint_of(made)}")
@@ -63,7 +63,7 @@ def sign(
     days: Days = 365,
 ) -> None:
     """Sign a request as that of the site, or the coordinator, that you name."""
-    from tabir.deployment import certificates
+    from tabir_deployment import certificates
 
     place = certificates.sign(folder, request, host or [], site, days)
     show([place])
@@ -78,7 +78,7 @@ def renew(
     days: Days = 365,
 ) -> None:
     """Write new certificates for the same keys: for the parties named, or for all."""
-    from tabir.deployment import certificates
+    from tabir_deployment import certificates
 
     for place in certificates.renew(folder, site or [], server, days):
         out.print(f"Wrote {place / 'certificate.pem'}")
@@ -88,7 +88,7 @@ def renew(
 @app.command()
 def revoke(folder: Registry, site: Sites = None, server: Server = False) -> None:
     """Remove a site from the federation, or withdraw the coordinator's certificate."""
-    from tabir.deployment import certificates
+    from tabir_deployment import certificates
 
     out.print(f"Copy {certificates.revoke(folder, site or [], server)} into every party's identity folder.")
     out.print("A running party heeds it within seconds.")
@@ -104,8 +104,8 @@ def share(
 
     For a site whose folder is elsewhere, use `seal` and `unseal`.
     """
-    from tabir.deployment import sharing
     from tabir_core.network.shared_key import SHARED_KEY
+    from tabir_deployment import sharing
 
     key, written = sharing.share(folders)
     for folder in written:
@@ -121,7 +121,7 @@ def seal(
     job: Pins = None,
 ) -> None:
     """Encrypt this site's shared key so that only one other site can read it."""
-    from tabir.deployment import sharing
+    from tabir_deployment import sharing
 
     recipient = sharing.seal(_site(folder, job), certificate, file)
     out.print(f"Wrote {file} for {recipient.name}, whose fingerprint is {recipient.fingerprint}")
@@ -133,7 +133,7 @@ def unseal(
     folder: Own, file: Annotated[Path, Argument(metavar="FILE", help="What `seal` wrote.")], job: Pins = None
 ) -> None:
     """Take the shared key that another site has sealed for this one."""
-    from tabir.deployment import sharing
+    from tabir_deployment import sharing
 
     key, sender = sharing.unseal(_site(folder, job), file)
     key.save(folder)

@@ -18,8 +18,8 @@ def compose(
     overrides: Overrides = None,
 ) -> None:
     """Write a Docker Compose project that runs a job, with a container for each party."""
-    from tabir.compose.project import write_project
-    from tabir.simulation.scenario import Scenario
+    from tabir_simulation.compose.project import write_project
+    from tabir_simulation.scenario import Scenario
 
     file = write_project(Scenario(job=job, data=data, split=split, overrides=overrides or []), test, out)
     console.print(f"Wrote {file}. Run `docker compose up` in that folder; the results go to {out / 'run'}.")
@@ -33,7 +33,7 @@ def provision(
     demo: bool = False,
 ) -> None:
     """The first service of a compose project: fills each party's volume."""
-    from tabir.compose import provision
+    from tabir_simulation.compose import provision
 
     provision.provision(parties, host, demo)
     provision.hand_over(parties, hand_over, to)

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def conclude(summary: "Summary", files: Path, failure: type[RunError] = RunError) -> None:
     """Prints the result, or raises `failure`. `files` is where to look for more."""
-    from tabir.monitoring.inspection import figures
+    from tabir_deployment.monitoring.inspection import figures
 
     ending = summary.ending
     if summary.failed:

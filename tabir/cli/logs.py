@@ -10,9 +10,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from tabir_core.packages import PACKAGES
 from tabir_core.text import escape_controls
 
-PACKAGES = ("tabir", "tabir_audit", "tabir_synth", "tabir_server", "tabir_client", "tabir_core")
 # The choice is kept here, where the processes of a simulation inherit it.
 FORMAT_VARIABLE = "TABIR_LOG_FORMAT"
 STYLES = {logging.WARNING: "yellow", logging.ERROR: "red"}

@@ -31,9 +31,9 @@ def server(
     log_format: Logs = LogFormat.text,
 ) -> None:
     """Coordinate a run."""
-    from tabir.deployment.coordinator import run_server
-    from tabir_core.data.drafted_facts import refuse_unreviewed
     from tabir_core.job.job import Job
+    from tabir_deployment.coordinator import run_server
+    from tabir_ingest.drafted_facts import refuse_unreviewed
 
     loaded = Job.load(job)
     refuse_unreviewed(loaded)
@@ -59,15 +59,15 @@ def client(
     log_format: Logs = LogFormat.text,
 ) -> None:
     """Take part in a run as a site."""
-    from tabir.deployment.site import SiteOptions, run_site
-    from tabir.monitoring.inspection import scores_line
     from tabir_client.known_records import KnownRecords
     from tabir_client.results import folder_of
-    from tabir_client.training.scoring import OwnScores
-    from tabir_core.data.drafted_facts import refuse_unreviewed
-    from tabir_core.data.loading import load_records
     from tabir_core.job.job import Job
     from tabir_core.network.identity import Identity
+    from tabir_deployment.monitoring.inspection import scores_line
+    from tabir_deployment.site import SiteOptions, run_site
+    from tabir_ingest.drafted_facts import refuse_unreviewed
+    from tabir_ingest.loading import load_records
+    from tabir_tasks.scoring.site import OwnScores
 
     loaded = Job.load(job)
     refuse_unreviewed(loaded)

@@ -22,7 +22,7 @@ def status(
     ] = False,
 ) -> None:
     """Show who is connected, who is awaited, and how much time is left."""
-    from tabir.monitoring.inspection import inspect
+    from tabir_deployment.monitoring.inspection import inspect
 
     try:
         found = inspect(folder)
@@ -107,9 +107,9 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a run's report.html again, or compare several runs."""
-    from tabir.monitoring.tensorboard import writing_scalars
-    from tabir.report import write_comparison, write_report
+    from tabir_deployment.monitoring.tensorboard import writing_scalars
     from tabir_server.run_folder import RunFolder
+    from tabir_web.report import write_comparison, write_report
 
     if page and page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out must name a file that ends in .html, not {page}.")

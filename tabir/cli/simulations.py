@@ -15,8 +15,8 @@ from tabir.cli.terminal import showing_rounds, stoppable
 from tabir_core.errors import InputError
 
 if TYPE_CHECKING:
-    from tabir.simulation import Simulation
     from tabir_core.summary import Summary
+    from tabir_simulation.simulation import Simulation
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def demo(
 ) -> None:
     """Train on handwritten digits with five client processes, privately, over mutual TLS. Then attack it."""
     log.info("Starting a coordinator and five sites on this machine.")
-    from tabir.standalone.demo import new_folder, write_demo
+    from tabir_simulation.demo import new_folder, write_demo
 
     out = out or new_folder(Path("runs"))
     files = write_demo(out / "inputs")
@@ -83,10 +83,10 @@ def simulate(
     log_format: Logs = LogFormat.text,
 ) -> None:
     """Run a whole federation on this machine."""
-    from tabir.simulation import Simulation
-    from tabir.simulation.resuming import earlier_facts, is_exact_run
-    from tabir.simulation.scenario import Scenario
     from tabir_core.job.job import Job
+    from tabir_simulation.resuming import earlier_facts, is_exact_run
+    from tabir_simulation.scenario import Scenario
+    from tabir_simulation.simulation import Simulation
 
     written = Job.load(job, overrides or [])
     facts = [
@@ -109,7 +109,7 @@ def simulate(
         if baseline and simulation.test is None:
             raise InputError("--baseline compares models on the same records, so it needs --test.")
         if baseline and simulation.job.settings.private:
-            from tabir.simulation.baselines import forecast
+            from tabir_simulation.baselines import forecast
 
             total = forecast(simulation.job, set(baseline))
             log.info("A baseline trains on the same records again, so epsilon will come to about %.1f in all.", total)
@@ -121,10 +121,10 @@ def simulate(
 
 def _compare(simulation: "Simulation", kinds: list[str], out: Path) -> "Summary":
     """Adds the baselines to the run, and returns its summary with what they cost."""
-    from tabir.monitoring.inspection import scores_line
-    from tabir.report import write_report
-    from tabir.simulation.baselines import add_baselines
+    from tabir_deployment.monitoring.inspection import scores_line
     from tabir_server.run_folder import RunFolder
+    from tabir_simulation.baselines import add_baselines
+    from tabir_web.report import write_report
 
     try:
         found = add_baselines(simulation, kinds, out)

@@ -65,10 +65,10 @@ def synthesize(
     overwrite: Overwrite = False,
 ) -> None:
     """Make a synthetic copy of one table, or of one set of images."""
-    from tabir.standalone.one_table import LedgerOptions
-    from tabir.standalone.synthesizing import Fitting, job_for
-    from tabir_synth import writing
-    from tabir_synth.gan import writing as image_writing
+    from tabir.commands.one_table import LedgerOptions
+    from tabir.commands.synthesize import Fitting, job_for
+    from tabir_tasks.synthesis import writing
+    from tabir_tasks.synthesis.gan import writing as image_writing
 
     are_images = file.is_dir() or file.suffix.lower() == ".npz"
     method = method or (Method.gan if are_images else Method.marginals)
@@ -126,9 +126,9 @@ def sample(
     overwrite: Overwrite = False,
 ) -> None:
     """Draw more rows or images from a saved generator. That spends no privacy."""
-    from tabir_synth.gan.generator import Gan
-    from tabir_synth.gan.writing import sheet_beside
-    from tabir_synth.loading import load_generator
+    from tabir_tasks.synthesis.gan.generator import Gan
+    from tabir_tasks.synthesis.gan.writing import sheet_beside
+    from tabir_tasks.synthesis.loading import load_generator
 
     generator = load_generator(run)
     check_out(out, overwrite)

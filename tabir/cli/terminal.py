@@ -127,8 +127,8 @@ def showing_rounds(rounds: int, scalars: Path | None = None) -> Iterator[Callabl
     """A line for each round and, on a terminal, a bar beneath them. `scalars` is a run folder, for TensorBoard."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
-    from tabir.monitoring.inspection import figures
-    from tabir.monitoring.tensorboard import writing_scalars
+    from tabir_deployment.monitoring.inspection import figures
+    from tabir_deployment.monitoring.tensorboard import writing_scalars
 
     columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     live = out.is_terminal and err.is_terminal and not is_json()

@@ -7,9 +7,9 @@ import pytest
 
 from support.commands import free_port, tabir
 from support.jobs import blobs, save, write_job
-from tabir.compose.provision import provision
-from tabir.deployment.certificates import issue, revoke
 from tabir_core.network.shared_key import SharedKey
+from tabir_deployment.certificates import issue, revoke
+from tabir_simulation.compose.provision import provision
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from support.commands import tabir
 from support.jobs import PRIVATE, blobs, save, write_job
 from support.patients import started, visits, write
-from tabir_core.data.loading import load_records
 from tabir_core.job.job import Job
+from tabir_ingest.loading import load_records
 
 QUICK = ["--set", "privacy.mode=off", "--set", "aggregation.method=plain", "--set", "training.rounds=8"]
 

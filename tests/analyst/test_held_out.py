@@ -15,16 +15,16 @@ from support.commands import tabir as command
 from support.federation import identity, train
 from support.jobs import MASKED, PRIVATE, REGRESSION, blob_sites, blobs, make_job, save, write_job
 from support.patients import started, visits, write
-from tabir.tasks.training import Training
 from tabir_client.site import Site
 from tabir_client.statement import statement
 from tabir_core.data.records import Batch, Subset
 from tabir_core.models.learner import Learner
-from tabir_core.models.predictions import evaluate
-from tabir_core.models.scorecard import Scorecard
 from tabir_core.network.message import Message
 from tabir_core.tensors import pack
 from tabir_protos import federation_pb2 as wire
+from tabir_tasks.scoring.predictions import evaluate
+from tabir_tasks.scoring.scorecard import Scorecard
+from tabir_tasks.training.builder import Training
 
 
 def pair(rows, seed, classes=3):

@@ -9,7 +9,7 @@ from PIL import Image
 from support.commands import tabir
 from support.jobs import blobs, save
 from support.patients import started, visits, write
-from tabir_core.data.drafting import draft_schema
+from tabir_ingest.drafting import draft_schema
 
 
 def columns_of(path, label="outcome"):

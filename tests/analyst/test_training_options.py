@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import tabir
 from support.jobs import blobs, make_job, write_job
-from tabir_client.training.clipping import Clipper
+from tabir_client.dp_sgd import Clipper
 from tabir_core.models.learner import Learner
 
 ONE_SITE = {"federation": {"sites": 1}, "aggregation": {"method": "plain"}}

@@ -7,7 +7,7 @@ from tabir_audit import defences
 from tabir_audit.inversion import analytic
 from tabir_audit.inversion.attacks import Guesses
 from tabir_core.privacy import accounting
-from tabir_core.privacy.gate import Gate
+from tabir_core.privacy.mechanism import Gate
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from support.audits import audit
 from support.commands import tabir
 from support.jobs import MASKED, write_job
 from tabir_audit.epsilon.bound import best_bound, least_epsilon
-from tabir_client.training.clipping import Clipper
-from tabir_core.privacy.gate import Gate
+from tabir_client.dp_sgd import Clipper
+from tabir_core.privacy.mechanism import Gate
 
 MODES = {
     "local": {"privacy": {"mode": "local", "epsilon": 2.0}, "training": {"batch_size": 250}},

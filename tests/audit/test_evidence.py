@@ -8,15 +8,15 @@ from torch.testing import assert_close
 
 from support.audits import DIGITS, digits
 from support.jobs import MASKED, make_job
-from tabir.simulation.trials import run_trial
 from tabir_audit.inversion import analytic
 from tabir_audit.inversion.evidence import Evidence, read_evidence
 from tabir_audit.smoothing import Softened
 from tabir_audit.spaces.arrays import Arrays
-from tabir_audit.subject import Subject
 from tabir_core.errors import InputError
 from tabir_core.models.learner import Learner
 from tabir_core.seeds import seeded_torch
+from tabir_simulation.subject import Subject
+from tabir_simulation.trials import run_trial
 from tabir_strategies import STRATEGIES
 
 SHARES = [digits(0, 4), digits(4, 10), digits(10, 13)]

@@ -14,10 +14,10 @@ from tabir_audit.inversion import matching
 from tabir_audit.inversion.scoring import score
 from tabir_audit.spaces.arrays import Arrays
 from tabir_audit.spaces.table import Table
-from tabir_core.data.loading import load_records
 from tabir_core.data.records import TensorRecords
 from tabir_core.job.job import Job
 from tabir_core.seeds import seeded_torch
+from tabir_ingest.loading import load_records
 
 ALONE = {"federation": {"sites": 1}, "training": {"rounds": 1}}
 POOLING = """

@@ -6,16 +6,16 @@ import torch
 from support.audits import DIGITS, audit, digits, simulate
 from support.commands import tabir
 from support.jobs import PRIVATE, make_job, save, write_job
-from tabir_audit.inversion.bench import Bench
+from tabir_audit.inversion.evaluation import Bench
 from tabir_audit.inversion.scoring import score
 from tabir_audit.inversion.sites import most_exposed
 from tabir_audit.spaces.table import Table
-from tabir_audit.subject import Subject
 from tabir_core.data.records import Joined, TensorRecords
 from tabir_core.job.job import Job
 from tabir_core.seeds import seeded_torch
 from tabir_core.tensors import Tensors
 from tabir_server.captures import Capture
+from tabir_simulation.subject import Subject
 
 BRIEF = ["--iterations", 1, "--restarts", 1]
 ALONE = {"federation": {"sites": 1}}

@@ -5,8 +5,8 @@ from torch.testing import assert_close
 
 from support.jobs import make_job
 from tabir_core.data.facts import infer
-from tabir_core.data.loading import load_records
 from tabir_core.errors import InputError
+from tabir_ingest.loading import load_records
 
 X, Y = np.arange(24, dtype=np.float32).reshape(6, 4), np.array([0, 1, 2, 0, 1, 2])
 UNDECLARED = {"shape": None, "classes": None}

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from support.jobs import PRIVATE, REGRESSION, blobs, make_job
-from tabir.simulation.scenario import Sources
 from tabir_core.data.records import DatasetRecords, Subset, TensorRecords
 from tabir_core.errors import InputError
+from tabir_simulation.scenario import Sources
 
 RECORDS = blobs(900)
 FEW_VALUES = TensorRecords(RECORDS.inputs.sign(), RECORDS.targets)

@@ -12,14 +12,14 @@ from pyarrow import parquet
 
 from support.commands import tabir
 from support.jobs import write_job
-from tabir_core.data import limits
-from tabir_core.data.arrays import from_arrays
-from tabir_core.data.drafting import draft_schema
 from tabir_core.data.schema import Schema
-from tabir_core.data.sheets import read_sheet
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.toml import read_toml, validate
+from tabir_ingest import limits
+from tabir_ingest.arrays import from_arrays
+from tabir_ingest.drafting import draft_schema
+from tabir_ingest.read_table import read_sheet
 
 SCHEMA = Schema.model_validate({"columns": {"a": {"type": "id"}, "b": {"type": "id"}}})
 ROWS = [[number, "xy"[number % 2]] for number in range(10)]

@@ -4,8 +4,8 @@ import torch
 
 from support.jobs import blobs
 from tabir_core.data.records import TensorRecords
-from tabir_core.data.splits import split
 from tabir_core.errors import InputError
+from tabir_ingest.splits import split
 
 RECORDS = blobs(6000, features=10, classes=10)
 

@@ -6,14 +6,14 @@ import io
 import numpy as np
 import pytest
 
-from tabir_core.data.drafting import draft_schema
 from tabir_core.data.schema import Schema, category_key
-from tabir_core.data.sheets import find_header, read_sheet
-from tabir_core.data.spreadsheets import csv_bytes
-from tabir_core.data.tables import read_rows
 from tabir_core.errors import InputError
-from tabir_synth.lattice import lattices_of
-from tabir_synth.writing import write_table
+from tabir_ingest.drafting import draft_schema
+from tabir_ingest.encode_table import read_rows
+from tabir_ingest.read_table import find_header, read_sheet
+from tabir_ingest.write_table import csv_bytes
+from tabir_tasks.synthesis.lattice import lattices_of
+from tabir_tasks.synthesis.writing import write_table
 
 NUMBER = {"type": "number", "min": -5000, "max": 5000}
 

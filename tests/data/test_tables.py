@@ -7,12 +7,12 @@ import torch
 from torch.testing import assert_close
 
 from support.jobs import PRIVATE, make_job
-from tabir_core.data.loading import load_records
 from tabir_core.data.schema import Schema
-from tabir_core.data.spreadsheets import csv_bytes
-from tabir_core.data.tables import read_rows
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
+from tabir_ingest.encode_table import read_rows
+from tabir_ingest.loading import load_records
+from tabir_ingest.write_table import csv_bytes
 
 SCHEMA = """
 missing = ["unknown"]

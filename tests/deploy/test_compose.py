@@ -13,11 +13,11 @@ from torch.testing import assert_close
 from support.commands import repeated, tabir
 from support.compose import Project
 from support.jobs import MASKED, blobs, save, write_job
-from tabir.compose.services import demo_file
-from tabir.simulation.scenario import Scenario
 from tabir_client.statement import statement
-from tabir_core.data.loading import load_records
 from tabir_core.job.job import Job
+from tabir_ingest.loading import load_records
+from tabir_simulation.compose.services import demo_file
+from tabir_simulation.scenario import Scenario
 
 TOP = Path(__file__).parents[2] / "docker-compose.yml"
 COMPOSE = shutil.which("docker-compose")

@@ -7,13 +7,13 @@ from torch.testing import assert_close
 
 from support.federation import Federation, identity, phase_of, train
 from support.jobs import MASKED, PRIVATE, blob_sites, blobs, make_job
-from tabir.tasks.training import Training
 from tabir_client.site import Site
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import InputError, ProtocolError
 from tabir_core.job.code import load_object
 from tabir_core.tensor_files import load_tensors
 from tabir_core.tensors import unpack
+from tabir_tasks.training.builder import Training
 
 OWN = {"factory": "own.py:build"}
 NORMALISED = """

@@ -19,8 +19,8 @@ import tabir
 from support.audits import EXAMPLES, digits
 from support.commands import tabir as command
 from support.jobs import BASE, blob_sites, make_job, save, write_job
-from tabir.tasks.training import Training
 from tabir_strategies.strategy import Aggregate
+from tabir_tasks.training.builder import Training
 
 SITES = [(records.inputs, records.targets) for records in blob_sites(10, 20, 30, 40, 50)]
 JOB = BASE | {"training": {"rounds": 3, "local_steps": 2}, "federation": {"sites": 5}}

@@ -2,10 +2,10 @@ import pytest
 
 from support.audits import EXAMPLES
 from support.jobs import MASKED, PRIVATE, make_job, write_job
-from tabir.tasks.training import Training
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.terms import differences
+from tabir_tasks.training.builder import Training
 
 LEAST = '[model]\nfactory = "linear"\n[training]\nrounds = 2\n[federation]\nsites = 5\n'
 CODE = "def build():\n    return nn.Linear(4, 3)\n\ndef load(path):\n    return []\n"

@@ -12,7 +12,7 @@ import tabir
 from support.commands import tabir as command
 from support.jobs import BASE, MASKED, PRIVATE, blobs, save, write_job
 from support.models import IMAGES, VECTORS, one_record_loop, records_for
-from tabir_client.training.preflight import preflight
+from tabir_client.dp_sgd.preflight import preflight
 from tabir_core.models.learner import Learner
 
 EVERY = torch.arange(13)

@@ -9,10 +9,10 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from support.jobs import BASE
-from tabir.tasks.objects import job_with
-from tabir.tasks.training import Training
 from tabir_core.data.records import TensorRecords, in_order
 from tabir_core.errors import InputError
+from tabir_tasks.objects import job_with
+from tabir_tasks.training.builder import Training
 
 X = torch.linspace(-1, 1, 40).view(10, 4)
 Y = (torch.arange(10) % 2).float()

@@ -17,12 +17,12 @@ import tabir
 from support.commands import tabir as command
 from support.jobs import BASE, PRIVATE, blobs, save, write_job
 from support.patients import started, visits, write
-from tabir.tasks.objects import job_with
-from tabir.tasks.training import Training
 from tabir_core.data.records import TensorRecords
 from tabir_core.models.losses import fitted
 from tabir_core.models.meaning import Form, Kind, LossProbe, Meaning
 from tabir_core.summary import Summary
+from tabir_tasks.objects import job_with
+from tabir_tasks.training.builder import Training
 
 INT, FLOAT = torch.int64, torch.float32
 PROBABILITIES = Meaning(Kind.CLASS_SCORES, are_probabilities=True)

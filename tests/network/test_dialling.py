@@ -9,7 +9,7 @@ from support.loopback import Loopback, in_thread
 from support.relay import relaying
 from tabir_client.connection import Connection
 from tabir_client.proxies import proxy_for
-from tabir_server.switchboard import Switchboard
+from tabir_server.sessions import Switchboard
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from cryptography import x509
 from support.commands import tabir
 from support.jobs import MASKED, blob_sites, make_job
 from support.loopback import Loopback
-from tabir.tasks.training import Training
 from tabir_core.errors import InputError, ProtocolError
 from tabir_core.network.identity import Identity
+from tabir_tasks.training.builder import Training
 
 needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="no openssl to compare with")
 NAMES = ["north", "south", "Zürich 1"]

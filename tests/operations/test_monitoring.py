@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.commands import Parties, free_port, processes, tabir, until
 from support.jobs import PRIVATE, blob_sites, blobs, save, write_job
-from tabir.monitoring import inspection
+from tabir_deployment.monitoring import inspection
 
 # The site stops itself, since a signal from the test could come after the last round.
 PAUSING = """

@@ -9,8 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from support.models import MODELS, TOKENS, VECTORS, Lambda, one_record_loop, records_for
-from tabir_client.training.clipping import Clipper, placement
-from tabir_client.training.preflight import preflight
+from tabir_client.dp_sgd import Clipper, placement
+from tabir_client.dp_sgd.preflight import preflight
 from tabir_core.data.records import TensorRecords
 from tabir_core.models.chains import is_stock_chain
 from tabir_core.models.learner import Learner
@@ -208,7 +208,7 @@ def test_where_a_kernel_rounds_by_the_row_one_record_more_does_not_move_the_othe
     def by_row(input, weight, bias=None):
         return linear(input, weight, bias) + (torch.arange(len(input)) % 3 == 0)[:, None]
 
-    monkeypatch.setattr("tabir_client.training.clipping.rules.functional", SimpleNamespace(linear=by_row))
+    monkeypatch.setattr("tabir_client.dp_sgd.rules.functional", SimpleNamespace(linear=by_row))
     clipper = Clipper(Learner(nn.Sequential(nn.Linear(2, 1, bias=False)), private=True), 100.0, 24)
     clipper.keep_dummies(records.take(EVERY[:2]), clipper.learner.weights())
     nn.init.zeros_(clipper.learner.module[0].weight)

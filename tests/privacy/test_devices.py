@@ -9,15 +9,15 @@ from torch.testing import assert_close
 
 from support.federation import train
 from support.jobs import MASKED, blob_sites, blobs, make_job
-from tabir_client.training.clipping import Clipper
-from tabir_client.training.preflight import preflight
+from tabir_client.dp_sgd import Clipper
+from tabir_client.dp_sgd.preflight import preflight
 from tabir_core.data.records import TensorRecords
 from tabir_core.job.keys import TrainingSettings
 from tabir_core.models import optimizer
 from tabir_core.models.learner import Learner
 from tabir_core.privacy import randomness
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.gate import Gate
+from tabir_core.privacy.mechanism import Gate
 
 
 class Gated(nn.Module):

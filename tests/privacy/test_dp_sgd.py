@@ -13,11 +13,11 @@ from support.federation import Federation, phase_of, train
 from support.jobs import MASKED, PRIVATE, REGRESSION, blob_sites, blobs, make_job
 from support.models import one_record_loop
 from tabir_client.statement import statement
-from tabir_core.data.loading import load_records
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import InputError
 from tabir_core.models.learner import Learner
 from tabir_core.privacy.randomness import SecureRandom
+from tabir_ingest.loading import load_records
 
 ALONE = {"sites": 1}
 

@@ -15,9 +15,7 @@ import tabir
 from support.commands import tabir as command
 from support.jobs import BASE, MASKED, PRIVATE, blobs, save, write_job
 from support.models import VECTORS, Lambda, one_record_loop, records_for
-from tabir.tasks.objects import job_with
-from tabir.tasks.training import Training
-from tabir_client.training.preflight import preflight
+from tabir_client.dp_sgd.preflight import preflight
 from tabir_core import devices
 from tabir_core.data.records import DatasetRecords, Subset, TensorRecords
 from tabir_core.errors import RunError
@@ -25,8 +23,10 @@ from tabir_core.models.argument_checks import ArgumentChecks
 from tabir_core.models.learner import Learner
 from tabir_core.models.losses import default_loss, fitted
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.gate import Gate
+from tabir_core.privacy.mechanism import Gate
 from tabir_core.tensors import pack
+from tabir_tasks.objects import job_with
+from tabir_tasks.training.builder import Training
 
 EVERY = torch.arange(13)
 

@@ -14,8 +14,8 @@ from support.patients import started, visits, write
 from tabir_client.known_records import home
 from tabir_client.statement import statement
 from tabir_core.storage import writing
-from tabir_synth.gan.generator import Gan
-from tabir_synth.generator import Generator
+from tabir_tasks.synthesis.gan.generator import Gan
+from tabir_tasks.synthesis.generator import Generator
 
 TABLE = visits(300)
 
@@ -23,8 +23,8 @@ TABLE = visits(300)
 @pytest.fixture(autouse=True)
 def study(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, value in {"study.ROUGH_ROWS": 100, "study.FINAL_ROWS": 200, "chain.ITERATIONS": 2}.items():
-        monkeypatch.setattr(f"tabir_synth.marginals.{name}", value)
+    for name, value in {"estimation.ROUGH_ROWS": 100, "estimation.FINAL_ROWS": 200, "chain.ITERATIONS": 2}.items():
+        monkeypatch.setattr(f"tabir_tasks.synthesis.marginals.{name}", value)
     started(tmp_path, write(tmp_path / "visits.csv", TABLE))
 
 

@@ -12,8 +12,8 @@ from support.accountant import independent_epsilon
 from support.commands import tabir
 from support.federation import Federation, phase_of, train
 from support.jobs import MASKED, PRIVATE, blob_sites, blobs, make_job
+from tabir_client.holdout import Sides
 from tabir_client.ledger import Ledger
-from tabir_client.sides import Sides
 from tabir_client.statement import statement
 from tabir_client.updates import LostStateError
 from tabir_core.errors import InputError, RunError

@@ -12,18 +12,18 @@ from torch import nn
 from support.commands import tabir
 from support.jobs import MASKED, PRIVATE, blobs, make_job, write_job
 from support.patients import started, visits, write
+from tabir_client.dp_sgd import Clipper
 from tabir_client.ledger import Ledger
 from tabir_client.statement import statement
-from tabir_client.training.clipping import Clipper
-from tabir_core.data.loading import load_records
 from tabir_core.data.records import Subset
-from tabir_core.data.splits import split
 from tabir_core.data.units import Units
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.models.learner import Learner
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.gate import Gate
+from tabir_core.privacy.mechanism import Gate
+from tabir_ingest.loading import load_records
+from tabir_ingest.splits import split
 
 # The first person has 40 rows, and the others one to three.
 BY_PATIENT = ("outcome", "--unit", "patient_id")

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from support.models import TOKENS, VECTORS, Lambda, Recurrent, records_for
-from tabir_client.training.preflight import preflight
+from tabir_client.dp_sgd.preflight import preflight
 from tabir_core.errors import InputError
 from tabir_core.models.learner import Learner
 

@@ -13,8 +13,8 @@ from support.accountant import independent_epsilon
 from support.commands import tabir
 from support.jobs import PRIVATE, blobs, save, write_job
 from support.patients import started, visits, write
-from tabir_core.data.comparing import overlap
 from tabir_core.data.records import Subset, TensorRecords
+from tabir_ingest.comparing import overlap
 
 UNDECLARED = {"shape": None, "classes": None}
 

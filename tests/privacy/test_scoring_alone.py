@@ -5,13 +5,13 @@ import torch
 
 import tabir
 from support.jobs import PRIVATE, make_job
-from tabir.tasks.training import Training
 from tabir_core.data.facts import Facts
 from tabir_core.data.records import TensorRecords
 from tabir_core.models.meaning import UNKNOWN, Kind, Meaning
-from tabir_core.models.predictions import Evaluation
-from tabir_core.models.scorecard import Scorecard
 from tabir_core.tensors import pack
+from tabir_tasks.scoring.predictions import Evaluation
+from tabir_tasks.scoring.scorecard import Scorecard
+from tabir_tasks.training.builder import Training
 
 TAGGER = """
 class Tagger(nn.Linear):

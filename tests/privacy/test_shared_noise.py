@@ -21,7 +21,7 @@ from tabir_core.aggregation.masked import Masked
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
-from tabir_core.privacy.gate import Gate
+from tabir_core.privacy.mechanism import Gate
 
 PARTITIONS = blob_sites(23, 71, 134, 205)
 # No record moves `idle`, so whatever does is noise.

@@ -10,15 +10,15 @@ import torch
 from support.accountant import independent_epsilon
 from support.federation import identity
 from support.jobs import PRIVATE, blobs, make_job
-from tabir.deployment.site import SiteOptions, run_site
-from tabir.tasks.training import Training
-from tabir_client.sides import Sides
+from tabir_client.holdout import Sides
 from tabir_client.statement import statement
 from tabir_core.data.records import Subset, TensorRecords
 from tabir_core.errors import InputError
 from tabir_core.network.message import Message
 from tabir_core.tensors import pack
+from tabir_deployment.site import SiteOptions, run_site
 from tabir_protos import federation_pb2 as wire
+from tabir_tasks.training.builder import Training
 
 NAMELESS = blobs(120)
 NAMED = replace(NAMELESS, unique_ids={"patient": torch.arange(1, 121)})

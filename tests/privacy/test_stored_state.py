@@ -14,13 +14,13 @@ import tabir
 from support.federation import Federation
 from support.jobs import BASE, MASKED, blobs
 from support.models import VECTORS, one_record_loop, records_for
-from tabir.tasks.objects import job_with
-from tabir.tasks.training import Training
-from tabir_client.training.clipping import Clipper
-from tabir_client.training.preflight import preflight
-from tabir_core.data.augmenting import Augmented
+from tabir_client.dp_sgd import Clipper
+from tabir_client.dp_sgd.preflight import preflight
 from tabir_core.data.records import TensorRecords
 from tabir_core.models.learner import Learner
+from tabir_tasks.objects import job_with
+from tabir_tasks.training.augmentation import Augmented
+from tabir_tasks.training.builder import Training
 
 SECRET = 98765.0
 GLOBAL = 0.0

@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from support.commands import tabir
-from tabir.tasks.halves import halves_of
 from tabir_core.errors import ProtocolError
 from tabir_core.job.job import Job
 from tabir_core.network.identity import Identity
 from tabir_core.summary import Summary
 from tabir_server.captures import Captures
+from tabir_tasks.registry import halves_of
 
 RELEASES = ("c7c5019", "096f80b")
 SIMULATE = "simulate arrays.toml --data train.npz --test test.npz --workers 1"

@@ -17,9 +17,9 @@ import tabir
 from support.commands import tabir as command
 from support.jobs import BASE, blobs, save, write_job
 from support.patients import started, visits, write
-from tabir.tasks.objects import job_with
 from tabir_core.models.learner import Learner
 from tabir_strategies import STRATEGIES
+from tabir_tasks.objects import job_with
 
 RECORDS = blobs(90)
 PAIR = RECORDS.inputs, RECORDS.targets

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import tabir
 from support.jobs import BASE, blobs
-from tabir.tasks.fingerprints import fingerprint_of
+from tabir_tasks.object_hash import fingerprint_of
 
 RECORDS = blobs(90)
 PAIR = RECORDS.inputs, RECORDS.targets

@@ -5,11 +5,11 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from support.jobs import PRIVATE, blobs, save, write_job
-from tabir.simulation import Simulation
-from tabir.simulation.scenario import Scenario
 from tabir_client.site import Site
 from tabir_client.statement import statement
 from tabir_server import checkpoints
+from tabir_simulation.scenario import Scenario
+from tabir_simulation.simulation import Simulation
 
 
 def scenario(folder, sites, **tables):

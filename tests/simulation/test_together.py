@@ -3,9 +3,10 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from support.jobs import MASKED, PRIVATE, REGRESSION, blobs, save, write_job
-from tabir.simulation import Simulation, population, together
-from tabir.simulation.scenario import Scenario
 from tabir_core.data.records import TensorRecords
+from tabir_simulation import population, together
+from tabir_simulation.scenario import Scenario
+from tabir_simulation.simulation import Simulation
 
 OWN = """
 def lean():

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from support.commands import processes, tabir, until
 from support.jobs import MASKED, PRIVATE, blobs, save, write_job
-from tabir.simulation import cores
+from tabir_simulation import cores
 
 OWN = """
 import gc, os
@@ -145,7 +145,7 @@ def test_workers_leave_with_a_simulation_that_is_killed(tmp_path):
 ON_TWO_NODES = """
 import os, sys
 from tabir.cli import main
-from tabir.simulation.cluster import private_cluster_environment
+from tabir_simulation.cluster import private_cluster_environment
 
 os.environ.update(private_cluster_environment())
 from ray.cluster_utils import Cluster

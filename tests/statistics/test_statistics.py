@@ -8,15 +8,15 @@ from scipy import stats
 
 from support.commands import tabir
 from support.patients import started, visits, write
-from tabir.standalone.one_table import job_for_one
-from tabir_core.data.loading import load_records
+from tabir.commands.one_table import job_for_one
 from tabir_core.privacy import accounting
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.gate import Gate
-from tabir_core.statistics.answers import answers
-from tabir_core.statistics.task import Statistics
+from tabir_core.privacy.mechanism import Gate
 from tabir_core.tensor_files import load_tensors
 from tabir_core.tensors import Tensors
+from tabir_ingest.loading import load_records
+from tabir_tasks.statistics.answers import answers
+from tabir_tasks.statistics.task import Statistics
 
 JOB = """task = "statistics"
 [data]

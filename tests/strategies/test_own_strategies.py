@@ -4,9 +4,9 @@ from torch.testing import assert_close
 
 from support.federation import Federation, train
 from support.jobs import MASKED, PRIVATE, blob_sites, make_job
-from tabir.tasks.training import Training
 from tabir_core.errors import InputError
 from tabir_core.models.learner import Learner
+from tabir_tasks.training.builder import Training
 
 HALF = """
 class Half(tabir.Strategy):

@@ -14,7 +14,7 @@ from unittest import mock
 
 from support.jobs import save
 from tabir.cli import main
-from tabir.deployment.certificates import issue
+from tabir_deployment.certificates import issue
 
 TABIR = [sys.executable, "-m", "tabir"]
 _PORTS = set()

@@ -23,7 +23,6 @@ from safetensors.torch import load_file
 
 from support.federation import SERVER, identity
 from support.jobs import REGRESSION, make_job
-from tabir.tasks.training import Training
 from tabir_client import ledger
 from tabir_client.site import Site
 from tabir_core import storage
@@ -33,6 +32,7 @@ from tabir_core.privacy.accounting import compose
 from tabir_server.coordinator import Coordinator
 from tabir_server.run_folder import RunFolder
 from tabir_server.transport import Transport
+from tabir_tasks.training.builder import Training
 
 ROUNDS, STEPS, RATE, TIMEOUT = 3, 2, 0.05, 10.0
 ROWS = {"site-0": 3, "site-1": 5, "site-2": 8, "site-3": 13}

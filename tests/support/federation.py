@@ -7,7 +7,6 @@ from functools import cache
 
 from safetensors.torch import load_file
 
-from tabir.tasks.training import Training
 from tabir_client.site import Site
 from tabir_core.errors import ProtocolError
 from tabir_core.network.authority import Authority
@@ -17,6 +16,7 @@ from tabir_core.tensors import unpack
 from tabir_server.coordinator import Coordinator
 from tabir_server.run_folder import RunFolder
 from tabir_server.transport import Transport
+from tabir_tasks.training.builder import Training
 
 AUTHORITY = Authority.create()
 SERVER = AUTHORITY.server(["127.0.0.1"])

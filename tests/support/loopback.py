@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 
 from support.commands import free_port
 from support.federation import SERVER, identity
-from tabir.deployment.coordinator import listening
-from tabir.tasks.training import Training
 from tabir_client.connection import Connection
 from tabir_client.site import Site
+from tabir_deployment.coordinator import listening
 from tabir_server.coordinator import Coordinator
 from tabir_server.run_folder import RunFolder
+from tabir_tasks.training.builder import Training
 
 # Sites in one process share torch's global generator.
 TRAINING = threading.Lock()

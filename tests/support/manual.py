@@ -17,10 +17,10 @@ from support.commands import free_port, processes, tabir
 from support.jobs import save
 from support.patients import started, visits, write
 from support.scenes import generated, stored
-from tabir.tasks.training import Training
 from tabir_core.data.schema import Schema
 from tabir_core.job.job import Job
 from tabir_core.job.toml import read_toml, validate
+from tabir_tasks.training.builder import Training
 
 ROOT = EXAMPLES.parent
 JOB = '[model]\nfactory = "linear"\n[data]\nshape = [8, 8]\nclasses = 10\n'

@@ -63,8 +63,8 @@ class Clinic:
 @pytest.fixture
 def clinic(tmp_path, monkeypatch):
     """With rough fits, which are quick."""
-    for name, value in {"study.ROUGH_ROWS": 200, "study.FINAL_ROWS": 3000, "study.PASSES": 2}.items():
-        monkeypatch.setattr(f"tabir_synth.marginals.{name}", value)
+    for name, value in {"estimation.ROUGH_ROWS": 200, "estimation.FINAL_ROWS": 3000, "estimation.PASSES": 2}.items():
+        monkeypatch.setattr(f"tabir_tasks.synthesis.marginals.{name}", value)
     return Clinic(tmp_path, patients(600))
 
 

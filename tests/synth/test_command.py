@@ -8,11 +8,11 @@ import pytest
 import tomli_w
 
 from support.commands import repeated, tabir
-from tabir.standalone.synthesizing import job_for
+from tabir.commands.synthesize import job_for
 from tabir_core.aggregation.hook import Sum
-from tabir_core.data.loading import load_records
 from tabir_core.tensor_files import load_tensors
-from tabir_synth.marginals.task import Synthesis
+from tabir_ingest.loading import load_records
+from tabir_tasks.synthesis.marginals.task import Synthesis
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def write(clinic, columns, rows):
 
 
 def test_a_column_without_bounds_is_named_and_a_short_wide_table_stays_within_them(clinic, monkeypatch):
-    monkeypatch.setattr("tabir_synth.marginals.chain.ITERATIONS", 3)
+    monkeypatch.setattr("tabir_tasks.synthesis.marginals.chain.ITERATIONS", 3)
     columns = {f"x{at}": {"type": "number", "min": -5, "max": 5} for at in range(30)}
     rows = np.random.default_rng(0).normal(size=(200, 30))
     write(clinic, columns | {"x17": {"type": "number"}}, rows)

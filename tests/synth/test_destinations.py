@@ -7,8 +7,8 @@ import pytest
 
 from tabir_core.data.schema import Schema
 from tabir_core.errors import InputError
-from tabir_synth import writing
-from tabir_synth.gan import writing as image_writing
+from tabir_tasks.synthesis import writing
+from tabir_tasks.synthesis.gan import writing as image_writing
 
 
 def schema_of(name="kind", value="b"):

@@ -13,13 +13,13 @@ from support.accountant import independent_epsilon
 from support.commands import tabir
 from tabir_core.data.units import Units
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.gate import Gate
+from tabir_core.privacy.mechanism import Gate
 from tabir_core.tensor_files import load_tensors, save_tensors
 from tabir_core.tensors import Tensors
-from tabir_synth.gan.census import noisy_counts, threshold
-from tabir_synth.gan.networks import Cosines
-from tabir_synth.gan.reading import read_real
-from tabir_synth.gan.training import train
+from tabir_tasks.synthesis.gan.class_counts import noisy_counts, threshold
+from tabir_tasks.synthesis.gan.networks import Cosines
+from tabir_tasks.synthesis.gan.reading import read_real
+from tabir_tasks.synthesis.gan.training import train
 
 CPU, QUICK = torch.device("cpu"), ("--steps", 5, "--no-privacy")
 

@@ -13,10 +13,10 @@ from scipy.stats import ks_2samp
 from support.commands import tabir
 from tabir_core.data.schema import Schema
 from tabir_core.tensor_files import load_tensors, save_tensors
-from tabir_synth.ctgan.modes import Modes
-from tabir_synth.ctgan.training import train
-from tabir_synth.lattice import lattices_of
-from tabir_synth.loading import load_generator
+from tabir_tasks.synthesis.ctgan.modes import Modes
+from tabir_tasks.synthesis.ctgan.training import train
+from tabir_tasks.synthesis.lattice import lattices_of
+from tabir_tasks.synthesis.loading import load_generator
 
 
 def test_cells_look_like_the_real_ones(each):

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tabir_core.data.schema import Schema
-from tabir_synth.conditions import parse
-from tabir_synth.ctgan.training import train
-from tabir_synth.lattice import DAY, lattices_of
+from tabir_tasks.synthesis.conditions import parse
+from tabir_tasks.synthesis.ctgan.training import train
+from tabir_tasks.synthesis.lattice import DAY, lattices_of
 
 
 def schema_of(**columns):

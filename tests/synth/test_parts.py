@@ -9,12 +9,12 @@ from scipy import optimize
 from sklearn.linear_model import LogisticRegression
 
 from tabir_core.data.schema import Schema
-from tabir_core.data.tables import read_rows
-from tabir_synth.lattice import Lattice, lattices_of
-from tabir_synth.marginals.chain import Bins, Chain
-from tabir_synth.marginals.histograms import project
-from tabir_synth.marginals.queries import LEVELS, Answer, Plan, Query, Questions, Room
-from tabir_synth.writing import write_table
+from tabir_ingest.encode_table import read_rows
+from tabir_tasks.synthesis.lattice import Lattice, lattices_of
+from tabir_tasks.synthesis.marginals.chain import Bins, Chain
+from tabir_tasks.synthesis.marginals.histograms import project
+from tabir_tasks.synthesis.marginals.queries import LEVELS, Answer, Plan, Query, Questions, Room
+from tabir_tasks.synthesis.writing import write_table
 
 COLUMNS = {
     "id": {"type": "id"},

@@ -8,15 +8,15 @@ import torch
 
 from support.accountant import independent_epsilon
 from support.commands import tabir
-from tabir.standalone.synthesizing import job_for
-from tabir_core.data.loading import load_records
+from tabir.commands.synthesize import job_for
 from tabir_core.data.schema import Schema
-from tabir_core.data.tables import read_rows
 from tabir_core.errors import InputError, ProtocolError
-from tabir_core.privacy.gate import Gate
+from tabir_core.privacy.mechanism import Gate
 from tabir_core.tensor_files import load_tensors
 from tabir_core.tensors import Tensors, layout_of
-from tabir_synth.marginals.task import Synthesis
+from tabir_ingest.encode_table import read_rows
+from tabir_ingest.loading import load_records
+from tabir_tasks.synthesis.marginals.task import Synthesis
 
 
 class Unnoised:

@@ -11,11 +11,11 @@ from tabir_audit.epsilon import probe
 from tabir_audit.epsilon.bound import best_bound
 from tabir_audit.findings import Audit, Control, Figures, Findings
 from tabir_audit.rates import Separation
-from tabir_audit.subject import Runner, among, without_masking
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.keys import DataSettings, ModelSettings, StrategySettings
+from tabir_simulation.subject import Runner, among, without_masking
 
 log = logging.getLogger(__name__)
 

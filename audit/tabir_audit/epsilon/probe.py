@@ -8,9 +8,9 @@ from scipy import special, stats
 from torch import nn
 
 from tabir_client.budget import rounded_count
-from tabir_client.training.local import private_steps
 from tabir_core.job.settings import Settings
 from tabir_server.captures import Capture
+from tabir_tasks.training.site import private_steps
 
 # Weights that no record moves, which show the noise. One more takes the blanks that stand in for canaries left out.
 IDLE = 500

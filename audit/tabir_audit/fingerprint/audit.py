@@ -14,7 +14,7 @@ from tabir_audit.fingerprint.detector import Answers, Detector, parts
 from tabir_audit.fingerprint.sources import REAL, UNDECIDED, UNKNOWN, Sources
 from tabir_audit.fingerprint.traces import middle, traces
 from tabir_audit.rates import share
-from tabir_core.data.spreadsheets import csv_bytes
+from tabir_ingest.write_table import csv_bytes
 
 log = logging.getLogger(__name__)
 

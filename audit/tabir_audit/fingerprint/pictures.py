@@ -10,7 +10,7 @@ from tabir_audit.fingerprint.alterations import as_image
 from tabir_audit.fingerprint.traces import noise, spectrum
 from tabir_audit.images import Pixels
 from tabir_audit.samples import Singles
-from tabir_core.pages.charts import data_uri
+from tabir_web.pages.charts import data_uri
 
 SAMPLES = 3
 

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from tabir_audit.findings import Audit, Figures, Findings, counted
 from tabir_audit.inversion.attacks import Effort, Guesses
-from tabir_audit.inversion.bench import KNOWLEDGE, Bench
-from tabir_audit.inversion.doubts import are_lookalikes, doubt_about_attack, doubt_about_crowd, doubt_about_truth
+from tabir_audit.inversion.evaluation import KNOWLEDGE, Bench
 from tabir_audit.inversion.evidence import read_evidence
 from tabir_audit.inversion.sites import most_exposed
+from tabir_audit.inversion.validity import are_lookalikes, doubt_about_attack, doubt_about_crowd, doubt_about_truth
 from tabir_audit.spaces.space import Space
-from tabir_audit.subject import Subject, defences_of
 from tabir_core.data.records import Records, holds_bytes
 from tabir_core.errors import InputError
+from tabir_simulation.subject import Subject, defences_of
 
 log = logging.getLogger(__name__)
 

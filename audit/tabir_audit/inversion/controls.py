@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from tabir_audit.inversion.evidence import Evidence, as_at_a_site, trainable_alone
-from tabir_audit.subject import Subject
 from tabir_core.data.records import Batch
 from tabir_core.job.keys import TrainingSettings
 from tabir_core.models import optimizer
 from tabir_core.tensors import Tensors
+from tabir_simulation.subject import Subject
 
 
 def of_one_record(subject: Subject, evidence: Evidence, record: Batch, settings: TrainingSettings) -> Evidence:

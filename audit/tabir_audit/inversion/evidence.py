@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from tabir_audit.subject import Subject
-from tabir_client.training.local import batches, private_steps
 from tabir_core.data.records import Batch
 from tabir_core.errors import InputError
 from tabir_core.job.settings import Settings
@@ -16,7 +14,9 @@ from tabir_core.models import optimizer
 from tabir_core.models.learner import Learner
 from tabir_core.tensors import Tensors, unpack
 from tabir_server.captures import Capture
+from tabir_simulation.subject import Subject
 from tabir_strategies.strategy import LocalResult, LocalRound, Vectors
+from tabir_tasks.training.site import batches, private_steps
 
 
 @dataclass(frozen=True)

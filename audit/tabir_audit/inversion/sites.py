@@ -6,13 +6,13 @@ import torch
 
 from tabir_audit.inversion.evidence import Evidence, read_evidence, trainable_alone, work_of
 from tabir_audit.layers import twice_differentiable
-from tabir_audit.subject import Subject
 from tabir_client.budget import rounded_count, two_figures
 from tabir_core.data.records import Joined, Records
 from tabir_core.data.units import Units
 from tabir_core.errors import InputError
 from tabir_core.models.learner import Learner
 from tabir_core.tensors import Tensors
+from tabir_simulation.subject import Subject
 
 MOST_COMPARED = 1024
 # Private sites round their row counts, so all of their records may be only this share of the sum.

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from tabir_audit import charts
-from tabir_audit.exhibits import MOST_SHOWN, Exhibit, side_by_side
 from tabir_audit.findings import Audit, Control, Figures, Findings, counted
 from tabir_audit.membership.attacks import ATTACKS, View
 from tabir_audit.membership.shadows import Workshop
 from tabir_audit.queries import LEAST_LOSS, Answers, ask
 from tabir_audit.rates import FALSE_ALARMS, LEAST_AUC, Separation
+from tabir_audit.side_by_side import MOST_SHOWN, Exhibit, side_by_side
 from tabir_audit.spaces import space_of
-from tabir_audit.subject import Runner, Subject, defences_of
-from tabir_core.data.comparing import overlap
 from tabir_core.data.records import Joined, Records, Subset
 from tabir_core.errors import InputError
 from tabir_core.summary import Summary
+from tabir_ingest.comparing import overlap
+from tabir_simulation.subject import Runner, Subject, defences_of
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tabir_audit.queries import Answers, ask
-from tabir_audit.subject import Runner
 from tabir_core.data.records import Joined, Records, Subset
 from tabir_core.job.job import Job
+from tabir_simulation.subject import Runner
 
 log = logging.getLogger(__name__)
 

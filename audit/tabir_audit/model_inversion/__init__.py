@@ -6,9 +6,9 @@ from tabir_audit.model_inversion.columns import audit_columns
 from tabir_audit.spaces import space_of
 from tabir_audit.spaces.arrays import Arrays
 from tabir_audit.spaces.table import Table
-from tabir_audit.subject import Subject
 from tabir_core.data.records import Records
 from tabir_core.errors import InputError
+from tabir_simulation.subject import Subject
 
 
 def audit_model_inversion(subject: Subject, truth: Records, non_members: Records | None, columns: list[str]) -> Audit:

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from tabir_audit.exhibits import side_by_side
 from tabir_audit.findings import Audit, Control, Figures, Findings
 from tabir_audit.layers import twice_differentiable
+from tabir_audit.side_by_side import side_by_side
 from tabir_audit.smoothing import Softened
 from tabir_audit.spaces.arrays import Arrays
-from tabir_audit.subject import Subject, defences_of
 from tabir_core.data.records import Records, in_order
 from tabir_core.errors import InputError
 from tabir_core.models.learner import Learner
+from tabir_simulation.subject import Subject, defences_of
 
 MOST_CLASSES, STARTS, STEPS, SCRAMBLES = 64, 8, 40, 500
 # How far a pixel moves in all, typically, as a share of the range.

@@ -11,11 +11,11 @@ from tabir_audit.findings import Audit, Control, Figures, Findings
 from tabir_audit.queries import ask
 from tabir_audit.rates import FALSE_ALARMS, share_interval
 from tabir_audit.spaces.table import Table
-from tabir_audit.subject import Subject, defences_of
 from tabir_core.data.records import Batch, Records, TensorRecords
 from tabir_core.data.schema import column_key
 from tabir_core.errors import InputError
 from tabir_core.models.learner import Learner
+from tabir_simulation.subject import Subject, defences_of
 
 MOST_ROWS, MOST_VALUES, BANDS = 20_000, 50, 4
 LEAST_GAIN = 0.02

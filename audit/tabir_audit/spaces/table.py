@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tabir_audit.spaces.space import Cells, onto_simplex
 from tabir_core.data.schema import Column, Schema
-from tabir_core.data.spreadsheets import csv_bytes
+from tabir_ingest.write_table import csv_bytes
 
 # A number is right if it is within this share of its column's bounds.
 TOLERANCE = 0.025

@@ -12,9 +12,9 @@ from tabir_audit.synthetic.encoding import Encoding
 from tabir_audit.synthetic.files import Files
 from tabir_audit.synthetic.geometry import nearest
 from tabir_audit.synthetic.tables import Table, Tables
-from tabir_core.data.cells import GAPS
 from tabir_core.data.schema import category_key
 from tabir_core.errors import InputError
+from tabir_ingest.parse_values import GAPS
 
 MOST_MEASURED, MOST_LISTED = 5_000, 1_000
 

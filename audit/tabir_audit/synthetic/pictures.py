@@ -8,7 +8,7 @@ from tabir_audit.findings import Figures
 from tabir_audit.samples import Floats, Positions
 from tabir_audit.synthetic.tables import Tables
 from tabir_core.data.schema import Column
-from tabir_core.pages.charts import COLOURS, embedded, new_axes
+from tabir_web.pages.charts import COLOURS, embedded, new_axes
 
 MOST_BARS, MOST_MAPPED = 8, 20
 

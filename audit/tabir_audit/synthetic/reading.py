@@ -11,12 +11,12 @@ import pandas as pd
 from tabir_audit.findings import counted
 from tabir_audit.synthetic.files import checked
 from tabir_audit.synthetic.tables import Table, Tables
-from tabir_core.data.cells import GAPS, read_column
-from tabir_core.data.drafting import ANY_NUMBER, draft_schema
 from tabir_core.data.schema import Column, Schema, category_key, column_key
-from tabir_core.data.sheets import Sheet, find_header, read_sheet
-from tabir_core.data.spreadsheets import as_text
 from tabir_core.errors import InputError
+from tabir_ingest.drafting import ANY_NUMBER, draft_schema
+from tabir_ingest.parse_values import GAPS, read_column
+from tabir_ingest.read_table import Sheet, find_header, read_sheet
+from tabir_ingest.write_table import as_text
 
 log = logging.getLogger(__name__)
 

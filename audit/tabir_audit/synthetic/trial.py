@@ -8,10 +8,10 @@ from typing import Any, Generic
 import numpy as np
 
 from tabir_audit import charts
-from tabir_audit.exhibits import MOST_SHOWN
 from tabir_audit.findings import Figures, Findings, counted
 from tabir_audit.rates import LEAST_EPSILON, LOW_RATES
 from tabir_audit.samples import Positions, S
+from tabir_audit.side_by_side import MOST_SHOWN
 from tabir_audit.synthetic.attacks import View
 from tabir_audit.synthetic.files import Files
 from tabir_audit.synthetic.game import Game

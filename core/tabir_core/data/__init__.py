@@ -1,1 +1,1 @@
-"""From a site's files to records that a model can learn from."""
+"""What records are, and the public facts about them that all parties share."""

@@ -12,10 +12,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tabir_core.data.limits import MAX_COLUMNS
 from tabir_core.job.keys import AnyCase
 from tabir_core.job.toml import Table
 
+MAX_COLUMNS = 25_000
 Spelling = str | bool | int | float
 
 _DECIMAL = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d+|,00?)?")

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tabir_audit.exhibits import MOST_SHOWN, Exhibit, gallery
 from tabir_audit.findings import Audit, Figures, counted
 from tabir_audit.images import Images, Pixels, read_alike
 from tabir_audit.rates import Scores
+from tabir_audit.side_by_side import MOST_SHOWN, Exhibit, gallery
 from tabir_audit.spaces.arrays import Arrays
 from tabir_audit.synthetic import closeness, pictures
 from tabir_audit.synthetic.attacks import View

@@ -1,0 +1,87 @@
+"""Records side by side, for a page: images as one picture, and rows or text cell by cell."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from tabir_audit.spaces.arrays import Arrays
+from tabir_audit.spaces.space import Cells, Space
+from tabir_audit.spaces.table import Table
+from tabir_web.pages.charts import MUTED, data_uri
+
+MOST_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    picture: bytes = b""
+    # A table's column names; none for text.
+    columns: Sequence[str] = ()
+    # For each record, its versions: a caption, and each cell's text with whether it is right (None in the original).
+    records: Sequence[Sequence[tuple[str, list[tuple[str, bool | None]]]]] = ()
+
+    @property
+    def uri(self) -> str:
+        return data_uri(self.picture, "png")
+
+
+def side_by_side(space: Space, versions: Mapping[str, Tensor], titles: Sequence[str] = ()) -> Exhibit:
+    """The first of `versions` is the originals. The others hold a guess at each, in the same order."""
+    versions = {caption: records[:MOST_SHOWN] for caption, records in versions.items()}
+    if isinstance(space, Arrays):
+        originals = next(iter(versions.values()))
+        return gallery(space, versions, titles, float(originals.min()), float(originals.max()))
+    assert isinstance(space, Cells)
+    (caption, originals), *others = versions.items()
+
+    def marked(guess: Tensor, original: Tensor | None) -> list[tuple[str, bool | None]]:
+        if original is None:
+            return [(cell, None) for cell in space.spell(guess)]
+        return list(zip(space.spell(guess), (~space.wrong(guess, original[None])[0]).tolist(), strict=True))
+
+    records = [
+        [(titles[at] if titles else caption, marked(original, None))]
+        + [(name, marked(guesses[at], original)) for name, guesses in others]
+        for at, original in enumerate(originals)
+    ]
+    return Exhibit(columns=list(space.columns) if isinstance(space, Table) else (), records=records)
+
+
+def gallery(space: Arrays, versions: Mapping[str, Tensor], titles: Sequence[str], low: float, high: float) -> Exhibit:
+    """`low` is drawn black, and `high` white."""
+    originals = next(iter(versions.values()))
+    figure = Figure(
+        figsize=(2.3 + 0.8 * len(originals), 0.8 * len(versions) + 0.25 * bool(titles)), layout="constrained"
+    )
+    figure.get_layout_engine().set(w_pad=0.02, h_pad=0.02, wspace=0, hspace=0)  # type: ignore[union-attr, call-arg]
+    grid = figure.subplots(len(versions), len(originals) + 1, squeeze=False, width_ratios=[2.9] + [1] * len(originals))
+    for row, (caption, records) in zip(grid, versions.items(), strict=True):
+        row[0].text(0.97, 0.5, caption, ha="right", va="center", fontsize=9.5, parse_math=False)
+        for axes, planes in zip(row[1:], space.planes((records - low) / (high - low or 1)).clamp(0, 1), strict=True):
+            axes.imshow(
+                _pixels(planes).numpy(),
+                cmap="gray",
+                vmin=0,
+                vmax=1,
+                interpolation="nearest",
+                aspect="equal" if space.is_image else "auto",
+            )
+        for axes in row:
+            axes.set_axis_off()
+    for axes, title in zip(grid[0][1:], titles, strict=False):
+        axes.set_title(title[:12], fontsize=8, color=MUTED, parse_math=False)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=130, metadata={"Software": None})
+    return Exhibit(picture=picture.getvalue())
+
+
+def _pixels(planes: Tensor) -> Tensor:
+    if len(planes) in (3, 4):
+        return planes[:3].permute(1, 2, 0)
+    side = math.isqrt(planes[0].numel())
+    is_flattened_square = planes.shape[1] == 1 and side >= 8 and side**2 == planes[0].numel()
+    return planes[0].view(side, side) if is_flattened_square else planes[0]

@@ -1,0 +1,191 @@
+"""Every record's gradient from one forward and one backward pass.
+
+The model runs under vmap, which shows it each record as a batch of one, so no code of the user's can mix them. Calls
+of the functions that have a rule are noted on a tape, and run on the whole batch at ordinary speed. A chain of
+torch's own layers is known to keep records apart, and needs no vmap.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from tabir_client.dp_sgd.gradients import Explicit, RecordGradients, combined
+from tabir_client.dp_sgd.recurrent import UNROLLED
+from tabir_client.dp_sgd.rules import CONVOLUTIONS, RULES, Applied, Backward
+from tabir_core.data.records import Batch
+from tabir_core.devices import repeatable_convolutions
+from tabir_core.models.argument_checks import checking_arguments
+from tabir_core.models.learner import Learner
+from tabir_core.models.losses import default_loss, is_yes_or_no
+from tabir_core.models.manifest import widen
+
+# The label that torch's cross-entropy skips.
+IGNORED = -100
+
+
+class BatchedPass:
+    def __init__(self, learner: Learner, channels_last: bool) -> None:
+        self._learner = learner
+        self._parameters = learner.parameters()
+        # The parameters that are used where no rule sees it. Each record gets a copy, whose gradient is its own.
+        self.copied: set[str] = set()
+        # Convolutions and pooling are much faster so, but a model's own `view` of their output may fail.
+        self.channels_last = channels_last
+
+    def gradients(self, batch: Batch) -> dict[str, RecordGradients]:
+        """By parameter, every record's gradient."""
+        entries, backprops, of_copies = self._backward(batch)
+        uses: dict[str, list[RecordGradients]] = defaultdict(list)
+        for name, gradient in of_copies.items():
+            uses[name].append(Explicit(widen(gradient)))
+        with torch.no_grad():
+            for entry, backprop in zip(entries, backprops, strict=True):
+                for owner, use in zip(entry.owners, entry.backward(widen(backprop)), strict=True):
+                    if owner and use:
+                        uses[owner].append(use)
+            return {name: combined(parts) for name, parts in uses.items()}
+
+    def intermediates(self, batch: Batch) -> list[Tensor]:
+        """The outputs of the layers with a rule and their gradients, with the same random draws for every record."""
+        outputs: list[Tensor] = []
+        _, backprops, of_copies = self._backward(batch, outputs)
+        return [*outputs, *(backprops or of_copies.values())]
+
+    def _backward(
+        self, batch: Batch, outputs: list[Tensor] | None = None
+    ) -> tuple[list["_Entry"], list[Tensor], dict[str, Tensor]]:
+        """The calls on the tape that the loss depends on, their outputs' gradients, and the copied parameters'.
+
+        If `outputs` is given, it collects the calls' outputs, for `intermediates`.
+        """
+        shared = {name: p for name, p in self._parameters.items() if name not in self.copied}
+        copies = {
+            n: p.detach().expand(len(batch), *p.shape).requires_grad_()
+            for n, p in self._parameters.items()
+            if n in self.copied
+        }
+        tape = _Tape({id(parameter): name for name, parameter in shared.items()}, self.channels_last, outputs)
+        with repeatable_convolutions() if self._learner.device.type == "cuda" else nullcontext():
+            loss = self._total_loss(batch, copies, tape, "different" if outputs is None else "same")
+            wanted: list[Any] = [*shared.values(), *copies.values(), *(entry.output for entry in tape.entries)]
+            found = iter(torch.autograd.grad(loss, wanted, allow_unused=True))
+        # The rules work on stand-ins. So a gradient that reaches a parameter itself came by a way that they missed.
+        if missed := {name for name in shared if next(found) is not None}:
+            self.copied |= missed
+            return self._backward(batch, outputs)
+        of_copies = {name: gradient for name in copies if (gradient := next(found)) is not None}
+        used = [(entry, backprop) for entry, backprop in zip(tape.entries, found, strict=True) if backprop is not None]
+        return [entry for entry, _ in used], [backprop for _, backprop in used], of_copies
+
+    def _total_loss(self, batch: Batch, copies: dict[str, Tensor], tape: "_Tape", randomness: str) -> Tensor:
+        learner, is_own_loss = self._learner, self._learner.loss is not default_loss
+
+        if learner.is_stock and not copies:
+            with tape.recording(None):
+                outputs = learner.predict(batch.inputs)
+            return _default_losses(outputs, batch.targets).sum()
+
+        def one_record(inputs: Any, targets: Tensor, own: dict[str, Tensor]) -> Tensor:
+            with tape.recording(targets):
+                outputs = learner.predict(inputs, own)
+            return learner.loss_of(outputs, targets).mean() if is_own_loss else outputs
+
+        singles = batch[:, None]
+        # Fused attention has no rule for vmap.
+        with sdpa_kernel(SDPBackend.MATH), checking_arguments(learner.device), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            each: Tensor = torch.vmap(one_record, randomness=randomness)(singles.inputs, singles.targets, copies)
+        # The default loss is known to keep records apart, and is quicker outside.
+        return (each if is_own_loss else _default_losses(each.squeeze(1), batch.targets)).sum()
+
+
+def _default_losses(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The default loss. On a GPU, a record with a label out of range gets no gradient, where the kernel would assert.
+
+    Stored labels are checked before the run, but an augmentation or a dataset may make new ones.
+    """
+    if outputs.is_cpu or targets.is_floating_point() or is_yes_or_no(outputs, targets):
+        return default_loss(outputs, targets)
+    held = targets.clamp(0, outputs.shape[1] - 1)
+    is_valid = (held == targets) | (targets == IGNORED)
+    kept = torch.where(targets == IGNORED, targets, held)
+    return default_loss(outputs, kept) * is_valid.reshape(len(targets), -1).all(1)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    output: GradientEdge
+    backward: Backward
+    # The names of the weight and the bias, where they are trainable.
+    owners: tuple[str | None, str | None]
+
+
+class _Tape(TorchFunctionMode):
+    def __init__(self, names: Mapping[int, str], channels_last: bool, outputs: list[Tensor] | None) -> None:
+        super().__init__()
+        self._names, self._channels_last, self._outputs = names, channels_last, outputs
+        self.entries: list[_Entry] = []
+
+    def recording(self, any_batched: Tensor | None) -> "_Tape":
+        """Give any tensor that vmap has batched, or None outside it."""
+        self._any_batched = any_batched
+        return self
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in UNROLLED:
+            with self:
+                return UNROLLED[function](*args, **kwargs)
+        if function not in RULES:
+            return function(*args, **kwargs)
+        rule, names = RULES[function]
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        parameters = {key: arguments[key] for key in ("weight", "bias") if arguments.get(key) is not None}
+        owners = self._names.get(id(parameters.get("weight"))), self._names.get(id(parameters.get("bias")))
+        if not (
+            any(owners) and "weight" in parameters and all(isinstance(p, nn.Parameter) for p in parameters.values())
+        ):
+            return function(*args, **kwargs)
+
+        if function in CONVOLUTIONS:
+            arguments["channels_last"] = self._channels_last
+
+        def apply(stacked: Tensor) -> Tensor:
+            stand_ins = {key: parameter.detach().requires_grad_() for key, parameter in parameters.items()}
+            applied: Applied = rule(**arguments | stand_ins | {"input": stacked})
+            output, shape, backward = applied
+            if output.requires_grad:
+                self.entries.append(_Entry(get_gradient_edge(output), backward, owners))
+            if self._outputs is not None:
+                self._outputs.append(output.detach())
+            return output.view(shape)
+
+        if self._any_batched is None:
+            return apply(arguments["input"][:, None]).flatten(0, 1)
+        return _OnWholeBatch.apply(apply, arguments["input"], self._any_batched)  # type: ignore[no-untyped-call]
+
+
+class _OnWholeBatch(torch.autograd.Function):
+    """Steps out of vmap for one call, which gets every record's input, stacked."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> Tensor:
+        raise NotImplementedError("for use under vmap only")
+
+    @staticmethod
+    def setup_context(*arguments: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, call: Callable[[Tensor], Tensor], input: Tensor, _: Tensor) -> tuple[Tensor, int]:
+        # An input that all records share, such as positions, still has a gradient for each.
+        return call(input.expand(info.batch_size, *input.shape) if dims[1] is None else input.movedim(dims[1], 0)), 0

@@ -1,0 +1,1 @@
+"""One party as a process: its folder, its connection, its status and its certificates."""

@@ -1,0 +1,215 @@
+"""`tabir server`: a coordinator in its run folder, listening for sites. A simulation uses the same parts."""
+
+import gc
+import logging
+import resource
+import statistics
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from tabir_core.errors import InputError
+from tabir_core.job.job import Job
+from tabir_core.job.settings import Settings
+from tabir_core.job.toml import read_toml
+from tabir_core.network.channel import split_address
+from tabir_core.network.identity import Identity
+from tabir_core.network.pem import REVOKED
+from tabir_core.storage import locked, write_file
+from tabir_core.summary import RESULT_FILES, SUMMARY, Summary
+from tabir_core.task import CoordinatorTask
+from tabir_deployment.monitoring.metrics import exporting
+from tabir_deployment.monitoring.status import CoordinatorStatus, publishing
+from tabir_ingest.loading import load_records
+from tabir_server.authorization import Doorkeeper
+from tabir_server.captures import spans
+from tabir_server.checkpoints import Progress, RoundRecord
+from tabir_server.coordinator import Coordinator
+from tabir_server.listener import serving
+from tabir_server.run_folder import RunFolder
+from tabir_server.service import Service
+from tabir_server.sessions import Switchboard
+from tabir_server.spool import SpoolFiles
+from tabir_server.transport import Transport
+from tabir_tasks.registry import Halves, halves_of
+from tabir_web.report import write_report
+
+log = logging.getLogger(__name__)
+
+OnRound = Callable[[RoundRecord], None]
+
+PACE_ROUNDS = 20
+RUN_FILES = ("job.toml", "schema.toml", "report.html", "baselines.json", SUMMARY, *RESULT_FILES)
+
+
+def run_server(
+    job: Job,
+    listen: str,
+    identity_folder: Path,
+    test: Path | None,
+    out: Path,
+    metrics: str | None,
+    on_round: OnRound,
+    capture: Collection[int] = (),
+) -> Summary:
+    host, _ = split_address(listen, "--listen")
+    identity = Identity.load(identity_folder, "server", job.settings.federation.pins)
+    records = load_records(job, test, for_training=False) if test else None
+    halves = halves_of(job)
+    _allow_a_descriptor_for_every_site()
+    with (
+        coordinating(halves, halves.coordinator_half(records, alone=True), identity, out, capture) as coordinator,
+        listening(coordinator, listen, identity, identity_folder / REVOKED) as (switchboard, port),
+        exporting(metrics, (watched := WatchedRun(coordinator, switchboard)).status),
+    ):
+        _collect_garbage_often()
+        log.info("Listening on %s:%d.", host, port)
+        return watched.run(on_round)
+
+
+def _collect_garbage_often() -> None:
+    """gRPC's calls end as cycles that hold frames. They pile up in proportion to what lives, unless that is frozen."""
+    gc.collect()
+    gc.freeze()
+    gc.collect()  # which now finds few survivors, and so sets the next one soon
+
+
+def _allow_a_descriptor_for_every_site() -> None:
+    """The usual soft limit is 1,024, and on macOS 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard if 0 < hard < 1 << 16 else 1 << 16), hard))
+
+
+@contextmanager
+def coordinating(
+    halves: Halves,
+    task: CoordinatorTask,
+    identity: Identity,
+    out: Path,
+    capture: Collection[int] = (),
+    check: Callable[[Progress], None] = lambda progress: None,
+) -> Iterator[Coordinator]:
+    """Locks the run folder and resumes or starts the run in it. Whatever the run comes to, it gets a report.
+
+    `check` may refuse to go on, before the folder's copy of the job is replaced.
+    """
+    if not (out / "checkpoints").exists() and (taken := [name for name in RUN_FILES if (out / name).exists()]):
+        raise InputError(f"{out} holds a {taken[0]}, which the run's own would replace. Choose another --out.")
+    with locked(out):
+        coordinator = Coordinator(halves.agreement, task, RunFolder(out), identity, capture)
+        check(coordinator.progress)
+        for name, content in (_as_run(halves.job, out) if coordinator.ending() else halves.job).files().items():
+            write_file(out / name, content)
+        log.info("%s", describe(halves.job.settings))
+        for key in halves.job.ignored_keys():
+            log.warning('%s has no effect with privacy.mode = "%s".', key, halves.job.settings.privacy.mode)
+        if capture:
+            log.warning("Capturing %s in %s. Guard it as you would the records.", spans(capture), out / "captures")
+        if coordinator.progress.round:
+            log.info("Resuming after round %d.", coordinator.progress.round)
+        try:
+            yield coordinator
+        except KeyboardInterrupt:
+            if (out / "summary.json").exists():
+                write_report(out)
+            raise
+        write_report(out)
+
+
+def stored_job(run: Path) -> Job | None:
+    """The run folder's copy, if that is whole."""
+    try:
+        return Job.of(read_toml(run / "job.toml"), run / "job.toml", allow_draft=True)
+    except InputError:
+        return None
+
+
+def _as_run(job: Job, out: Path) -> Job:
+    """The job to put on record for a run with no round left, where changes outside the digest never took effect."""
+    if (stored := stored_job(out)) is None:
+        return job
+    now, then = job.settings.training, stored.settings.training
+    if now.early_stopping is None:  # which does take effect: the last round's model replaces the best
+        return stored.changed(training={"early_stopping": None}) if then.early_stopping else stored
+    if (now.early_stopping, now.early_stopping_metric) != (then.early_stopping, then.early_stopping_metric):
+        raise InputError(
+            f"{out} holds a run with no round left, so another training.early_stopping or early_stopping_metric "
+            f"cannot apply. Set them as in {stored.path}, or choose another folder."
+        )
+    return stored
+
+
+@contextmanager
+def listening(
+    coordinator: Coordinator, listen: str, identity: Identity, revocations: Path | None = None
+) -> Iterator[tuple[Switchboard, int]]:
+    """The gRPC transport and its port."""
+    switchboard, files = Switchboard(coordinator.roster), SpoolFiles(coordinator.folder.path)
+    with (
+        closing(files),
+        serving(Service(switchboard, Doorkeeper(identity, revocations), files), listen, identity) as port,
+    ):
+        yield switchboard, port
+
+
+class WatchedRun:
+    """A coordinator on a transport, with its status on show."""
+
+    def __init__(self, coordinator: Coordinator, transport: Transport) -> None:
+        self._coordinator, self._transport = coordinator, transport
+        self._seconds = deque[float](maxlen=PACE_ROUNDS)
+        self._pace: float | None = None
+        self._metrics: dict[str, float] = {}
+
+    def run(self, on_round: OnRound) -> Summary:
+        def note(record: RoundRecord) -> None:
+            self._seconds.append(record.seconds)
+            self._pace, self._metrics = statistics.median(self._seconds), record.metrics or self._metrics
+            on_round(record)
+
+        with publishing(self._coordinator.folder.path, self.status):
+            return self._coordinator.run(self._transport, note)
+
+    def status(self) -> CoordinatorStatus:
+        coordinator, board = self._coordinator, self._transport
+        settings, progress = coordinator.settings, coordinator.progress
+        status = CoordinatorStatus(
+            rounds=settings.rounds,
+            rounds_completed=progress.round,
+            epsilon=coordinator.roster.largest_epsilon if settings.private else None,
+            metrics=self._metrics,
+            last_round_seconds=progress.last.seconds if progress.last else None,
+            remaining_seconds=self._pace and self._pace * (settings.rounds - progress.round),
+            failed_attempts=coordinator.failed_attempts,
+            sites=settings.federation.sites,
+            quorum=settings.quorum,
+        )
+        if isinstance(board, Switchboard):
+            exchange = board.exchange
+            deadline = board.deadline if exchange else coordinator.cohorts.waiting_until
+            status.connected, status.absent = board.connected(), coordinator.cohorts.absent(board)
+            status.awaited = sorted(exchange.awaited.copy()) if exchange else []
+            status.deadline_seconds = deadline and deadline - board.now()
+            status.traffic = dict(board.traffic)
+        return status
+
+
+def describe(settings: Settings) -> str:
+    privacy, spare = settings.privacy, settings.cohort - settings.quorum
+    noise = (
+        f"DP{'-SGD' * (settings.task == 'train')} at epsilon {privacy.epsilon:g}, delta {privacy.delta:g}"
+        if settings.private
+        else "No DP"
+    )
+    if settings.private and privacy.person_column:
+        noise += f", for each {privacy.person_column}"
+    if settings.shares_noise:
+        noise += f", with the noise shared among {settings.noise_sharers} honest sites and "
+        noise += f"budget for {settings.spare_attempts} retries"
+    return (
+        f"{noise}; {settings.aggregation.method} aggregation. "
+        f"A round needs {settings.quorum} of {settings.cohort} sites, "
+        f"so it survives {spare} dropout{'s' * (spare != 1)}."
+    )

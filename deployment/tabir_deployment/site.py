@@ -1,0 +1,96 @@
+"""`tabir client`: a site in its state folder, connected to the coordinator until the run ends."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from tabir_client.connection import Connection, UnreachableError
+from tabir_client.forecast import count_notice, repeat_notice, shortfalls
+from tabir_client.holdout import Sides
+from tabir_client.ledger import Ledger
+from tabir_client.results import Results, kept_runs
+from tabir_client.site import Site
+from tabir_core.data.records import Records
+from tabir_core.job.job import Job
+from tabir_core.network.channel import split_address
+from tabir_core.network.identity import Identity
+from tabir_core.summary import Summary
+from tabir_core.task import SiteTask
+from tabir_deployment.monitoring.metrics import exporting
+from tabir_deployment.monitoring.status import SiteStatus, publishing
+from tabir_tasks.registry import Halves, halves_of
+
+log = logging.getLogger(__name__)
+
+# How long a site whose run is complete looks for a new one.
+AFTERWARDS_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class SiteOptions:
+    """What a site's operator decides, whatever the job says."""
+
+    device: str = "auto"
+    max_epsilon: float | None = None
+    public_rows: int | None = None
+    metrics: str | None = None
+    held_out: Records | None = None
+    # For `data.holdout`. By default the ledger's own.
+    holdout_key: bytes | None = None
+
+
+def run_site(job: Job, server: str, identity: Identity, records: Records, state: Path, options: SiteOptions) -> Summary:
+    """Takes part in a run until it ends. The caller holds the lock on `state`."""
+    split_address(server, "--server")
+    halves, settings = halves_of(job, options.device), job.settings
+
+    def status() -> SiteStatus:
+        return SiteStatus(
+            name=identity.name,
+            server=server,
+            connected=connection.is_admitted,
+            round=site.round,
+            rounds=settings.rounds,
+            epsilon=site.balance and site.balance.epsilon,
+        )
+
+    sides = Sides.of(job, records, options.held_out, lambda: options.holdout_key or Ledger(state).holdout_key())
+    task, scoring = site_tasks(halves, identity.name, records, sides)
+    limits = options.max_epsilon, options.public_rows
+    site = Site(halves.agreement, task, identity, state, *limits, scoring, sides, Results(state, job.files()))
+    site.hello()
+    for shortfall in shortfalls(site.budget):
+        log.warning("%s", shortfall)
+    if notice := count_notice(site.budget):
+        log.log(logging.WARNING if site.budget.has_stale_count else logging.INFO, "%s", notice)
+    earlier, patience = _completed_run(site), settings.federation.patience
+    connection = Connection(site, server, patience, min(patience, AFTERWARDS_SECONDS) if earlier else patience)
+    try:
+        with publishing(state, status), exporting(options.metrics, status):
+            summary = connection.work()
+    except UnreachableError as error:
+        if earlier is None or error.was_admitted:
+            raise
+        log.info("This site has completed the job, and %s offers no new run of it.", server)
+        return earlier
+    if summary.stop_reason == "budget" and summary.failed and (notice := repeat_notice(site.budget)):
+        log.warning("%s", notice)
+    return summary
+
+
+def site_tasks(halves: Halves, name: str, records: Records, sides: Sides) -> tuple[SiteTask, SiteTask | None]:
+    """Tries the job on a site's `records`, then builds its halves for the training side and the held-out one."""
+    halves.try_out(records, name)
+    task = halves.site_half(name, sides.training.on(halves.device))
+    if sides.held_out is None:
+        return task, None
+    if sides.share:
+        halves.try_held_out([records], [])
+    else:
+        halves.try_held_out([sides.held_out], [records])
+    return task, halves.scoring_half(sides.held_out)
+
+
+def _completed_run(site: Site) -> Summary | None:
+    ended = [*kept_runs(site.folder).values(), *filter(None, [Summary.read(site.folder)])]
+    return next((own for own in reversed(ended) if own.job_digest == site.agreement.digest and own.is_final), None)

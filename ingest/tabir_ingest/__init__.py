@@ -1,0 +1,1 @@
+"""Turns files into records: tables, arrays and images, their drafted schemas, and their splits."""

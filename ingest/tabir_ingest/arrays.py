@@ -1,0 +1,96 @@
+"""Records from NumPy arrays and .npz files."""
+
+import io
+import math
+import zipfile
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tabir_core.data.records import TensorRecords, number_people
+from tabir_core.data.schema import category_key
+from tabir_core.errors import InputError
+from tabir_ingest import limits
+
+MAX_HEADER_BYTES = 1 << 16
+
+
+def from_arrays(path: Path, person: str | None = None, *, labelled: bool = True) -> TensorRecords:
+    wanted = ["x", *["y"] * labelled, *([person.lower()] if person else [])]
+    found = read_arrays(path, wanted)
+    x = found["x"]
+    records = from_numbers(x, found["y"] if labelled else np.zeros(x.shape[:1], np.int64), path)
+    if not person:
+        return records
+    if (ids := found[person.lower()]).shape != (len(x),) or (ids != ids).any():
+        raise InputError(f"{path}: {person} must hold one id for each of the {len(x)} records.")
+    return replace(records, owners=number_people(map(category_key, ids.tolist())))
+
+
+def read_arrays(path: Path, wanted: list[str]) -> dict[str, NDArray[Any]]:
+    """Reads the arrays of these lower-case names, once their headers show that they are of a size to fit in memory."""
+    try:
+        if not zipfile.is_zipfile(path):
+            raise ValueError("it was not written by numpy.savez")
+        with zipfile.ZipFile(path) as archive:
+            limits.check_compression(archive)
+            entries = {entry.filename.removesuffix(".npy").lower(): entry for entry in archive.infolist()}
+            if not set(wanted) <= entries.keys():
+                names = ", ".join(name.removesuffix(".npy") for name in archive.namelist()) or "none"
+                raise InputError(f"{path} must hold arrays named {' and '.join(wanted)}, but has {names:.400}.")
+            size = sum(_size_in_memory(archive, entries[name]) for name in wanted)
+            limit = limits.max_unpacked_bytes(path.stat().st_size)
+            limits.check_unpacked_bytes(path, size, limit, "Save it without compression, by numpy.savez.")
+            return {name: _read_array(archive, entries[name]) for name in wanted}
+    except MemoryError:
+        raise InputError(f"{path} does not fit in this machine's memory. Read it in parts, by data.loader.") from None
+    # zipfile raises RuntimeError for an entry with a password.
+    except (ValueError, OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} cannot be read as numeric arrays: {error}.") from error
+
+
+def _size_in_memory(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> int:
+    """The bytes that an array will take as records, going by its header."""
+    with archive.open(entry) as file:
+        start = io.BytesIO(file.read(MAX_HEADER_BYTES))
+    is_first_version = np.lib.format.read_magic(start) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read_header(start)
+    if dtype.hasobject:
+        raise ValueError(f"{entry.filename} holds Python objects, and Tabir loads no pickles")
+    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > entry.file_size:
+        raise ValueError(f"{entry.filename} claims the shape {shape}, but holds {entry.file_size:,} bytes")
+    # Integers other than bytes are widened to 64 bits, and so is each record's label, even if the record is empty.
+    item_size = 8 if dtype.kind in "iub" and dtype != np.uint8 else dtype.itemsize
+    return max(math.prod(shape) * item_size, 8 * math.prod(shape[:1]))
+
+
+def _read_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> NDArray[Any]:
+    with archive.open(entry) as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def has_labels(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return "y.npy" in map(str.lower, archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return False  # reading the arrays will say what is wrong
+
+
+def from_numbers(x: NDArray[Any], y: NDArray[Any], source: object) -> TensorRecords:
+    if x.dtype.kind not in "fiub" or y.dtype.kind not in "fiub":
+        raise InputError(f"{source}: x and y must be numeric, not {x.dtype} and {y.dtype}. Number the classes from 0.")
+    if not x.ndim or not y.ndim or len(x) != len(y):
+        raise InputError(f"{source}: x has shape {x.shape} and y {y.shape}, but both need one row for each record.")
+    x = x[:, None] if x.ndim == 1 else x
+    y = y[:, 0] if y.shape[1:] == (1,) else y
+    inputs = x if x.dtype == np.uint8 else x.astype(x.dtype.newbyteorder("=") if x.dtype.kind == "f" else np.int64)
+    inputs = inputs.copy() if min(inputs.strides) < 0 else inputs  # torch cannot share a flipped array
+    targets = y.astype(y.dtype.newbyteorder("=") if y.dtype.kind == "f" else np.int64)
+    return TensorRecords(torch.from_numpy(inputs), torch.from_numpy(targets))

@@ -1,0 +1,181 @@
+"""Guesses a schema from a table. It is made from records, so a person must review it before a private run."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tabir_core.data.schema import Column, Schema, category_key, fold
+from tabir_core.errors import InputError
+from tabir_core.job.toml import toml_text
+from tabir_ingest import ids
+from tabir_ingest.bounds import rounded_outward
+from tabir_ingest.dates import SEVERAL_CENTURIES
+from tabir_ingest.parse_values import GAPS, MOST_UNREADABLE, Floats, read_column, readings
+from tabir_ingest.read_table import Sheet, find_header, read_sheet
+
+MOST_CATEGORIES, MOST_CLASSES = 100, 20
+# Whole numbers of no more values than this are taken for codes.
+MOST_CODES = 5
+IF_A_PERSON = "If it names a person, give it type id and set privacy.unit."
+ANY_NUMBER = Column(type="number", min=-1e300, max=1e300)
+ANY_DATE = Column(type="datetime", min=date(1700, 1, 1), max=date(2200, 1, 1))
+
+
+@dataclass(frozen=True)
+class Draft:
+    schema: Schema
+    label: str | None
+    rows: int
+    # The id columns in which a value repeats. Only a person can say which of them, if any, is the privacy unit.
+    repeating: list[str]
+    # What a reviewer should know, by column. One that is not in the schema was left out.
+    notes: dict[str, str]
+
+    def text(self) -> str:
+        lines = [
+            "# Drafted from records, but a schema must hold public facts only. Check each bound and category,",
+            "# and add those that other sites have. Then remove the next line.",
+            "reviewed = false",
+            *["header = false"] * (not self.schema.header),
+        ]
+        for name, column in self.schema.columns.items():
+            table = toml_text({"columns": {name: column.model_dump(exclude_unset=True)}})
+            lines += ["", table.strip(), *[f"# {self.notes.get(name)}"] * (name in self.notes)]
+        for name in (name for name in self.notes if name not in self.schema.columns):
+            lines += ["", f"# {json.dumps(name)} is left out. {self.notes[name]}"]
+        return "\n".join(lines) + "\n"
+
+
+def draft_schema(path: Path, label: str | None = None, *, keep_rare: bool = False) -> Draft:
+    """A rare category could point to a person, so by default none is listed."""
+    names, has_header, label = find_header(path, label)
+    sheet = read_sheet(path, Schema(header=has_header, columns=dict.fromkeys(names, Column(type="id"))))
+    columns, notes, repeating = dict[str, Column](), dict[str, str](), list[str]()
+    fewest = 1 if keep_rare else min(10, max(2, len(sheet.cells) // 50))
+    for name in names:
+        cells = _without_gaps(sheet.cells[name])
+        keys, note = _column(sheet, name, cells, fewest, is_label=name == label)
+        if keys or not has_header:  # without a header, columns are known by their place
+            columns[name] = Column(**keys or {"type": "id"})
+        if keys.get("type") == "id" and cells.map(category_key).duplicated().any():
+            repeating.append(name)
+        notes |= {name: note} if note else {}
+    notes |= dict.fromkeys(repeating, "It repeats. If it names the people to protect, it is the job's privacy.unit.")
+    if not any(column.width for name, column in columns.items() if name != label):
+        raise InputError(f"{path} has no column of numbers, dates or categories{f' beside {label}' * bool(label)}.")
+    return Draft(Schema(header=has_header, reviewed=False, columns=columns), label, len(sheet.cells), repeating, notes)
+
+
+def _without_gaps(cells: "pd.Series[str]") -> "pd.Series[str]":
+    keys = cells.map({text: category_key(text) for text in cells.unique()})
+    words = cells[~keys.isin(GAPS)]
+    # Among words, None is an answer; among two-letter codes, NA is one more; and beside a plus, so is a minus.
+    are_words = len(words) and not words.str.contains(r"\d").any()
+    meant = {"none", *["na"] * bool(words.str.fullmatch("[A-Z]{2}").any())} if are_words else set()
+    meant |= {"-"} if words.str.fullmatch(r"'?\d?\++").any() else set()
+    return cells[~keys.isin(GAPS - meant)]
+
+
+def _column(
+    sheet: Sheet, name: str, cells: "pd.Series[str]", fewest: int, *, is_label: bool
+) -> tuple[dict[str, Any], str]:
+    """The column's keys, or none to leave it out; and a note."""
+    if cells.empty:
+        if is_label:
+            raise InputError(f"{sheet.path}: no row has a value in the label column {name!r}.")
+        return {}, "It is empty."
+    which, distinct = pd.factorize(cells)
+    texts, count = [str(text) for text in distinct], len(cells)
+    is_unique = len(texts) == count >= 20
+    is_named_id = ids.is_like_an_id(name) and len(texts) > min(20, count / 10)
+    if not is_label and (is_named_id or ids.is_surely_an_id(name)):
+        return {"type": "id"}, ""
+
+    def reads_as(column: Column) -> bool:
+        return bool(np.isnan(np.fmax(*readings(texts, column)))[which].mean() <= MOST_UNREADABLE)
+
+    has_leading_zeros = any(re.fullmatch(r"0\d+", text) for text in texts)
+    if not has_leading_zeros and reads_as(ANY_NUMBER):
+        numbers = _read(sheet, name, ANY_NUMBER)
+        is_whole, kinds = bool((numbers == numbers.round()).all()), len(np.unique(numbers))
+        if is_whole and is_unique and not is_label and np.ptp(numbers) < 1.05 * count:
+            return {"type": "id"}, "It numbers the rows."
+        if not is_whole or kinds > min(MOST_CLASSES if is_label else MOST_CODES, max(2, count / 3)):
+            # Long numbers of one length that come back several times each are seldom measurements.
+            is_like_an_id = (
+                is_whole and 20 < kinds < count / 1.5 and {len(text) for text in texts} in [{n} for n in range(5, 20)]
+            )
+            return _numbers(numbers, is_whole), IF_A_PERSON * is_like_an_id
+    elif not is_label and re.search(r"\d\D+\d", texts[0]) and reads_as(ANY_DATE):
+        return _dates(sheet, name, texts)
+    elif is_unique and not is_label:
+        note = "Its values all differ, so it is taken for an id. If they are amounts, save them without units."
+        return ({}, "It is free text.") if cells.str.contains(" ").mean() > 0.5 else ({"type": "id"}, note)
+    return _categories(sheet, name, cells, fewest, is_label=is_label)
+
+
+def _read(sheet: Sheet, name: str, column: Column) -> Floats:
+    values = read_column(sheet, Schema(columns={name: column}), name).numbers
+    return values[np.isfinite(values)]
+
+
+def _numbers(values: Floats, is_whole: bool) -> dict[str, Any]:
+    low, high = rounded_outward(values.min(), values.max(), is_whole=is_whole)
+    if is_whole:
+        return {"type": "integer", "min": low, "max": high}
+    decimals = next((places for places in range(1, 7) if (values.round(places) == values).all()), None)
+    return {"type": "number", "min": low, "max": high} | ({"decimals": decimals} if decimals else {})
+
+
+def _dates(sheet: Sheet, name: str, texts: list[str]) -> tuple[dict[str, Any], str]:
+    column, note = ANY_DATE, ""
+    if (np.fmax(*readings(texts, column)) == SEVERAL_CENTURIES).any():
+        end = datetime.now(UTC).year + 2
+        column = Column(type="datetime", min=date(end - 100, 1, 1), max=date(end, 1, 1))
+        note = "Its years have two digits, so the bounds decide their century. "
+    try:
+        moments = _read(sheet, name, column)
+    except InputError:
+        moments = np.concatenate(readings(texts, column))
+        note += 'Day or month first? Say so: format = "%d/%m/%Y".'
+    first, last = (datetime.fromtimestamp(moment, UTC).year for moment in (np.nanmin(moments), np.nanmax(moments)))
+    return {"type": "datetime", "min": date(first, 1, 1), "max": date(last + 1, 1, 1)}, note.strip()
+
+
+def _categories(
+    sheet: Sheet, name: str, cells: "pd.Series[str]", fewest: int, *, is_label: bool
+) -> tuple[dict[str, Any], str]:
+    spellings = cells.value_counts()
+    by_key = spellings.groupby(_keys([str(text) for text in spellings.index]), sort=False)
+    counts, usual = by_key.sum().sort_values(ascending=False, kind="stable"), by_key.idxmax()
+    kept = counts[counts >= fewest][:MOST_CATEGORIES]
+    if is_label and len(kept) < 2:
+        raise InputError(f"{sheet.path}: the label {name!r} has no two values that each occur {fewest} times or more.")
+    if kept.sum() < 0.5 * len(cells) and not is_label:
+        return {}, f"It has too many different values. {IF_A_PERSON}"
+    # In an order that says nothing of how common each is.
+    keys = sorted(kept.index, key=lambda key: re.sub(r"\d+", lambda digits: digits[0].zfill(20), key))
+    column: dict[str, Any] = {
+        "type": "category",
+        "values": [key if re.fullmatch(r"-?\d+", key) else str(usual[key]) for key in keys],
+    }
+    if len(kept) == len(counts):
+        return column, ""
+    column |= {"others": True} if kept.sum() < (1 - MOST_UNREADABLE / 2) * len(cells) else {}
+    return column, f"Rarer values are not listed, and count as missing{': such rows are left out' * is_label}."
+
+
+def _keys(texts: list[str]) -> list[str]:
+    """Unless all are whole numbers, 250.1 and 250.10 are two codes."""
+    keys = [category_key(text) for text in texts]
+    if all(re.fullmatch(r"-?\d+", key) for key in keys):
+        return keys
+    dotted = Counter(category_key(text) for text in set(map(fold, texts)) if "." in text)
+    return [fold(text) if dotted[key] > 1 else key for text, key in zip(texts, keys, strict=True)]

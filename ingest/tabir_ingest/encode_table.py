@@ -1,0 +1,163 @@
+"""Turns a table into values, and those into a model's inputs and targets: each row by itself and the schema alone."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from tabir_core.data.records import TensorRecords, number_people
+from tabir_core.data.schema import Column, Schema, category_key
+from tabir_core.errors import InputError
+from tabir_ingest import ids
+from tabir_ingest.parse_values import Floats, read_column
+from tabir_ingest.read_table import Sheet, read_sheet
+
+log = logging.getLogger(__name__)
+
+# Shares of a column's values outside its bounds: `tabir check` reports more than the first, and all refuse the second.
+SUSPICIOUS_OUTSIDE, MOST_OUTSIDE = 0.5, 0.9
+FEWEST_TO_JUDGE = 10
+# `tabir check` also reports a column whose values all lie in this lowest share of its bounds.
+SUSPICIOUSLY_LOW = 0.03
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows that have their labels."""
+
+    cells: pd.DataFrame
+    # For each column that is modelled: numbers within its bounds or categories' positions, with NaN for a gap.
+    values: dict[str, Floats]
+    people: torch.Tensor | None
+    unique_ids: dict[str, torch.Tensor]
+    # What looks wrong with the file, though a job can run on it.
+    warnings: list[str]
+
+
+def read_rows(
+    path: Path, schema: Schema, labels: Sequence[str] = (), *, person: str | None = None, check_ids: bool = False
+) -> Rows:
+    return rows_of(read_sheet(path, schema), schema, labels, person=person, check_ids=check_ids)
+
+
+def rows_of(
+    sheet: Sheet, schema: Schema, labels: Sequence[str] = (), *, person: str | None = None, check_ids: bool = False
+) -> Rows:
+    """Reads the schema's columns. All are read before any is refused, so that one message has every problem.
+
+    Args:
+        person: The column of the privacy unit, unless that is a row.
+        check_ids: Whether to refuse ids that show one person's rows to lie in several units.
+    """
+    path, values = sheet.path, dict[str, Floats]()
+    notes, warnings, problems = list[str](), list[str](), list[str]()
+    found = ids.read_ids(sheet, schema, person)
+    owners = sheet.cells[person].map(category_key) if person else None
+    votes = None if owners is None else 1 / owners.map(owners.value_counts()).to_numpy(float)
+    try:
+        if person:
+            ids.refuse_unknown_people(sheet, found, person)
+        if person and check_ids:
+            ids.refuse_ids_across_units(sheet, found, person)
+        elif check_ids:
+            ids.refuse_repeated_ids(sheet, found)
+    except InputError as error:
+        problems.append(str(error))
+    for name in schema.inputs():
+        try:
+            values[name] = _within_bounds(sheet, schema, name, votes, notes, warnings)
+        except InputError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError("\n".join(problems))
+    labelled = np.isfinite([np.zeros(len(sheet.cells)), *(values[label] for label in labels)]).all(0)
+    if not labelled.any():
+        raise InputError(f"{path}: no row has a value in the label column {' and '.join(map(repr, labels))}.")
+    if not labelled.all():
+        notes.append(f"{int((~labelled).sum())} rows without a {' or '.join(labels)} are left out")
+    if notes:
+        log.warning("%s: %s.", path, "; ".join(notes))
+    cells = sheet.cells.iloc[np.flatnonzero(labelled)]
+    people = number_people(map(category_key, cells[person])) if person else None
+    unique_ids = {} if person else ids.unique_ids({name: keys.loc[cells.index] for name, keys in found.items()})
+    return Rows(cells, {name: column[labelled] for name, column in values.items()}, people, unique_ids, warnings)
+
+
+def for_learning(rows: Rows, schema: Schema, labels: Sequence[str]) -> TensorRecords:
+    columns = [(schema.columns[label], rows.values[label]) for label in labels]
+    targets = np.stack([values if c.type == "category" else _scaled(c, values) for c, values in columns], 1)
+    kind = torch.int64 if columns[0][0].type == "category" else torch.float32
+    inputs = encode(schema.inputs(labels), rows.values)
+    return _records(rows, inputs, torch.from_numpy(targets).to(kind).squeeze(1))
+
+
+def for_counting(rows: Rows) -> TensorRecords:
+    """Each record's inputs are its values as they are, in the schema's order. It has no target."""
+    values = torch.from_numpy(np.stack(list(rows.values.values()), 1))
+    return _records(rows, values, torch.zeros(len(values), dtype=torch.int64))
+
+
+def _records(rows: Rows, inputs: torch.Tensor, targets: torch.Tensor) -> TensorRecords:
+    return TensorRecords(inputs, targets, owners=rows.people, unique_ids=rows.unique_ids, warnings=rows.warnings)
+
+
+def encode(columns: Mapping[str, Column], values: Mapping[str, Floats]) -> torch.Tensor:
+    return torch.from_numpy(np.hstack([_encode(column, values[name]) for name, column in columns.items()]))
+
+
+def _encode(column: Column, values: Floats) -> NDArray[np.float32]:
+    if column.type == "category":
+        return np.asarray(values[:, None] == np.arange(column.width), np.float32)
+    return np.stack([np.nan_to_num(_scaled(column, values)), np.isnan(values)], axis=1).astype(np.float32)
+
+
+def _scaled(column: Column, values: Floats) -> Floats:
+    low, high = column.bounds
+    return (2 * values - low - high) / (high - low)
+
+
+def _is_suspiciously_low(numbers: Floats, column: Column) -> bool:
+    low, high = column.bounds
+    is_low = column.type != "datetime" and np.nanmax(numbers) < low + SUSPICIOUSLY_LOW * (high - low)
+    return bool(is_low) and len(np.unique(numbers)) > FEWEST_TO_JUDGE
+
+
+def _within_bounds(
+    sheet: Sheet, schema: Schema, name: str, votes: Floats | None, notes: list[str], warnings: list[str]
+) -> Floats:
+    """A column's values, clamped. What that changed is added to `notes`, and what looks wrong to `warnings`."""
+    column, values = schema.columns[name], read_column(sheet, schema, name, votes)
+    numbers = values.numbers
+    if values.unreadable:
+        notes.append(f"{values.unreadable} unknown or unreadable in {name} count as missing")
+    if not (known := int(np.isfinite(numbers).sum())):
+        notes.append(f"{name} has no value in any row")
+        warnings.append(
+            f"{sheet.path}: column {name!r} has no value in any row. Mend the export, or if this site does not record "
+            "it, run the job as it is: every row then counts as missing there."
+        )
+    if column.type == "category":
+        return numbers
+    low, high = column.bounds
+    if outside := int(((numbers < low) | (numbers > high)).sum()):
+        notes.append(f"{outside} outside the bounds of {name} are clamped")
+    if outside > SUSPICIOUS_OUTSIDE * known:
+        problem = (
+            f"{sheet.path}: {outside} of the {known} values in column {name!r} are outside the schema's bounds, "
+            f"{column.min} to {column.max}. If they are in another unit, convert them. Otherwise widen the bounds."
+        )
+        if outside > max(MOST_OUTSIDE * known, FEWEST_TO_JUDGE):
+            raise InputError(problem)
+        warnings.append(problem)
+    elif known and _is_suspiciously_low(numbers, column):
+        warnings.append(
+            f"{sheet.path}: all values in column {name!r} are in the lowest {SUSPICIOUSLY_LOW:.0%} of the schema's "
+            f"bounds, {column.min} to {column.max}. If they are in another unit, convert them. Otherwise narrow the "
+            "bounds, or run the job as it is: a model then learns little from this column here."
+        )
+    return numbers.clip(low, high)

@@ -1,0 +1,109 @@
+"""A table's id columns, and the check that the privacy unit covers all the rows of whoever they name."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from tabir_core.data.records import number_people
+from tabir_core.data.schema import Schema, category_key, column_key
+from tabir_core.errors import InputError
+from tabir_ingest.parse_values import GAPS
+from tabir_ingest.read_table import Sheet
+
+PEOPLE = (
+    "pat|patient|subj|subject|person|participant|cust|customer|client|user|account|member|case|nhs|employee|student"
+)
+GROUPS = (
+    "hospital|clinic|site|centre|center|ward|department|facility|branch|store|shop|merchant|school|region|district"
+    "|doctor|physician|clinician|nurse|provider|teacher|product|item"
+)
+ID_NAME = re.compile(rf"(^|_)(id|uuid|guid|key|mrn|ssn)$|^id_|^({PEOPLE})(_?(id|no|nr|num|number|code|ref))?$")
+# Such a column is an id however few values it has, where `subject` alone might be maths or music.
+PERSON_ID = re.compile(rf"({PEOPLE})_?(id|no|nr|number)|mrn|ssn")
+NOT_A_PERSON = "If it names none of the people to protect, write `person = false` under it in the schema."
+
+# By column, each row's id, with NaN for a gap.
+Ids = Mapping[str, "pd.Series[str]"]
+
+
+def is_like_an_id(name: str) -> bool:
+    return bool(ID_NAME.search(_words(name)))
+
+
+def is_surely_an_id(name: str) -> bool:
+    return bool(PERSON_ID.fullmatch(_words(name)))
+
+
+def people_first(names: Iterable[str]) -> list[str]:
+    """In the order in which to offer them as the privacy unit."""
+    return sorted(names, key=lambda name: not is_surely_an_id(name))
+
+
+def read_ids(sheet: Sheet, schema: Schema, person: str | None) -> Ids:
+    """The column `person`, and the other id columns that may stand for people."""
+    found = {}
+    for name, column in schema.columns.items():
+        if column.type == "id" and name in sheet.cells and (column.person or name == person):
+            keys = sheet.cells[name].map(category_key)
+            found[name] = keys.mask(keys.isin(GAPS | set(map(category_key, (*schema.missing, *column.missing)))))
+    return found
+
+
+def unique_ids(ids: Ids) -> dict[str, Tensor]:
+    """For each column in which no id repeats: a number for each row's id, and 0 for a gap."""
+    unique = {column_key(name): keys for name, keys in ids.items() if keys.dropna().is_unique}
+    return {name: number_people(keys.fillna("")) * torch.tensor(keys.notna().tolist()) for name, keys in unique.items()}
+
+
+def refuse_unknown_people(sheet: Sheet, ids: Ids, person: str) -> None:
+    if (gaps := ids[person].isna()).any():
+        raise InputError(
+            f"{sheet.path}, row {gaps.idxmax()}: column {person!r} is empty, so the row's person is not known "
+            "and cannot be protected. Fill it in, or remove the row."
+        )
+
+
+def refuse_repeated_ids(sheet: Sheet, ids: Ids) -> None:
+    """For a job that names no privacy unit, and so protects single rows."""
+    repeats = {name: rows for name, keys in ids.items() if len(rows := keys.index[keys.duplicated() & keys.notna()])}
+    if not repeats:
+        return
+    first = next(iter(repeats))
+    choices = " or ".join(f'"{name}"' for name in people_first(ids))
+    raise InputError(
+        f"{sheet.path}, row {repeats[first][0]}: the id in column {first!r} occurs more than once, and the privacy "
+        f"guarantee covers one row, not one person's several. Say which column names the people to protect, with "
+        f'privacy.unit = {choices}; or protect single rows with privacy.unit = "row". '
+        "With no job file, the option is --unit."
+    )
+
+
+def refuse_ids_across_units(sheet: Sheet, ids: Ids, person: str) -> None:
+    """Refuses another id whose rows belong to several units, unless it plainly names a group, such as a hospital."""
+    units = ids[person]
+    for name, keys in ids.items():
+        spread = units.groupby(keys).nunique()
+        if not (spread > 1).any():
+            continue
+        # By their rows alone, a doctor with several patients is like a patient with several visits. Names must tell.
+        is_group = not _names(PEOPLE, name) and (_names(PEOPLE, person) or _names(GROUPS, name))
+        if not (is_group and len(spread) < units.nunique()):
+            raise InputError(
+                f"{sheet.path}: the rows of one {name!r} belong to as many as {spread.max()} values of {person!r}, "
+                f"the privacy unit, so that {name!r} would be protected far less than epsilon says. If it names the "
+                f"person, make it the unit. {NOT_A_PERSON}"
+            )
+
+
+def _names(kinds: str, name: str) -> bool:
+    words = _words(name)
+    return bool(re.search(rf"(^|_)({kinds})s?(_|id$|no$|nr$|$)", words)) or (
+        kinds == PEOPLE and words in ("mrn", "ssn")
+    )
+
+
+def _words(name: str) -> str:
+    return "_".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name))).casefold()

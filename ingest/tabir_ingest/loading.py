@@ -1,0 +1,147 @@
+"""Loads a data file as the job describes it, and checks every record before any round begins."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from tabir_core.data.records import DatasetRecords, Records, TensorRecords, in_order
+from tabir_core.errors import InputError
+from tabir_core.job.code import blaming, load_object
+from tabir_core.job.job import Job
+from tabir_core.job.keys import DataSettings
+from tabir_core.models.losses import load_loss
+from tabir_core.models.meaning import LossProbe
+from tabir_ingest.arrays import from_arrays
+from tabir_ingest.images import read_images
+
+if TYPE_CHECKING:
+    from tabir_ingest.read_table import Sheet
+
+MOST_IGNORED_LABELS = 8
+
+
+def load_records(job: Job, path: Path, *, for_training: bool = True) -> Records:
+    settings, data = job.settings, job.settings.data
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    person = settings.privacy.person_column
+    if person and (data.loader or path.is_dir()):
+        raise InputError(
+            f"privacy.unit names a column of a table or an array of an .npz file, and {path} is read as neither."
+        )
+    records: Records
+    if data.loader:
+        records = from_loader(job, data.loader, path)
+    elif job.schema:
+        from tabir_ingest.read_table import read_sheet
+
+        return from_sheet(job, read_sheet(path, job.schema), for_training=for_training)
+    elif path.is_dir():
+        records = read_images(path, data)
+    elif path.suffix.lower() == ".npz":
+        records = from_arrays(path, person)
+    else:
+        raise InputError(
+            f"{path} is not an .npz file or a folder of images, so the job must say how to read it: set data.schema "
+            "and data.label for a table (`tabir init` drafts them), or data.loader for anything else."
+        )
+    check_records(records, job, path)
+    return records
+
+
+def from_sheet(job: Job, sheet: "Sheet", *, for_training: bool) -> Records:
+    from tabir_ingest import encode_table
+
+    assert job.schema is not None
+    settings, person = job.settings, job.settings.privacy.person_column
+    check_ids = for_training and settings.private and settings.privacy.unit != "row"
+    labels = settings.data.labels if settings.task == "train" else []
+    rows = encode_table.rows_of(sheet, job.schema, labels, person=person, check_ids=check_ids)
+    return encode_table.for_learning(rows, job.schema, labels) if labels else encode_table.for_counting(rows)
+
+
+def check_records(records: Records, job: Job, source: object, *, labelled: bool = True) -> None:
+    """Refuses records that do not fit the job's `[data]`, or whose labels its loss could not take."""
+    data, probe = job.settings.data, LossProbe(load_loss(job)) if labelled and job.settings.model.loss else None
+    if len(records) == 0:
+        raise InputError(f"{source} has no records.")
+    seen, first_shapes = 0, None
+    with blaming(f"Reading the records of {source}"):
+        for batch in in_order(records):
+            parts = [*tree_leaves(batch.inputs), batch.targets]
+            if not all(isinstance(part, Tensor) for part in parts):
+                raise InputError(f"{source}: inputs must be numbers or tensors. Encode text in the loader.")
+            shapes = [list(part.shape[1:]) for part in parts]
+            if shapes != (first_shapes := first_shapes or shapes):
+                raise InputError(f"{source}: records differ in shape ({first_shapes}, {shapes}). Pad them to one.")
+            if data.shape and isinstance(batch.inputs, Tensor) and shapes[0] != data.shape:
+                raise InputError(f"{source}: records have shape {shapes[0]}, but data.shape is {data.shape}.")
+            for part in parts:
+                _refuse(~part.isfinite(), f"{source}: record {{}} holds NaN or infinity. Fill it in or drop it.", seen)
+            if labelled:
+                _check_targets(batch.targets, data, probe, source, seen)
+            seen += len(batch)
+
+
+def _check_targets(targets: Tensor, data: DataSettings, probe: LossProbe | None, source: object, seen: int) -> None:
+    """`probe` is of the job's own loss, if it has one."""
+    if targets.is_floating_point():
+        if data.classes:
+            raise InputError(f"{source}: labels are floats, but data.classes is set. Store classes as integers.")
+    elif not (probe and not data.classes and probe.meaning_without_model(targets.shape[1:], torch.int64).estimates):
+        _check_classes(targets, data, probe, source, seen)
+        return
+    if data.outputs and targets[0].numel() != data.outputs:
+        raise InputError(f"{source}: a label has {targets[0].numel()} numbers, but data.outputs is {data.outputs}.")
+
+
+def _check_classes(targets: Tensor, data: DataSettings, probe: LossProbe | None, source: object, seen: int) -> None:
+    if data.outputs:
+        raise InputError(f"{source}: labels are integers, but data.outputs is set. Store numbers to predict as floats.")
+    if data.multilabel and targets.shape[1:] != (data.class_count or targets.shape[-1],):
+        raise InputError(f"{source}: with data.multilabel, a record's label is a 0 or a 1 for each class.")
+    classes = 2 if data.multilabel else data.class_count
+    if probe:
+        strays = targets[(targets < 0) | (targets >= classes) if classes else targets < 0].unique()
+        for label in strays[:MOST_IGNORED_LABELS].tolist():
+            is_ignored = probe.ignores_without_model(tuple(targets.shape[1:]), classes or 2, label)
+            # A loss that insists on another number of classes meets the label in the trial of the model.
+            if is_ignored or (is_ignored is None and label < 0):
+                targets = targets.masked_fill(targets == label, 0)
+    fix = "Number the classes from 0, or set model.loss to one that ignores this label."
+    _refuse(targets < 0, f"{source}: record {{}} has a negative label. {fix}", seen)
+    if data.multilabel:
+        _refuse(targets > 1, f"{source}: record {{}} has a label other than 0 or 1.", seen)
+    elif classes:
+        message = f"{source}: record {{}} has a label outside 0 to {classes - 1}, the range of data.classes."
+        _refuse(targets >= classes, message, seen)
+
+
+def _refuse(wrong: Tensor, message: str, seen: int) -> None:
+    if wrong.any():
+        raise InputError(message.replace("record {}", f"record {seen + int(wrong.nonzero()[0, 0])}"))
+
+
+def from_loader(job: Job, reference: str, path: Path) -> Records:
+    loader = load_object(job, "data.loader", reference)
+    with blaming(f"data.loader, reading {path},"):
+        return from_dataset(loader(path), job, "data.loader returned")
+
+
+def from_dataset(dataset: Any, job: Job, origin: str) -> Records:
+    """`origin` begins a sentence about where it came from."""
+    if isinstance(dataset, DataLoader):
+        raise InputError(
+            f"{origin} a DataLoader. Give its dataset: Tabir draws the batches itself, "
+            "because the privacy guarantee depends on how they are drawn."
+        )
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(f"{origin} {type(dataset).__name__}, but Tabir needs a dataset with a length and items.")
+    if type(dataset) is TensorDataset and len(dataset.tensors) == 2:  # a batch of these needs no loop
+        inputs, targets = (tensor.detach() for tensor in dataset.tensors)
+        return TensorRecords(inputs, targets if targets.is_floating_point() else targets.long(), scales_bytes=False)
+    return DatasetRecords(dataset, *job.settings.data.labels)

@@ -1,0 +1,169 @@
+"""Opens a text, Parquet or xlsx file as rows of text, in each way that it could be meant."""
+
+import csv
+import io
+import warnings
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tabir_core.errors import InputError
+from tabir_core.storage import read_file
+from tabir_ingest import limits
+from tabir_ingest.decoding import decode
+
+# Stands for any run of spaces and tabs.
+SPACES = " "
+SEPARATORS = (",", ";", "\t", "|", SPACES)
+WORKSHEET_ROWS = 1 << 20
+SAVE_AS_CSV = "Save the table as CSV."
+
+Row = Sequence[str]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to see a file as rows: by one separator, or one worksheet."""
+
+    # Given whether to insist on balanced quotes, which a wrong separator would break.
+    rows: Callable[[bool], Iterable[Row]]
+    separator: str | None = None
+
+
+@contextmanager
+def reading_table(path: Path) -> Iterator[None]:
+    """Turns the errors of the formats' libraries into a message."""
+    try:
+        yield
+    except MemoryError:
+        raise InputError(f"{path} does not fit in this machine's memory. Remove rows or columns.") from None
+    # The XML parsers' errors are SyntaxErrors.
+    except (csv.Error, ValueError, LookupError, OSError, SyntaxError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} cannot be read as a table: {error}.") from error
+
+
+def readings_of(path: Path) -> list[Reading]:
+    content = read_file(path)
+    match path.suffix.lower():
+        case ".parquet":
+            return [Reading(partial(_frame_rows, _read_parquet(path, content)))]
+        case ".xlsx":
+            return [Reading(partial(_padded, rows)) for rows in _read_workbook(path, content)]
+    text = decode(path, content)
+    return [Reading(partial(_split, text, separator), separator) for separator in SEPARATORS]
+
+
+def _split(text: str, separator: str, strict: bool) -> Iterator[Row]:
+    lines: Iterable[str] = io.StringIO(text, newline="")
+    if separator == SPACES:
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    done = 0
+    try:
+        for row in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict):
+            done += 1
+            yield row
+    except csv.Error as error:
+        if strict:
+            raise csv.Error(f"row {done + 1} has a quote that is not closed where its cell ends ({error})") from error
+
+
+def _read_parquet(path: Path, content: bytes) -> pd.DataFrame:
+    _check_parquet_size(path, content)
+    frame = pd.read_parquet(io.BytesIO(content))
+    return frame.reset_index(drop=not any(frame.index.names))
+
+
+def _check_parquet_size(path: Path, content: bytes) -> None:
+    import pyarrow as pa  # type: ignore[import-untyped]
+    from pyarrow import parquet
+
+    file = parquet.ParquetFile(io.BytesIO(content))
+    about, max_bytes = file.metadata, limits.max_unpacked_bytes(len(content))
+    limits.check_columns(path, about.num_columns)
+    groups = [about.row_group(number) for number in range(about.num_row_groups)]
+    chunks = [group.column(number) for group in groups for number in range(about.num_columns)]
+    cells = max(about.num_rows, sum(chunk.num_values for chunk in chunks))
+    if cells > (max_cells := limits.max_cells(len(content))):
+        raise InputError(f"{path} has {cells:,} cells, and a file of its size may have {max_cells:,}. {SAVE_AS_CSV}")
+    limits.check_unpacked_bytes(path, sum(chunk.total_uncompressed_size for chunk in chunks), max_bytes, SAVE_AS_CSV)
+
+    # The metadata counts a repeated text once, so texts are unpacked and measured, in batches that are sure to fit.
+    longest = Counter[str]()
+    for chunk in chunks:
+        if chunk.physical_type.endswith("BYTE_ARRAY"):
+            longest[chunk.path_in_schema] = max(longest[chunk.path_in_schema], chunk.total_uncompressed_size, 1)
+    size = 0
+    for name, length in longest.items():
+        batch_rows = min(max(1, max_bytes // 8 // length), 1 << 16)
+        for batch in file.iter_batches(batch_rows, columns=[name], use_threads=False):
+            columns = (own.dictionary_decode() if pa.types.is_dictionary(own.type) else own for own in batch.columns)
+            size += sum(column.nbytes for column in columns)
+            limits.check_unpacked_bytes(path, size, max_bytes, SAVE_AS_CSV)
+
+
+def _frame_rows(frame: pd.DataFrame, strict: bool) -> Iterator[Row]:
+    yield list(map(str, frame.columns))
+    for row in frame.itertuples(index=False, name=None):
+        yield ["" if pd.isna(cell) is True else str(cell) for cell in row]
+
+
+def _read_workbook(path: Path, content: bytes) -> list[list[Row]]:
+    """Each worksheet's rows, without their trailing empty cells."""
+    from openpyxl import load_workbook  # type: ignore[import-untyped]
+
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        limits.check_compression(archive)
+        size = sum(entry.file_size for entry in archive.infolist())
+    max_bytes = limits.max_unpacked_bytes(len(content), limits.FREE_WORKBOOK_BYTES)
+    limits.check_unpacked_bytes(path, size, max_bytes, SAVE_AS_CSV)
+    sheets, cells_left = [], limits.max_cells(len(content))
+    with (
+        warnings.catch_warnings(action="ignore"),  # about styles and extensions, which are not read
+        closing(load_workbook(io.BytesIO(content), read_only=True, data_only=True, keep_links=False)) as book,
+    ):
+        for sheet in book.worksheets:
+            sheets.append(rows := _worksheet_rows(path, sheet, cells_left))
+            cells_left -= len(rows) * max([1, *map(len, rows)])
+    return sheets
+
+
+def _worksheet_rows(path: Path, sheet: Any, max_cells: int) -> list[Row]:
+    from openpyxl.cell.cell import ERROR_CODES  # type: ignore[import-untyped]
+    from openpyxl.utils import get_column_letter  # type: ignore[import-untyped]
+
+    def spell(value: object) -> str:
+        if value is None or value in ERROR_CODES:
+            return ""
+        return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+    sheet.reset_dimensions()  # or every row would be as wide as the file claims
+    rows: list[Row] = []
+    width, height, scanned = 1, 0, 0
+    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        row = list(map(spell, values))
+        while row and not row[-1]:
+            row.pop()
+        rows.append(row)
+        scanned += len(values)
+        if row:
+            width, height = max(width, len(row)), number
+        if max(width * height, scanned, number) > max_cells or number > WORKSHEET_ROWS:
+            raise InputError(
+                f"{path}: the worksheet {sheet.title!r} reaches column {get_column_letter(max(width, len(values)))} "
+                f"and row {number}, too far for a file of its size. Delete any stray cells outside the table, "
+                "or save it as CSV."
+            )
+    return rows[:height]
+
+
+def _padded(rows: list[Row], strict: bool) -> Iterator[Row]:
+    width = max(map(len, rows), default=0)
+    return ([*row, *[""] * (width - len(row))] for row in rows)

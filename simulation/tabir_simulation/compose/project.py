@@ -1,0 +1,159 @@
+"""`tabir compose`: a folder with the compose file, a copy of the job, and each site's records by themselves."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import yaml
+
+from tabir_core.data.records import Records, TensorRecords
+from tabir_core.errors import InputError
+from tabir_core.job.code import FILE_KEYS, is_reference, own_modules
+from tabir_core.job.job import Job
+from tabir_core.job.settings import Settings
+from tabir_core.storage import read_file, replacing, write_file, writing
+from tabir_ingest.comparing import refuse_private_test
+from tabir_ingest.loading import load_records
+from tabir_ingest.splits import Partitions
+from tabir_simulation.compose.services import COORDINATOR, DEFAULT_USER, STATE, Inputs, Project
+from tabir_simulation.scenario import Scenario, site_name
+from tabir_tasks.registry import halves_of
+
+FILE = "docker-compose.yml"
+MOST_SITES = 250
+
+
+def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
+    """Nothing is written until the job has been tried on the records."""
+    job, sources = scenario.load()
+    sites = [site_name(index) for index in range(job.settings.federation.sites)]
+    if len(sites) > MOST_SITES:
+        raise InputError(f"A compose file has a container for each site, up to {MOST_SITES}. Simulate {len(sites)}.")
+    if job.settings.federation.pins:
+        raise InputError("A compose project makes keys of its own, which federation.pins cannot know. Remove the pins.")
+    if out.exists() and not (out / FILE).exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not empty, and is not a compose project. Choose a new folder for --out.")
+    storage = _storage_of(out)
+    halves = halves_of(job)
+    test_records = load_records(job, test, for_training=False) if test else None
+    halves.coordinator_half(test_records)
+    if test_records and job.settings.private:
+        refuse_private_test(sources.sets, test_records)
+    for path, records in zip(scenario.data, sources.sets, strict=True):
+        halves.try_out(records, path)
+    files, job_files = scenario.data, _job_files(job)
+    if len(files) < len(sites):
+        if job.settings.data.loader or not isinstance(sources.sets[0], TensorRecords):
+            raise InputError(
+                "Tabir cannot divide a file that the job's own loader reads, or so many images. "
+                "Give one --data for each site."
+            )
+        files = [out / "data" / f"{site}.{'parquet' if job.schema else 'npz'}" for site in sites]
+    partitions = sources.deal(job)
+    if empty := [site for site, partition in zip(sites, partitions, strict=True) if not len(partition)]:
+        raise InputError(
+            f"This split leaves {empty[0]} without records, and a container needs some. "
+            "Use fewer sites, a less skewed --split, or another training.seed."
+        )
+
+    data = dict(zip(sites, files, strict=True)) | ({COORDINATOR: test} if test else {})
+    inputs = Inputs("./job", {party: _from(out, path) for party, path in data.items()})
+    source = Path(__file__).parents[3]
+    project = Project(
+        sites,
+        "./run",
+        inputs,
+        str(source) if (source / "deploy" / "Dockerfile").exists() else None,
+        name=storage.name,
+        user=f"{os.getuid()}:{os.getgid()}" if os.getuid() else DEFAULT_USER,
+        extra="ckks" if job.settings.encrypted else "",
+        has_state_volumes=storage.has_state_volumes,
+    )
+    write_file(out / FILE, project.text("tabir compose"))
+    for folder in [] if storage.has_state_volumes else [out / STATE, *(out / STATE / site for site in sites)]:
+        with writing(folder):
+            folder.mkdir(mode=0o700, exist_ok=True)
+    for name, content in job_files.items():
+        write_file(out / "job" / name, content)
+    if files is not scenario.data:
+        _divide(job, scenario.data[0], partitions, files)
+    return out / FILE
+
+
+class _Storage(NamedTuple):
+    # The project's name, to which Docker ties its volumes.
+    name: str | None
+    has_state_volumes: bool
+
+
+def _storage_of(out: Path) -> _Storage:
+    """Where the project in `out` keeps its keys and ledgers. Writing it again must not leave them behind."""
+    file = out / FILE
+    if not file.exists():
+        # Two folders that are called alike must not share volumes.
+        return _Storage(f"tabir-{hashlib.sha256(bytes(out.resolve())).hexdigest()[:8]}", has_state_volumes=False)
+    if not (text := read_file(file)).startswith(b"# Written by `tabir compose`"):
+        raise InputError(f"{file} was not written by this command. Choose a new folder for --out.")
+    try:
+        earlier = yaml.safe_load(text)
+        return _Storage(earlier.get("name"), any(volume.endswith("-state") for volume in earlier["volumes"]))
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError):
+        raise InputError(f"{file} is damaged, and it says where the sites' ledgers are. Restore it first.") from None
+
+
+def _job_files(job: Job) -> dict[str, str | bytes]:
+    """The job with all that it names beside it. Its own folder is not mounted, since records may lie there too."""
+    content, paths = job.settings.in_use(), list[Path]()
+    content["data"].pop("reviewed", None)  # a compose project is a simulation, which may run on drafted facts
+    for table, key in (key.split(".") for key in FILE_KEYS):
+        value = content.get(table, {}).get(key, "")
+        if is_reference(value) or (value and key == "weights"):
+            file, colon, name = value.rpartition(":") if is_reference(value) else (value, "", "")
+            paths.append(job.locate(file).resolve())
+            content[table][key] = paths[-1].name + colon + name
+    files = [(path.name, path) for path in paths]
+    for module in own_modules({path.parent for path in paths}):
+        path = Path(module.__file__ or "")
+        package = path.parent.rglob("*.py") if path.name == "__init__.py" else ()
+        files += [(str(file.relative_to(path.parents[1])), file) for file in package] or [(path.name, path)]
+    copies = dict(files)
+    if clash := next((name for name, path in files if copies[name] != path), None):
+        raise InputError(f"The job uses two files named {clash}. Rename one.")
+    moved = replace(job, settings=Settings.model_validate(content))
+    return {**{name: read_file(path) for name, path in copies.items()}, **moved.files()}
+
+
+def _divide(job: Job, source: Path, partitions: Sequence[Records], files: list[Path]) -> None:
+    assert isinstance(partitions, Partitions) and isinstance(partitions.whole, TensorRecords)
+    whole = partitions.whole
+    with writing(files[0].parent):
+        files[0].parent.mkdir(mode=0o700, exist_ok=True)
+    if job.schema is None:
+        for partition, file in zip(partitions, files, strict=True):
+            with replacing(file) as partial:
+                arrays = {"x": whole.inputs, "y": whole.targets, job.settings.privacy.person_column: whole.owners}
+                own: dict[str, Any] = {
+                    name: a[partition.positions] for name, a in arrays.items() if name and a is not None
+                }
+                np.savez(partial, **own)
+        return
+    from tabir_ingest.encode_table import read_rows
+
+    cells = read_rows(source, job.schema, job.settings.data.labels if job.settings.task == "train" else []).cells
+    for partition, file in zip(partitions, files, strict=True):
+        with replacing(file) as partial:
+            cells.iloc[partition.positions.numpy()].to_parquet(partial, index=False)
+        # Whether a date or a decimal comma can be read may depend on the other rows.
+        again = load_records(job, file).take(torch.arange(len(partition)))
+        if not torch.allclose(again.inputs, whole.inputs[partition.positions], 0, 0, equal_nan=True):
+            raise InputError(f"Some rows of {source} read differently by themselves. Give one --data for each site.")
+
+
+def _from(folder: Path, path: Path) -> str:
+    path, folder = path.parent.resolve() / path.name, folder.resolve()
+    return f"./{path.relative_to(folder)}" if path.is_relative_to(folder) else str(path)

@@ -1,0 +1,56 @@
+"""What runs before the parties do. The authority's key is never stored, so nobody can add a site afterwards."""
+
+import os
+import tempfile
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tabir_core.errors import InputError, TabirError
+from tabir_core.network.authority import Authority
+from tabir_core.network.identity import NOTICE, Identity
+from tabir_core.storage import read_file, write_file, writing
+from tabir_deployment.sharing import share
+from tabir_simulation.compose.services import COORDINATOR
+from tabir_simulation.demo import write_demo
+
+
+def provision(parties: Path, host: str, demo: bool) -> None:
+    """Into each folder of `parties`. Identities that are good for a while yet are left as they are."""
+    folders = sorted(path for path in parties.glob("*") if path.is_dir())
+    if parties / COORDINATOR not in folders:
+        raise InputError(f"{parties} must hold a folder for each party, one of them named {COORDINATOR}.")
+    if not _are_sound(folders):
+        authority = Authority.create()
+        for folder in folders:
+            (authority.server([host]) if folder.name == COORDINATOR else authority.site(folder.name)).save(folder)
+    share([folder for folder in folders if folder.name != COORDINATOR])
+    if demo:
+        with tempfile.TemporaryDirectory() as scratch:
+            files = write_demo(Path(scratch))
+            records = {path.stem: path for path in files.sites} | {COORDINATOR: files.test}
+            for folder in folders:
+                write_file(folder / "job.toml", read_file(files.job))
+                write_file(folder / "data.npz", read_file(records[folder.name]), mode=0o600)
+
+
+def hand_over(parties: Path, others: Path, user: str) -> None:
+    """Makes the sites' state private, and gives `user` the volumes and folders, which Docker creates as root's."""
+    owner, _, group = user.partition(":")
+    if not (owner + group).isdecimal() or not owner:
+        raise InputError(f"TABIR_USER is UID:GID in numbers, such as 1000:1000, not {user!r}.")
+    for state in (others / party.name for party in parties.glob("*") if party.name != COORDINATOR):
+        with writing(state), suppress(FileNotFoundError):
+            state.chmod(0o700)
+    for path in [*parties.glob("*"), *parties.glob("*/*"), *others.glob("*")] if os.geteuid() == 0 else ():
+        with writing(path):
+            os.chown(path, int(owner), int(group or owner), follow_symlinks=False)
+
+
+def _are_sound(folders: list[Path]) -> bool:
+    try:
+        found = [Identity.load(folder, "server" if folder.name == COORDINATOR else "site") for folder in folders]
+    except TabirError:
+        return False
+    is_lasting = all(own.chain[0].not_valid_after_utc > datetime.now(UTC) + NOTICE for own in found)
+    return is_lasting and len({own.authority for own in found}) == 1

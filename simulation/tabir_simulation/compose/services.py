@@ -1,0 +1,174 @@
+"""The compose file. `python -m tabir_simulation.compose.services` prints the demo's, which is the top-level one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+COORDINATOR, PORT = "coordinator", 8443
+DEFAULT_USER = "1000:1000"
+# The project's folder that holds a state folder for each site.
+STATE = "state"
+HEADER = """\
+# Written by `{command}`.
+#   docker compose up                  runs the federation, and leaves its run folder in {run}
+#   docker compose --profile gpu up    the same, with the sites on an NVIDIA GPU
+#   docker compose down                removes the containers
+# The sites' privacy ledgers are in {state}. Keep them for as long as the records are in use.
+# Set TABIR_USER to your own UID:GID if it is not {user}.
+"""
+
+Service = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Paths on the host, from the compose file."""
+
+    job_folder: str
+    # Each party's file, by its name. The coordinator's is its test set.
+    data: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Project:
+    sites: list[str]
+    run: str
+    # None for the demo, whose job and records are provisioned with the keys.
+    inputs: Inputs | None
+    # Tabir's source, from which images that are missing can be built.
+    source: str | None
+    # None for that of the folder.
+    name: str | None = None
+    user: str = DEFAULT_USER
+    # Tabir's optional part that the sites' image must have, if any.
+    extra: str = ""
+    # Whether the sites' state is in named volumes, as it must stay in a project whose ledgers began there.
+    has_state_volumes: bool = False
+
+    def text(self, command: str) -> str:
+        services = {"provision": self._provision(), COORDINATOR: self._coordinator()}
+        services |= {site: self._site(site, gpu=False) for site in self.sites}
+        services |= {f"{site}-gpu": self._site(site, gpu=True) for site in self.sites}
+        volumes = [f"{party}-secrets" for party in [COORDINATOR, *self.sites]]
+        volumes += map(self._state, self.sites) if self.has_state_volumes else []
+        content = {
+            **({"name": self.name} if self.name else {}),
+            "services": services,
+            "volumes": {volume: {} for volume in volumes},
+            "networks": {"default": {"internal": True}},
+        }
+        state = "the volumes named *-state" if self.has_state_volumes else f"./{STATE}"
+        header = HEADER.format(command=command, run=self.run, state=state, user=self.user)
+        return header + yaml.dump(content, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=116)
+
+    def _state(self, site: str) -> str:
+        """Where the site's state is mounted from. A folder moves with the project, and no Docker command deletes it."""
+        return f"{site}-state" if self.has_state_volumes else f"./{STATE}/{site}"
+
+    def _provision(self) -> Service:
+        """It is root only to hand each fresh volume and folder to the user, and has no network."""
+        mounts = [f"{party}-secrets:/parties/{party}" for party in [COORDINATOR, *self.sites]]
+        mounts += [f"{self.run}:/own/run", *(f"{self._state(site)}:/own/{site}" for site in self.sites)]
+        command = ["provision", "/parties", "--host", COORDINATOR, "--hand-over", "/own", "--to", self._user]
+        return self._image("server", builds=True) | {
+            "command": command + ["--demo"] * (self.inputs is None),
+            "user": "0",
+            **_CONFINED,
+            "cap_add": ["CHOWN", "DAC_OVERRIDE", "FOWNER"],
+            "network_mode": "none",
+            "healthcheck": {"disable": True},
+            "volumes": mounts,
+        }
+
+    def _coordinator(self) -> Service:
+        options = ["--listen", f"0.0.0.0:{PORT}", "--out", "/out"]
+        return self._image("server", builds=False) | self._party(
+            "server", COORDINATOR, options, "--test", f"{self.run}:/out"
+        )
+
+    def _site(self, site: str, gpu: bool) -> Service:
+        options = ["--server", f"{COORDINATOR}:{PORT}", "--state", "/state", "--device", "cuda" if gpu else "cpu"]
+        service = self._image("client", gpu, builds=site == self.sites[0]) | self._party(
+            "client", site, options, "--data", f"{self._state(site)}:/state"
+        )
+        service["environment"] = {"TABIR_MAX_EPSILON": "${TABIR_MAX_EPSILON:-}"}
+        # The profile without a name is the one in force when no other is.
+        return service | ({"profiles": ["gpu"], "deploy": _GPU} if gpu else {"profiles": [""]})
+
+    def _party(self, command: str, party: str, options: list[str], data_option: str, writable: str) -> Service:
+        mounts: list[Any] = [f"{party}-secrets:/secrets:ro", writable]
+        job, data = "/secrets/job.toml", "/secrets/data.npz"
+        if self.inputs:
+            job, file = "/job/job.toml", self.inputs.data.get(party)
+            data = f"/data/{file.rpartition('/')[2]}" if file else ""
+            mounts += [_bind(self.inputs.job_folder, "/job"), *([_bind(file, data)] if file else [])]
+        return {
+            "command": [
+                command,
+                job,
+                "--identity",
+                "/secrets",
+                *([data_option, _literal(data)] if data else []),
+                *options,
+            ],
+            "user": self._user,
+            **_CONFINED,
+            "restart": "on-failure:5",
+            "depends_on": {"provision": {"condition": "service_completed_successfully"}},
+            "healthcheck": {"test": ["CMD", "tabir", "status", writable.rpartition(":")[2], "--check"], **_CHECKS},
+            "volumes": mounts,
+        }
+
+    def _image(self, target: str, gpu: bool = False, *, builds: bool) -> Service:
+        """One service builds each image, since two builds of one tag can collide."""
+        # Never pulled: an image of this name in a registry would be a stranger's.
+        extra = self.extra if target == "client" else ""
+        image = f"tabir-{target}" + "-cuda" * gpu + f"-{extra}" * bool(extra)
+        service: Service = {"image": image, "pull_policy": "never"}
+        if self.source and builds:
+            build = {"context": _literal(self.source), "dockerfile": "deploy/Dockerfile", "target": target}
+            arguments = {name: value for name, value in {"TORCH": "cuda" * gpu, "EXTRAS": extra}.items() if value}
+            service["build"] = build | ({"args": arguments} if arguments else {})
+        return service
+
+    @property
+    def _user(self) -> str:
+        return f"${{TABIR_USER:-{self.user}}}"
+
+
+_CONFINED = {
+    "init": True,
+    "read_only": True,
+    "tmpfs": ["/tmp"],
+    "cap_drop": ["ALL"],
+    "security_opt": ["no-new-privileges"],
+}
+_CHECKS = {"interval": "15s", "timeout": "10s", "start_period": "5m"}
+_GPU = {"resources": {"reservations": {"devices": [{"driver": "nvidia", "count": 1, "capabilities": ["gpu"]}]}}}
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+def _bind(source: str, target: str) -> dict[str, Any]:
+    return {"type": "bind", "source": _literal(source), "target": _literal(target), "read_only": True}
+
+
+def _literal(text: str) -> str:
+    """Compose would read a dollar sign as the start of a variable."""
+    return text.replace("$", "$$")
+
+
+def demo_file() -> str:
+    from tabir_simulation.demo import SITES
+
+    sites = [f"site-{index}" for index in range(SITES)]
+    return Project(sites, "./run", None, ".", name="tabir").text("make docker-compose.yml")
+
+
+if __name__ == "__main__":
+    print(demo_file(), end="")

@@ -1,0 +1,139 @@
+"""What a simulation is given, and which records that gives each site."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tabir_core.data.facts import infer
+from tabir_core.data.records import Records
+from tabir_core.data.units import Units
+from tabir_core.errors import InputError
+from tabir_core.job.job import Job
+from tabir_core.seeds import derive_seed
+from tabir_ingest.drafted_facts import as_draft, rounded
+from tabir_ingest.hashed_splits import split_by_hash, split_like
+from tabir_ingest.images import described
+from tabir_ingest.loading import check_records, load_records
+from tabir_ingest.splits import Rule, check_enough, split
+
+
+def site_name(index: int) -> str:
+    return f"site-{index}"
+
+
+def holdout_key(job: Job) -> bytes:
+    """A simulation's sites hold out by the job's seed, so that its runs can be compared."""
+    return derive_seed(job.settings.training.seed, "holdout").to_bytes(8)
+
+
+def site_index(name: str) -> int:
+    return int(name.removeprefix("site-"))
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Records for the sites: a set for each, or a single one to split."""
+
+    sets: Sequence[Records]
+    names: Sequence[object]
+    split: str | None = None
+    # Whether a private job's facts and split follow the records exactly: for an audit, or where `is_exact_run` says.
+    exact: bool = False
+
+    def deal(self, job: Job) -> Sequence[Records]:
+        """Each site's records."""
+        if len(self.sets) > 1:
+            return self.sets
+        (whole,), how, sites = self.sets, self.split or "iid", job.settings.federation.sites
+        if not self._is_guarded(job):
+            return split(whole, sites, how, job.settings.training.seed)
+        check_enough(Units(whole), sites)
+        return split_by_hash(whole, job, how)
+
+    def deal_held_out(self, job: Job, held_out: "Sources") -> Sequence[Records]:
+        """Each site's held-out records. A single file is split by the same rule as these, the training records."""
+        if len(held_out.sets) > 1:
+            return held_out.sets
+        (whole,), how, seed = held_out.sets, self.split or "iid", job.settings.training.seed
+        if self._is_guarded(job):
+            return split_by_hash(whole, job, how)
+        if Rule.parse(how).kind == "iid":
+            return split(whole, job.settings.federation.sites, how, seed)
+        return split_like(whole, split(self.sets[0], job.settings.federation.sites, how, seed), seed)
+
+    def complete(self, job: Job) -> Job:
+        """The job, with the facts that it leaves out inferred. Those of a private job are a draft, rounded outward."""
+        if (facts := infer(job, self.sets)) == job.settings.data:
+            return job
+        if self._is_guarded(job):
+            facts = rounded(facts, job, self.sets)
+        for name, records in zip(self.names, self.sets, strict=True) if len(self.sets) > 1 else ():
+            check_records(records, job.with_data(facts), name)
+        return job.with_data(as_draft(facts) if job.settings.private else facts)
+
+    def _is_guarded(self, job: Job) -> bool:
+        """Whether nothing that is worked out here may give a record away."""
+        return job.settings.private and not self.exact
+
+
+def check_count(job: Job, count: int, option: str, how: str | None) -> None:
+    if count not in (1, sites := job.settings.federation.sites):
+        raise InputError(
+            f"{job.path} is for {sites} sites, but {option} names {count} files. "
+            "Give one for each site, or a single one to split."
+        )
+    if count > 1 and how:
+        raise InputError("--split divides a single --data file. With several, each is one site, so leave it out.")
+
+
+def with_images_described(job: Job, paths: Sequence[Path]) -> Job:
+    data = job.settings.data
+    if (
+        data.loader
+        or job.schema
+        or not paths
+        or not all(path.is_dir() for path in paths)
+        or (data.shape and data.classes)
+    ):
+        return job
+    facts = described(paths, data)
+    return job.with_data(as_draft(facts) if job.settings.private else facts)
+
+
+class Scenario(BaseModel, ser_json_inf_nan="constants"):
+    """As files, which a site's own process can read again."""
+
+    job: Path
+    data: list[Path]
+    held_out: list[Path] = []
+    split: str | None = None
+    overrides: list[str] = []
+    device: str = "auto"
+    max_epsilon: float | None = None
+    # As for `Sources`.
+    exact: bool = False
+
+    def load(self) -> tuple[Job, Sources]:
+        job = Job.load(self.job, self.overrides)
+        check_count(job, len(self.data), "--data", self.split)
+        job = with_images_described(job, self.data)
+        sources = Sources([load_records(job, path) for path in self.data], self.data, self.split, self.exact)
+        return sources.complete(job), sources
+
+    def load_held_out(self, job: Job) -> Sources | None:
+        if not self.held_out:
+            return None
+        check_count(job, len(self.held_out), "--site-test", None)
+        return Sources([load_records(job, path) for path in self.held_out], self.held_out)
+
+    def partition(self, job: Job, index: int) -> tuple[Records, Records | None]:
+        """One site's training records and its held-out ones, reading no file that is another's alone."""
+        own = self.data[index] if len(self.data) > 1 else self.data[0]
+        sources = Sources([load_records(job, own)], [own], self.split, self.exact)
+        records = sources.sets[0] if len(self.data) > 1 else sources.deal(job)[index]
+        if len(self.held_out) > 1:
+            return records, load_records(job, self.held_out[index])
+        held_out = self.load_held_out(job)
+        return records, sources.deal_held_out(job, held_out)[index] if held_out else None

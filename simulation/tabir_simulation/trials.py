@@ -1,0 +1,65 @@
+"""Runs a job in memory for an audit or a baseline, and leaves nothing behind."""
+
+import logging
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tabir_core.data.records import Records
+from tabir_core.errors import RunError
+from tabir_core.job.job import Job
+from tabir_core.network.authority import Authority
+from tabir_server.captures import Capture
+from tabir_server.checkpoints import RoundRecord
+from tabir_server.coordinator import Coordinator
+from tabir_server.run_folder import RunFolder
+from tabir_server.transport import REMINDER_SECONDS
+from tabir_simulation.memory import MemoryTransport
+from tabir_simulation.population import Population
+from tabir_simulation.subject import Subject
+from tabir_tasks.training.builder import Training
+
+log = logging.getLogger(__name__)
+
+
+def run_trial(
+    job: Job,
+    partitions: Sequence[Records],
+    watch: Callable[[Capture], None] | None = None,
+    device: str = "cpu",
+    *,
+    exact: bool = True,
+) -> Subject:
+    """Trains on these sites. With `exact`, small ones make their true count public, which favours an attack."""
+    training, authority = (
+        Training(job.changed(training={"early_stopping": None}, data={"holdout": None}), device),
+        Authority.create(),
+    )
+    training.try_out(partitions[0], "a trial run")
+    rounds, reminded = job.settings.rounds, time.monotonic()
+
+    def on_round(record: RoundRecord) -> None:
+        nonlocal reminded
+        if watch:
+            watch(folder.captures[record.round])
+            shutil.rmtree(folder.captures.folder)
+        if time.monotonic() > reminded + REMINDER_SECONDS:
+            log.info("Round %d of %d.", record.round, rounds)
+            reminded = time.monotonic()
+
+    with tempfile.TemporaryDirectory(prefix="tabir-") as scratch:
+        folder, population = (
+            RunFolder(Path(scratch)),
+            Population(training, partitions, authority, Path(scratch, "sites"), exact=exact),
+        )
+        task, identity = training.coordinator_half(None), authority.server(["127.0.0.1"])
+        coordinator = Coordinator(training.agreement, task, folder, identity, range(1, rounds + 1) if watch else ())
+        population.enrol(coordinator.roster)
+        transport = MemoryTransport(population)
+        transport.delivers_result = False
+        if not (summary := coordinator.run(transport, on_round)).is_final:
+            raise RunError(f"A trial run of the job has failed. {summary.ending}")
+        training.learner.module.load_state_dict(folder.model())
+    return Subject(job, training.learner, training.strategy)

@@ -1,0 +1,127 @@
+"""Simulated sites on several workers at once. A site stays with one worker for an attempt, and with none after it."""
+
+import logging
+import traceback
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from logging.handlers import BufferingHandler
+from typing import Any, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tabir_core.agreement import Broadcast
+from tabir_core.errors import InputError, RunError, TabirError
+from tabir_core.network.message import Message
+from tabir_core.packages import PACKAGES
+from tabir_protos.federation_pb2 import Envelope
+from tabir_server.transport import Exchange
+from tabir_simulation.memory import MemoryTransport
+from tabir_simulation.population import Population
+from tabir_tasks.training.builder import Training
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A message on its way between processes."""
+
+    envelope: bytes
+    # None if they are those of the last parcel to this worker, as a broadcast's are.
+    arrays: dict[str, NDArray[Any]] | None
+    # The logger, level and text of what a site logged meanwhile.
+    logged: Sequence[tuple[str, int, str]] = ()
+
+
+class Workers(Protocol):
+    count: int
+
+    def send(self, worker: int, site: str, request: Parcel) -> None:
+        """To a worker that is idle."""
+
+    def receive(self) -> tuple[int, Parcel]:
+        """The next answer, and the worker that is now idle. Raises what the site raised."""
+
+
+class Host:
+    """The sites' side, in a worker's process."""
+
+    def __init__(self, population: Population) -> None:
+        self.population = population
+        self._tensors: Mapping[str, Tensor] = {}
+        self._log = BufferingHandler(capacity=10_000)
+        for name in PACKAGES:
+            logging.getLogger(name).handlers, logging.getLogger(name).propagate = [self._log], False
+
+    def try_step(self) -> TabirError | None:
+        """Why this process cannot train, if it cannot. Every worker is asked before any site spends."""
+        try:
+            if isinstance(self.population.halves, Training):
+                self.population.halves.try_step()
+        except TabirError as error:
+            return InputError(f"A worker cannot train. {error} With --workers 1 the sites run in this process.")
+        return None
+
+    def answer(self, site: str, request: Parcel) -> Parcel | Exception:
+        """An error is returned, in a form that is sure to cross to the coordinator."""
+        try:
+            return self._answer(site, request)
+        except TabirError as error:
+            return (InputError if isinstance(error, InputError) else RunError)(str(error))
+        except Exception:
+            return RuntimeError(f"{site} failed. With --workers 1 a debugger can stop there.\n{traceback.format_exc()}")
+
+    def _answer(self, site: str, request: Parcel) -> Parcel:
+        if request.arrays is not None:
+            self._tensors = Broadcast(_tensors(request.arrays))
+        answer = self.population.answer(site, Message(Envelope.FromString(request.envelope), self._tensors))
+        logged = [(record.name, record.levelno, record.getMessage()) for record in self._log.buffer]
+        self._log.flush()
+        return Parcel(answer.envelope.SerializeToString(), _arrays(answer.tensors), logged)
+
+
+class WorkerTransport(MemoryTransport):
+    def __init__(self, population: Population, workers: Workers) -> None:
+        super().__init__(population)
+        self._workers = workers
+        self._hosts: dict[str, int] = {}
+
+    def carry(self, exchange: Exchange, timeout: float) -> None:
+        kind, workers = next(iter(exchange.requests.values())).envelope.WhichOneof("kind"), range(self._workers.count)
+        if kind in ("finish", "roll_call"):
+            super().carry(exchange, timeout)
+            return
+        if kind == "open":
+            # Whichever worker is free takes the largest site that is left.
+            self._hosts, anyone = {}, deque(self._population.largest_first(exchange.requests))
+            queues = [anyone for _ in workers]
+        else:
+            queues = [deque(site for site in exchange.requests if self._hosts[site] == own) for own in workers]
+        busy: dict[int, str] = {}
+        has: dict[int, Mapping[str, Tensor]] = {}
+
+        def feed(worker: int) -> None:
+            if queues[worker]:
+                request = exchange.requests[site := queues[worker].popleft()]
+                arrays = None if has.get(worker) is request.tensors else _arrays(request.tensors)
+                self._hosts[site], busy[worker], has[worker] = worker, site, request.tensors
+                self._workers.send(worker, site, Parcel(request.envelope.SerializeToString(), arrays))
+
+        for worker in workers:
+            feed(worker)
+        while busy:
+            worker, answer = self._workers.receive()
+            site = busy.pop(worker)
+            feed(worker)
+            for logger, level, text in answer.logged:
+                logging.getLogger(logger).log(level, "%s", text)
+            self._submit(exchange, site, Message(Envelope.FromString(answer.envelope), _tensors(answer.arrays or {})))
+
+
+def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, NDArray[Any]]:
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
+
+
+def _tensors(arrays: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array if array.flags.writeable else array.copy()) for name, array in arrays.items()}

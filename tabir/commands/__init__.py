@@ -1,0 +1,1 @@
+"""What the commands do that one party runs on its own files."""

@@ -1,0 +1,137 @@
+"""`tabir check`: all that a site can find out about a job by itself, with no network and no release."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from tabir.commands.one_table import LedgerOptions
+from tabir_client.budget import JobBudget
+from tabir_client.forecast import count_notice, repeat_notice, scoring_shortfall, training_shortfall
+from tabir_client.holdout import Sides
+from tabir_client.known_records import KnownRecords
+from tabir_client.ledger import FILE, Ledger
+from tabir_core.data.records import TensorRecords
+from tabir_core.errors import InputError
+from tabir_core.job.job import Job
+from tabir_core.job.keys import DataSettings
+from tabir_core.job.toml import read_toml
+from tabir_core.network.shared_key import SHARED_KEY
+from tabir_core.privacy import accounting
+from tabir_core.tensors import layout_bytes
+from tabir_deployment.coordinator import describe
+from tabir_deployment.site import site_tasks
+from tabir_ingest.loading import load_records
+from tabir_simulation.scenario import Sources, with_images_described
+from tabir_tasks.registry import halves_of
+
+
+@dataclass
+class Check:
+    plan: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """A problem ends the step, and the others go on."""
+        try:
+            yield
+        except InputError as error:
+            self.problems += str(error).splitlines()
+
+
+def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], ledger: LedgerOptions) -> Check:
+    """The job is checked against a copy of the ledger in `ledger.state`, or else against an empty one."""
+    found, records, held_out, halves = Check(), None, None, None
+    written = job = Job.of(read_toml(job_file), job_file, overrides, allow_draft=True)
+    with found.step():
+        job.refuse_draft()
+    with found.step():
+        job = with_images_described(job, [data])
+        records = load_records(job, data)
+        found.problems += records.warnings if isinstance(records, TensorRecords) else ()
+        job = Sources([records], [data]).complete(job)
+    with found.step():
+        held_out = load_records(job, test) if test else None
+    if records or job.schema or (job.settings.data.shape and job.settings.data.classes):
+        with found.step():
+            halves = halves_of(job)
+    found.plan += [
+        f'{key} has no effect with privacy.mode = "{job.settings.privacy.mode}".' for key in job.ignored_keys()
+    ]
+    if halves is None or records is None:
+        return found
+    found.plan += _drafted_facts(job.settings.data, written.settings.data)
+    aggregation, layout = halves.agreement.aggregation, halves.agreement.shapes.contribution
+    with found.step():
+        aggregation.check_site()
+    with found.step():
+        if ledger.state:
+            know = partial(KnownRecords, is_table=job.schema is not None)
+            known_test = know(test, held_out) if test and held_out else None
+            know(data, records).require_ledger(ledger.state, known_test, afresh=False, private=job.settings.private)
+        state = ledger.state or Path(os.devnull)  # a folder that does not exist stands for a new ledger
+        sides = Sides.of(job, records, held_out, lambda: Ledger(state, snapshot=True).holdout_key())
+        task, scoring = site_tasks(halves, str(data), records, sides)
+        found.plan += [
+            f"{data}: {len(records):,} records. A round's contribution is {decimal(layout_bytes(layout))}.",
+            describe(job.settings),
+            *filter(None, [aggregation.describe(layout)]),
+        ]
+        if aggregation.needs_shared_key:
+            found.plan.append(f"This site's identity folder will need {SHARED_KEY}; see `tabir certs share --help`.")
+        limits = ledger.max_epsilon, ledger.public_rows
+        budget = JobBudget(state, halves.agreement, task, scoring, sides, *limits, dry_run=True)
+        found.plan += _privacy_plan(budget)
+        _check_ledger(found, budget, state)
+    return found
+
+
+def _drafted_facts(facts: DataSettings, written: DataSettings) -> list[str]:
+    if written.reviewed is False:
+        return ["The facts under [data] are a draft. Before a deployment, review them and remove `reviewed = false`."]
+    given = written.model_dump() | {"reviewed": facts.reviewed}
+    lacking = [f"{key} = {json.dumps(value)}" for key, value in facts.model_dump().items() if value != given[key]]
+    advice = "For a deployment, check that they are public knowledge and add them under [data]"
+    return [f"A simulation infers these from the records. {advice}: {'; '.join(lacking)}."] if lacking else []
+
+
+def _privacy_plan(budget: JobBudget) -> list[str]:
+    settings = budget.settings
+    if not settings.private:
+        return ["Nothing bounds what this job reveals about a record."]
+    privacy, rows, plan, spare = settings.privacy, budget.weight, budget.training.account.plan, settings.spare_attempts
+    epsilon = budget.spent(plan.steps, scored=budget.can_score)
+    accountant = accounting.compose([plan], privacy.delta).accountant
+    lines = {
+        f"public {'people' if privacy.person_column else 'rows'}": f"{rows:,}",
+        "sample rate": f"{plan.sample_rate:.4g}, or about {plan.sample_rate * rows:,.0f} a step",
+        "steps": f"{plan.steps:,}: {plan.steps // (settings.rounds + spare):,} in each of {settings.rounds:,} rounds"
+        + f" and {spare} retries" * bool(spare),
+        "noise multiplier": f"{plan.noise_multiplier:.3f}"
+        + f", on a clip of {privacy.clip:g}" * (settings.task == "train"),
+        "epsilon": f"{epsilon:.3f} at delta {privacy.delta:g} ({accountant})" + ", scoring included" * budget.can_score,
+        "dropouts survived": f"{settings.cohort - settings.quorum} of {settings.cohort} sites",
+    }
+    return ["The privacy plan, for this file as one site:", *(f"  {name:<18} {value}" for name, value in lines.items())]
+
+
+def _check_ledger(found: Check, budget: JobBudget, state: Path) -> None:
+    """Adds what the job would do to the ledger, and what would not fit."""
+    budget.join()
+    found.problems += filter(None, [training_shortfall(budget)])
+    found.plan += filter(None, [scoring_shortfall(budget)])
+    if not (state / FILE).exists() or not budget.settings.private:
+        return
+    (found.problems if budget.has_stale_count else found.plan).extend(filter(None, [count_notice(budget)]))
+    found.problems += filter(None, [repeat_notice(budget)])
+    after = budget.total(budget.training.account.plan.steps, scored=budget.can_score)
+    cap = f"its cap is {budget.cap.epsilon:g}" if math.isfinite(budget.cap.epsilon) else "it has no cap"
+    found.plan.append(f"The ledger in {state} stands at epsilon {budget.total():.2f}, and {cap}.")
+    found.plan.append(f"The whole job would take it to {after:.2f}.")

@@ -1,0 +1,159 @@
+"""`tabir predict`: a run's model on new records, answering in the labels' own names and units."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tabir.commands.runs import open_run
+from tabir_core.data.facts import Facts
+from tabir_core.data.records import Records, TensorRecords, in_order
+from tabir_core.data.schema import Column, Schema
+from tabir_core.errors import InputError
+from tabir_core.job.code import blaming
+from tabir_core.job.job import Job
+from tabir_core.models.argument_checks import checking_arguments
+from tabir_core.models.learner import Learner
+from tabir_core.models.losses import default_loss
+from tabir_core.models.meaning import UNKNOWN, Kind, Meaning
+from tabir_core.summary import MEANINGS
+from tabir_ingest import encode_table
+from tabir_ingest.arrays import from_arrays
+from tabir_ingest.images import image_paths, read_images
+from tabir_ingest.loading import check_records, from_loader
+from tabir_ingest.read_table import read_sheet
+from tabir_server.run_folder import RunFolder
+from tabir_tasks.scoring.predictions import given_facts, read_outputs
+
+log = logging.getLogger(__name__)
+
+MOST_PROBABILITIES = 1000
+# A row of nothing but gaps is no record, so a table's rows are numbered as in its file.
+ROW = "row_in_file"
+# By heading, with one cell for each record.
+Columns = dict[str, list[str]]
+
+
+@torch.no_grad()
+def predict(
+    run: Path, job_file: Path | None, path: Path, device: str, overrides: Sequence[str] = ()
+) -> Iterator[tuple[str, ...]]:
+    """A header, and a row for each record in the file's order. Any labels in the file are ignored."""
+    training, summary = open_run(run, job_file, device, overrides), RunFolder(run).summary()
+    ends_in_ruin = summary.stop_reason == "diverged" and summary.model_round == summary.rounds_completed
+    if ends_in_ruin or not summary.model_round:
+        raise InputError(f"{run} holds no trained model. {MEANINGS[summary.stop_reason]}")
+    if not summary.is_final:
+        log.info("This is the model of round %d. %s", summary.model_round, MEANINGS[summary.stop_reason])
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    learner, (records, columns) = training.learner, _unlabelled(training.job, path)
+    facts = Facts.of(training.job)
+    learner.module.eval()
+    snapshot, parts = learner.snapshot(), list[Columns]()
+    with blaming(f"Running the model on {path}"):
+        for batch in map(learner.prepare, in_order(records)):
+            with snapshot, checking_arguments(learner.device):
+                outputs, logits = learner.outputs_and_logits(batch.inputs)
+                meaning = _meaning(learner, batch.inputs, outputs, facts)
+                parts.append(_answers(training.job, facts, meaning, outputs, logits))
+    if meaning is UNKNOWN:
+        log.info("The job does not show what the model's outputs mean, so they are given as they are.")
+    columns |= {heading: [cell for part in parts for cell in part[heading]] for heading in parts[0]}
+    if ROW in columns:
+        columns[ROW] = columns.pop(ROW)  # last
+    return iter([tuple(columns), *zip(*columns.values(), strict=True)])
+
+
+def _unlabelled(job: Job, path: Path) -> tuple[Records, Columns]:
+    """The records, and the columns by which a reader can tell them apart."""
+    data = job.settings.data
+    if job.schema:
+        return _rows(job.schema, data.labels, path)
+    if path.is_dir() and not data.loader:
+        files = [str(file.relative_to(path)) for file in image_paths(path)]
+        return read_images(path, data, labelled=False), {"file": files}
+    records = from_loader(job, data.loader, path) if data.loader else from_arrays(path, labelled=False)
+    if not data.loader:
+        check_records(records, job, path, labelled=False)
+    return records, {}
+
+
+def _rows(schema: Schema, labels: list[str], path: Path) -> tuple[Records, Columns]:
+    """The file may lack its labels and its ids. With no header, the fullest layout that fits it is used."""
+    inputs = schema.inputs(labels)
+    ids = {name: column for name, column in schema.columns.items() if column.type == "id"}
+    unread = {name: inputs.get(name) or Column(type="id") for name in schema.columns}
+    layouts = [unread, {name: unread[name] for name in unread if name not in labels}, inputs]
+    for layout in layouts:
+        narrowed = schema.model_copy(update={"columns": layout})
+        try:
+            sheet = read_sheet(path, narrowed, optional=layout.keys() - inputs.keys())
+            break
+        except InputError:
+            if layout is layouts[-1]:
+                raise
+    rows = encode_table.rows_of(sheet, narrowed)
+    encoded = encode_table.encode(inputs, rows.values)
+    names = {name: rows.cells[name].tolist() for name in ids if name in rows.cells}
+    return TensorRecords(encoded, torch.zeros(len(encoded))), names | {ROW: [str(line) for line in rows.cells.index]}
+
+
+def _meaning(learner: Learner, inputs: object, outputs: Tensor, facts: Facts) -> Meaning:
+    if not isinstance(outputs, Tensor):
+        raise InputError(
+            f"The model returns a {type(outputs).__name__}, which only its loss can read, so there is no prediction "
+            "to write. Load model.safetensors into your module, and call that."
+        )
+    if learner.loss is default_loss and facts.is_yes_or_no and (facts.multilabel or _is_by_position(inputs, outputs)):
+        return Meaning(Kind.LOGIT)
+    if learner.loss is default_loss and not facts.classes:
+        return Meaning(Kind.NUMBER) if facts.outputs else UNKNOWN
+    label_type = torch.int64 if facts.classes else torch.float32
+    return given_facts(learner.probe.meaning_without_labels(tuple(outputs.shape[1:]), label_type), facts)
+
+
+def _is_by_position(inputs: object, outputs: Tensor) -> bool:
+    """Whether the outputs have the shape of the inputs' positions, with no axis for two classes."""
+    if not isinstance(inputs, Tensor) or outputs.dim() < 2 or outputs.shape[1] <= 2:
+        return False
+    given, made = inputs.shape[1:], outputs.shape[1:]
+    has_positions = len(made) < len(given) or len(given) == 2 or not inputs.is_floating_point()
+    return has_positions and made in (given[: len(made)], given[-len(made) :])
+
+
+def _answers(job: Job, facts: Facts, meaning: Meaning, outputs: Tensor, logits: Tensor) -> Columns:
+    heading = job.settings.data.labels[0] if job.schema else "prediction"
+    predicted = read_outputs(meaning, outputs, logits, facts).double().cpu()
+    if meaning is UNKNOWN:  # under a heading that does not pass them off as labels
+        return _numbered("output" if job.schema or facts.classes or job.settings.model.loss else heading, predicted)
+    if meaning.estimates and job.schema and not facts.classes and predicted.shape[1] == 1:
+        low, high = job.schema.columns[heading].bounds
+        return {heading: _numbers((low + (predicted[:, 0] + 1) * facts.target_unit).clamp(low, high))}
+    if meaning.estimates:
+        return _numbered(heading, predicted)
+    _, labels, classes = predicted.shape
+    if labels == 1:
+        names = facts.classes or [str(code) for code in range(classes)]
+        each = zip(names, predicted[:, 0].softmax(1).T, strict=False) if len(names) <= MOST_PROBABILITIES else ()
+        likeliest = {heading: [names[at] for at in predicted[:, 0].argmax(1).tolist()]}
+        return likeliest | {f"probability_{name}": _numbers(own) for name, own in each}
+    if meaning.kind is not Kind.CLASS_SCORES and (facts.multilabel or (outputs.dim() == 2 and not facts.classes)):
+        columns = Columns()
+        names = facts.classes if facts.multilabel and facts.classes else [str(at) for at in range(labels)]
+        for name, chances in zip(names, predicted[..., 1].sigmoid().T, strict=True):
+            words = job.schema.columns[name].categories if job.schema else ["0", "1"]
+            columns |= {name: [words[int(p > 0.5)] for p in chances], f"probability_{name}": _numbers(chances)}
+        return columns
+    # A class for each position, as in a segmentation.
+    return {heading: [" ".join(map(str, row)) for row in predicted.argmax(2).tolist()]}
+
+
+def _numbered(heading: str, values: Tensor) -> Columns:
+    return {heading + f"_{at}" * (values.shape[1] > 1): _numbers(column) for at, column in enumerate(values.T)}
+
+
+def _numbers(values: Tensor) -> list[str]:
+    return [f"{value:.8g}" for value in values.tolist()]

@@ -1,0 +1,112 @@
+"""Opens a run folder again. Nothing in the folder decides what code is run."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+
+from tabir_core.devices import choose_device
+from tabir_core.errors import InputError
+from tabir_core.job.code import FILE_KEYS, IN_MEMORY
+from tabir_core.job.job import Job
+from tabir_core.job.terms import CODE, differences
+from tabir_core.models.builtin import MODELS
+from tabir_core.tensor_files import DamagedFileError
+from tabir_server.run_folder import RunFolder
+from tabir_strategies import STRATEGIES
+from tabir_tasks.plugins import AGGREGATIONS
+from tabir_tasks.training.builder import Training
+from tabir_web.report.stored import StoredRun
+
+BUILT_IN: dict[str, Collection[str]] = {
+    "model.factory": MODELS,
+    "strategy.name": STRATEGIES,
+    "aggregation.method": AGGREGATIONS,
+}
+
+
+def open_run(run: Path, job_file: Path | None, device: str = "cpu", overrides: Sequence[str] = ()) -> Training:
+    """The run's job, with the final weights in its model.
+
+    `job_file` is the user's own copy, beside its code. `overrides` change that copy, as `--set` did for the run.
+    """
+    if overrides and not job_file:
+        raise InputError("--set changes your own copy of the job, so name that with --job.")
+    ended = StoredRun.read(run)
+    stored = ended.job
+    if stored.settings.task != "train":
+        raise InputError(f'{run} is a run of task = "{stored.settings.task}", which trains no model.')
+    own_code = {key: name for key, name in _named(stored).items() if name and name not in BUILT_IN.get(key, ())}
+    if key := next((key for key, name in own_code.items() if name.startswith(IN_MEMORY)), None):
+        raise InputError(
+            f"{run} was made by tabir.simulate with a Python object for {key}, and a run folder holds no code. "
+            f"Use the result's model, or load {run / 'model.safetensors'} into your module. "
+            f'For this command, name it in the job as {key} = "file.py:name", and run that.'
+        )
+    job, advice = stored, ""
+    if job_file:
+        # All code comes from the user's copy. The other settings are the run's, which `--set` may have changed.
+        own = Job.load(job_file, overrides)
+        _refuse_other_text(stored, own, own_code)
+        given, tables = _named(own), defaultdict[str, dict[str, str | None]](dict)
+        for key in {*own_code, "data.loader", "data.tokenizer"}:
+            table, name = key.split(".")
+            tables[table][name] = given[key]
+        job = replace(stored.changed(**tables), path=job_file)
+        advice = _advice(own_code, given, job_file)
+    elif own_code:
+        key, name = next(iter(own_code.items()))
+        raise InputError(
+            f"{run} was made with a file of the job's own ({key} is {name}). Pass --job with the job file: "
+            "code is never loaded from a run folder."
+        )
+    choose_device(device)  # whose faults are not the job's
+    try:
+        training = Training(job, device)
+    except InputError as error:
+        raise InputError(advice or str(error)) from error
+    if training.agreement.digest != ended.summary.job_digest:
+        if advice:
+            raise InputError(advice)
+        newest = RunFolder(run).checkpoints.newest()
+        how = f": {differences(newest[0].terms, training.agreement.terms, 'in the run', 'now')}" if newest else ""
+        raise InputError(f"{job.path} is not the job that {run} ran{how}. Use the files as they were.")
+    try:
+        training.learner.module.load_state_dict(RunFolder(run).model())
+    except DamagedFileError as error:
+        raise InputError(f"{error} Resuming the run writes it again.") from error
+    return training
+
+
+def _named(job: Job) -> dict[str, str | None]:
+    return {key: attrgetter(key)(job.settings) for key in FILE_KEYS}
+
+
+def _advice(own_code: dict[str, str], given: dict[str, str | None], job_file: Path) -> str:
+    """What to pass if the run named other code than the user's copy does, as after `--set`. Empty if it did not."""
+    other = [
+        f"{key}={name}" for key, name in own_code.items() if name != given[key] and key in (*CODE, "model.weights")
+    ]
+    options = " ".join(f"--set {shlex.quote(one) if one.isprintable() else ascii(one):.300}" for one in other)
+    return options and (
+        f"The run named other files than {job_file} does, and a run folder never decides what is loaded. "
+        f"If you trust them, add: {options}"
+    )
+
+
+def _refuse_other_text(stored: Job, own: Job, own_code: Collection[str]) -> None:
+    """An argument that is not a number could tell the job's code what to load, so it must be the user's too."""
+    for key, path in (
+        ("model.factory", "model.args"),
+        ("strategy.name", "strategy.options"),
+        ("aggregation.method", "aggregation.options"),
+    ):
+        theirs, ours = (attrgetter(path)(job.settings) for job in (stored, own))
+        for name, value in theirs.items() if key in own_code else ():
+            if not isinstance(value, int | float) and value != ours.get(name):
+                raise InputError(
+                    f"The run had {name} = {value!r:.200} for {key}. If you trust that, write it in {own.path}, "
+                    "or give it with --set."
+                )

@@ -1,1 +1,0 @@
-"""What one party does with its own files, with no federation."""

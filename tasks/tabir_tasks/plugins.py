@@ -1,0 +1,86 @@
+"""Finds the strategy and the aggregation method that a job names: built in, its own, installed, or Flower's."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tabir_core.aggregation.ckks import Ckks
+from tabir_core.aggregation.hook import Aggregation
+from tabir_core.aggregation.masked import Masked
+from tabir_core.aggregation.plain import Plain
+from tabir_core.errors import InputError
+from tabir_core.job.code import blaming, describe_source, is_reference, load_object, resolve_options
+from tabir_core.job.job import Job
+from tabir_strategies import STRATEGIES
+from tabir_strategies.strategy import Strategy
+
+AGGREGATIONS: dict[str, type[Aggregation]] = {"masked": Masked, "plain": Plain, "ckks": Ckks}
+FLOWER = "flower:"
+
+# By key: the plug-in's options with defaults filled in, and what else identifies it.
+Terms = dict[str, Any]
+
+
+def load_strategy(job: Job) -> tuple[Strategy, Terms]:
+    table = job.settings.strategy
+    if not table.name.startswith(FLOWER):
+        kind, terms = _find(job, "strategy.name", table.name, STRATEGIES, "tabir.strategies")
+        if not any(base.__module__.startswith("flwr.") for base in getattr(kind, "__mro__", ())):
+            return _build(job, "strategy.name", kind, table.options, Strategy, terms)
+    from tabir_tasks.training.flower.strategy import FlowerStrategy, import_strategy
+
+    if table.name.startswith(FLOWER):
+        kind, terms = import_strategy(job, table.name.removeprefix(FLOWER)), {}
+    return FlowerStrategy(job, kind, table.options), terms
+
+
+def load_aggregation(job: Job) -> tuple[Aggregation, Terms]:
+    table = job.settings.aggregation
+    kind, terms = _find(job, "aggregation.method", table.method, AGGREGATIONS, "tabir.aggregations")
+    aggregation, terms = _build(job, "aggregation.method", kind, table.options, Aggregation, terms)
+    if job.settings.quorum < aggregation.least_quorum:
+        raise InputError(
+            f"{job.path}: {table.method} aggregation needs at least {aggregation.least_quorum} sites in a sum, and "
+            f'this job\'s quorum is {job.settings.quorum}. Raise it, add sites, or set aggregation.method = "plain".'
+        )
+    return aggregation, terms
+
+
+def _find(job: Job, key: str, name: str, built_in: Mapping[str, type], group: str) -> tuple[Any, Terms]:
+    if name in built_in:
+        return built_in[name], {}
+    if is_reference(name):
+        return load_object(job, key, name), {}
+    installed = metadata.entry_points(group=group)
+    if len(found := {point.value: point for point in installed if point.name.lower() == name}) > 1:
+        raise InputError(f"Several installed packages offer {name} ({', '.join(found)}). Uninstall all but one.")
+    if not found:
+        raise InputError(
+            f'{job.path}: {key} is {", ".join([*built_in, *sorted(installed.names)])} or "file.py:Class", not {name!r}.'
+        )
+    with blaming(f"{key}: the installed {name}"):
+        kind = found.popitem()[1].load()
+        return kind, {key: describe_source(name, Path(inspect.getfile(kind)))}
+
+
+def _build(job: Job, key: str, kind: Any, given: Mapping[str, Any], base: type, terms: Terms) -> tuple[Any, Terms]:
+    table = key.partition(".")[0]
+    if isinstance(kind, base):  # a program's own, whose name stands for its values too
+        if given:
+            name = type(kind).__name__
+            raise InputError(
+                f"{table}.{next(iter(given))} cannot be set, since the {name} object is already built. "
+                f"Build it with that value, or pass the class: {table}={name}."
+            )
+        return copy.deepcopy(kind), terms
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise InputError(
+            f"{job.path}: {key} must name a subclass of tabir.{base.__name__}, "
+            f"and {getattr(kind, '__name__', kind)} is not one."
+        )
+    options = resolve_options(job, table, kind, given)
+    with blaming(key):
+        return kind(**options), terms | {f"{table}.{option}": value for option, value in options.items()}

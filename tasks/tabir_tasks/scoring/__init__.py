@@ -1,0 +1,1 @@
+"""Scores a trained model on the sites' held-out records."""

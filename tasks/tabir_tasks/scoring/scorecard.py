@@ -1,0 +1,163 @@
+"""A model's scores as sums over records, which sites can add up in private; and the metrics that follow from them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tabir_core.data.facts import Facts
+from tabir_core.job.job import Job
+from tabir_core.models.losses import load_loss
+from tabir_core.models.meaning import LossProbe
+from tabir_core.privacy.intervals import intervals
+from tabir_core.summary import Intervals
+from tabir_core.tensors import Layout, Spec, Tensors
+from tabir_tasks.scoring.predictions import Evaluation
+
+MOST_CLASSES = 100
+# Scores are counted in bins of asinh(logit), which are finest where a model is unsure. Under noise, few bins are best.
+PRIVATE_BINS, EXACT_BINS, WIDEST = 14, 4000, 3.0
+# A mean is withheld if its bound cut short more than this share of the records.
+MOST_CAPPED = 0.1
+UNBOUNDED = 2.0**36
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    """One record adds at most 1 to the L2 norm of each sum, except to `scores`, where it adds the root of 2."""
+
+    facts: Facts
+    private: bool
+    # The largest error, or for a classifier the largest loss, that counts in full.
+    bound: float
+
+    @classmethod
+    def of(cls, job: Job) -> "Scorecard":
+        facts, privacy = Facts.of(job).for_loss(LossProbe(load_loss(job))), job.settings.privacy
+        usual = max(4, 2 * math.log(len(facts.classes))) if facts.classes else 1.0
+        given = privacy.error_bound and privacy.error_bound / facts.target_unit
+        return cls(facts, job.settings.private, given or usual)
+
+    @property
+    def _classes(self) -> int:
+        """The sides of the confusion matrix. Several labels are each a yes or a no."""
+        return 2 if self.facts.multilabel else len(self.facts.classes or ())
+
+    @property
+    def layout(self) -> Layout:
+        names = ("right", "loss") if self._classes else ("absolute", "squared") if self.facts.outputs else ("loss",)
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("count", "capped", *names), ())
+        if self._classes:
+            shapes["scores"] = (2, PRIVATE_BINS if self.private else EXACT_BINS)
+        if 0 < self._classes <= MOST_CLASSES:
+            shapes["confusion"] = (self._classes, self._classes)
+        wide = {"loss", "absolute", "squared"}
+        return {name: Spec(s, torch.float64, UNBOUNDED if name in wide else 2.0**18) for name, s in shapes.items()}
+
+    @property
+    def sensitivity(self) -> float:
+        return math.sqrt(len(self.layout) + ("scores" in self.layout))
+
+    def zeros(self) -> Tensors:
+        return Tensors({name: torch.zeros(spec.shape, dtype=spec.dtype) for name, spec in self.layout.items()})
+
+    def sums(self, evaluation: Evaluation, portions: Tensor) -> Tensors:
+        """What lies from 0 to 1 is spread over -1 to 1, where the same noise matters half as much.
+
+        `portions` are the records' weights. A record whose labels the loss all ignores is left out.
+        """
+        sums, counted = self.zeros(), evaluation.counted.double()
+        portions = portions * counted.amax(1)
+        sums["count"] += portions.sum()
+        # Each label's share of its record.
+        shares, whole = counted / counted.sum(1, keepdim=True).clamp(min=1), torch.ones(len(portions), 1).double()
+        if "absolute" not in sums:
+            means, parts = {"loss": evaluation.losses.double()[:, None] / self.bound}, whole
+        elif evaluation.meaning.estimates:
+            error = evaluation.errors.abs() / self.bound
+            means, parts = {"absolute": error, "squared": error.square()}, shares
+        else:  # only the job's own loss knows what they mean
+            means, parts = dict.fromkeys(("absolute", "squared"), whole * math.inf), whole
+        for name, values in means.items():
+            low, high = (0.0, 1.0) if self.private else (-UNBOUNDED / 4, UNBOUNDED / 4)
+            held = values.nan_to_num(high).clamp(low, high)
+            sums[name] += portions @ (2 * (held * parts).sum(1) - 1)
+            sums["capped"] = portions @ ((held != values) * parts).sum(1)
+        if self._classes and evaluation.meaning.classifies:
+            # Exact scores weigh all labels alike. Under noise each record has its whole portion, which is more telling.
+            self._count_classes(
+                sums, evaluation, portions[:, None] * (shares if self.private else counted / counted.shape[1])
+            )
+        return sums
+
+    def _count_classes(self, sums: Tensors, evaluation: Evaluation, portions: Tensor) -> None:
+        """`portions` has a weight for each label, since a record may have many, as in a segmentation."""
+        assert evaluation.predicted is not None
+        logits = evaluation.predicted.flatten(0, 1)[:, : self._classes].double().nan_to_num(0, 1e9, -1e9)
+        chances, true = logits.softmax(1), evaluation.classes.flatten().clamp(0, self._classes - 1)
+        guessed, portions = evaluation.guesses.flatten().clamp(max=self._classes - 1), portions.flatten()
+        sums["right"] += portions @ (2.0 * (guessed == true).double() - 1)
+        if "confusion" in sums:
+            sums["confusion"].index_put_((true, guessed), portions, accumulate=True)
+        # Each class against the rest. Of two, the second says it all.
+        first, bins = int(self._classes == 2), sums["scores"].shape[1]
+        is_own = (true[:, None] == torch.arange(first, chances.shape[1])).long()
+        place = ((chances[:, first:].logit().asinh() / WIDEST + 1) / 2 * bins).clamp(0, bins - 1).long()
+        others = (1 - is_own).sum(1, keepdim=True)
+        weights = portions[:, None] * math.sqrt(1 + first) / torch.where(is_own == 1, 1, others)
+        sums["scores"].index_put_((is_own, place), weights, accumulate=True)
+
+    def metrics(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
+        return self._metrics(sums, self._has_guesses(sums))
+
+    def _has_guesses(self, sums: Mapping[str, Tensor]) -> bool:
+        """Outputs that only the loss understands add to the count, but leave nothing but noise in the scores."""
+        return "right" in sums and self._labels_read(sums) > (float(sums["count"]) / 2 if self.private else 0)
+
+    def _metrics(self, sums: Mapping[str, Tensor], has_guesses: bool) -> dict[str, float]:
+        if (count := float(sums["count"])) <= 0.5:
+            return {}
+
+        def mean(name: str) -> float:
+            share = (float(sums[name]) / count + 1) / 2
+            return min(1.0, max(0.0, share)) if self.private else share
+
+        found, unit = {}, self.bound * self.facts.target_unit
+        if has_guesses:
+            found = {"accuracy": mean("right") if self.private else self._exact_accuracy(sums)} | _auc(*sums["scores"])
+        if float(sums["capped"]) > (MOST_CAPPED * count + 2 * math.sqrt(count) if self.private else 0.5):
+            return found
+        if "absolute" in sums:
+            return {"rmse": unit * max(0, mean("squared")) ** 0.5, "mae": unit * mean("absolute")}
+        return found | {"loss": self.bound * mean("loss")}
+
+    def _labels_read(self, sums: Mapping[str, Tensor]) -> float:
+        """The total weight of the labels that were compared with a guess, from the sum with the least noise."""
+        if self.private and self._classes**2 < PRIVATE_BINS:
+            return float(sums["confusion"].sum())
+        return float(sums["scores"].sum() / math.sqrt(2) if self._classes == 2 else sums["scores"][1].sum())
+
+    def _exact_accuracy(self, sums: Mapping[str, Tensor]) -> float:
+        """Over the labels that count."""
+        return min(1.0, max(0.0, (float(sums["right"]) / self._labels_read(sums) + 1) / 2))
+
+    def intervals(self, sums: Tensors, deviation: float) -> Intervals:
+        """95% intervals for noise of that deviation on the sums. That of AUC also allows for what its bins hide."""
+        found = intervals(partial(self._metrics, has_guesses=self._has_guesses(sums)), sums, deviation)
+        if "auc" in found:
+            negatives, positives = sums["scores"]
+            # Pairs that share a bin count a half each, though all of them may be in the right order, or none.
+            hidden = float((negatives @ positives / (negatives.sum() * positives.sum())).clamp(0, 1)) / 2
+            found["auc"] = max(0.0, found["auc"][0] - hidden), min(1.0, found["auc"][1] + hidden)
+        return found
+
+
+def _auc(negatives: Tensor, positives: Tensor) -> dict[str, float]:
+    """Counts that noise made negative are left so, since clamping them would pull the result towards a half."""
+    if min(negatives.sum(), positives.sum()) <= 1e-6:
+        return {}
+    below = negatives.cumsum(0) - negatives / 2
+    return {"auc": float((below @ positives / (negatives.sum() * positives.sum())).clamp(0, 1))}

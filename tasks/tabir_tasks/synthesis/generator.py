@@ -1,0 +1,63 @@
+"""What every generator of table rows can do: draw rows under conditions, and be saved."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import tomli_w
+from torch import Tensor
+
+from tabir_core.data.schema import Schema
+from tabir_core.errors import InputError
+from tabir_ingest.parse_values import Floats
+from tabir_tasks.synthesis.conditions import Condition, parse
+from tabir_tasks.synthesis.lattice import lattices_of
+from tabir_tasks.synthesis.saving import MOST_ROWS, save_generator
+from tabir_tasks.synthesis.writing import write_table
+
+TABLE = "synthetic.csv"
+BATCH = 1 << 15
+# Conditions that fewer of the proposed rows meet are refused, rather than waited for.
+RAREST, PATIENCE = 1e-4, 1 << 18
+
+
+class Generator(ABC):
+    method: ClassVar[str]
+
+    def __init__(self, schema: Schema, tensors: Mapping[str, Tensor]) -> None:
+        """Besides a method's own, `tensors` has each column's `steps`, and the `rows` to draw by default."""
+        self.schema, self.tensors, self.rows = schema, tensors, min(int(tensors["rows"]), MOST_ROWS)
+        steps = tensors["steps"].tolist()
+        self.lattices = [replace(each, step=step) for each, step in zip(lattices_of(schema), steps, strict=True)]
+        if not all(each.step in each.steps for each in self.lattices):
+            raise ValueError("the columns' precisions do not fit the schema")
+
+    @abstractmethod
+    def propose(self, rows: int, conditions: Sequence[Condition], rng: np.random.Generator) -> Floats:
+        """Draws that many rows of positions, and returns those that it accepts: all, if there are no conditions."""
+
+    def sample(self, rows: int, where: Sequence[str] = (), seed: int | None = None) -> Iterator[Floats]:
+        """Batches of rows, with the values of the modelled columns as `read_rows` gives them."""
+        conditions = [parse(text, self.schema, self.lattices) for text in where]
+        rng, proposed, drawn = np.random.default_rng(seed), 0, 0
+        while drawn < rows:
+            size = min(BATCH, max(rows - drawn, proposed, 4096) if conditions else rows - drawn)
+            batch = self.propose(size, conditions, rng)[: rows - drawn]
+            proposed, drawn = proposed + size, drawn + len(batch)
+            if drawn < rows and proposed >= PATIENCE and drawn < RAREST * proposed:
+                raise InputError(
+                    f"The generator has almost no rows with {' and '.join(where)}: {drawn} of the {proposed:,} "
+                    "that were drawn. Widen the conditions."
+                )
+            yield np.column_stack([each.values(own) for each, own in zip(self.lattices, batch.T, strict=True)])
+
+    def write(self, path: Path, rows: int, where: Sequence[str] = (), seed: int | None = None) -> list[Path]:
+        write_table(path, self.schema, self.lattices, self.sample(rows, where, seed), rows)
+        return [path]
+
+    def save(self, folder: Path) -> None:
+        schema = tomli_w.dumps(self.schema.model_dump(exclude_defaults=True))
+        save_generator(folder, self.method, self.tensors, schema=schema)

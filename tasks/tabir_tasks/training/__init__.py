@@ -1,0 +1,1 @@
+"""Trains a model, with local noise, shared noise or none."""

@@ -1,0 +1,215 @@
+"""Builds the two halves of the training task from a job, for the coordinator and the sites to run."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import islice
+
+import torch
+
+from tabir_client.dp_sgd import Clipper
+from tabir_client.dp_sgd.class_shares import ClassShares
+from tabir_client.dp_sgd.preflight import preflight, refusing_writes
+from tabir_core.agreement import Agreement
+from tabir_core.data.records import Batch, Records, Subset, in_order
+from tabir_core.devices import choose_device, log_device, reuse_free_memory, try_kernel
+from tabir_core.errors import InputError
+from tabir_core.job.code import blaming, load_object
+from tabir_core.job.job import Job
+from tabir_core.job.terms import terms_of
+from tabir_core.models.argument_checks import checking_arguments
+from tabir_core.models.learner import Learner
+from tabir_core.seeds import seeded_torch
+from tabir_core.task import SiteTask
+from tabir_core.tensors import pack
+from tabir_ingest.comparing import refuse_overlap
+from tabir_tasks.plugins import load_aggregation, load_strategy
+from tabir_tasks.scoring.scorecard import Scorecard
+from tabir_tasks.scoring.site import CHUNK, Scoring
+from tabir_tasks.training import compatibility
+from tabir_tasks.training.augmentation import Augmented
+from tabir_tasks.training.coordinator import GlobalTraining
+from tabir_tasks.training.dry_run import rehearse, shared_shapes
+from tabir_tasks.training.shared_noise_coordinator import SharedTraining
+from tabir_tasks.training.shared_noise_site import SharedGradient
+from tabir_tasks.training.site import LocalTraining
+
+
+class Training:
+    """Halves built from one of these share a module, and each loads its own weights before it uses that."""
+
+    def __init__(self, job: Job, device: str = "cpu") -> None:
+        self.job, settings = job, job.settings
+        if settings.task != "train":
+            raise InputError(
+                f'{job.path} has task = "{settings.task}", and this command is for a job that trains a model.'
+            )
+        self.strategy, strategy_terms = load_strategy(job)
+        aggregation, aggregation_terms = load_aggregation(job)
+        if self.strategy.needs_single_updates and not aggregation.reveals_single_updates:
+            raise InputError(
+                f"{job.path}: strategy {settings.strategy.name} needs each site's update by itself, which "
+                f'{settings.aggregation.method} aggregation hides. Set aggregation.method = "plain" to allow that.'
+            )
+        self.learner = learner = Learner.of(job)
+        terms = terms_of(job, strategy_terms | aggregation_terms | learner.manifest.terms(learner.module))
+        with blaming(f"A trial of strategy {settings.strategy.name}"):
+            shapes, self.keeps_site_state = rehearse(self.strategy, learner.read(), settings.quorum)
+        if settings.shares_noise:
+            self._refuse_local_strategy()
+            shapes = shared_shapes(learner.read(), settings.privacy.clip)
+        self._scorecard = Scorecard.of(job)
+        self.agreement = Agreement(settings, terms, replace(shapes, scores=self._scorecard.layout), aggregation)
+        augment = settings.data.augment and load_object(job, "data.augment", settings.data.augment)
+        self._augment = augment() if isinstance(augment, type) else augment
+        client = settings.training.flower_client
+        self._make_client = client and load_object(job, "training.flower_client", client)
+        if client and (self.strategy.corrects_gradients or self.strategy.needs_mean_gradient):
+            raise InputError(
+                f"{job.path}: strategy {settings.strategy.name} works on the sites' gradients, which a Flower client "
+                "keeps to itself. Use fedavg, fedavgm, fedadam, fedyogi or a Flower strategy."
+            )
+        learner.move_to(choose_device(device))
+        self._clipper: Clipper | None = None
+        # The records that `try_out` was given last.
+        self._tried: Records | None = None
+        reuse_free_memory()
+
+    def coordinator_half(self, test: Records | None, *, alone: bool = False) -> GlobalTraining:
+        """`alone` if no site's half will be built, so that the module need not be kept in memory."""
+        settings, kind = self.job.settings, SharedTraining if self.job.settings.shares_noise else GlobalTraining
+        if test is not None:
+            self._refuse_misfit(test, "--test")
+            self._try_on(islice(in_order(test, 2), 1), "--test")
+        task = kind(self.learner, self.strategy, settings, test, self._scorecard, alone=alone)
+        if settings.training.early_stopping:
+            if test is None:
+                raise InputError("training.early_stopping goes by the coordinator's test set. Give one with --test.")
+            if (metric := settings.training.early_stopping_metric) not in (known := task.score()):
+                scores = ", ".join(known) or "nothing finite"
+                raise InputError(f"training.early_stopping_metric is {metric}, but this model is scored by {scores}.")
+        return task
+
+    @property
+    def device(self) -> torch.device:
+        return self.learner.device
+
+    def try_held_out(self, held_out: Sequence[Records], records: Sequence[Records]) -> None:
+        if not (held_out := [own for own in held_out if len(own)]):
+            return
+        if self.job.settings.private and any(map(len, records)):
+            refuse_overlap(records, held_out)
+        for own in held_out:  # all of them, since scoring leaves out a record that the model fails on
+            self._refuse_misfit(own, "the held-out file")
+            self._try_on(in_order(own, CHUNK), "the held-out file")
+        if self.job.settings.private:
+            compatibility.refuse_varying_outputs(self.learner, self._scorecard.facts, held_out[0], "the held-out file")
+        with blaming("Scoring the model on a held-out record"):
+            Scoring(Subset(held_out[0], torch.arange(1)), self.learner, self._scorecard).contribute(
+                pack(self.learner.read()), None, 1, None
+            )
+
+    def scoring_half(self, held_out: Records) -> SiteTask:
+        if self._clipper is None:
+            return Scoring(held_out, self.learner, self._scorecard)
+        return Scoring(held_out, self.learner, self._scorecard, self._clipper.require_working)
+
+    def try_out(self, records: Records, source: object) -> None:
+        """Finds now, and not in a round, what the model cannot do with these records. It leaves the model as it was."""
+        settings, learner = self.job.settings, self.learner
+        while isinstance(records, Subset) and not len(records):  # an empty site's records have the file's form
+            records = records.whole
+        if self._make_client:
+            from tabir_tasks.training.flower.client import client_for
+
+            with blaming("training.flower_client"):
+                client_for(self._make_client, records)
+            return  # how the model is called is the client's business
+        first = records.take(torch.arange(1))
+        compatibility.refuse_broadcasting(
+            learner, records, source
+        )  # before the preflight, which would blame the reduction
+        compatibility.refuse_too_few_outputs(learner, self._scorecard.facts, records, source)
+        if settings.private and self._clipper is None:
+            self._clipper = preflight(learner, first, settings.privacy.clip)
+            if form := compatibility.form_of(learner, records, source):
+                self._clipper.clip_shares = ClassShares.of(learner.probe, form)
+        compatibility.refuse_second_sigmoid(learner, records, source)
+        compatibility.refuse_scaled_labels(learner, self.job, records, source)
+        # DP-SGD leaves out a record that the model fails on. Better to hear of it now, so all are tried.
+        batches = in_order(records) if self._clipper else islice(in_order(records, 2), 1)
+        self._try_on(batches, source, as_in_dp_sgd=settings.private)
+        if self._augment:
+            self._try_on(islice(in_order(self._augmented(records), 8), 1), f"{source} after data.augment")
+        if settings.training.class_weights:
+            if first.targets.dim() > 1:
+                raise InputError(
+                    "training.class_weights needs one class for each record. Weigh the others in model.loss."
+                )
+            if not settings.private:
+                with blaming("Weighing the classes"), torch.no_grad(), learner.snapshot():
+                    learner.weighted_loss(learner.prepare(next(in_order(records, 2))))
+        if self._clipper:
+            after = " after data.augment" if self._augment else ""
+            with seeded_torch(0, self.device):
+                compatibility.refuse_non_finite_gradients(learner, self._augmented(records), f"{source}{after}")
+        self._tried = records
+        self.try_step()
+        log_device(self.device)
+
+    def try_step(self) -> None:
+        """Computes one step's gradient and discards it. Each process that will train calls this before it spends.
+
+        DP-SGD must go on past a record that fails. So it would hide a fault that hits all records, which this shows.
+        """
+        settings, records, clipper = self.job.settings, self._tried, self._clipper
+        with blaming(f"A trial step on the {self.device.type.upper()}"), seeded_torch(0, self.device):
+            try_kernel(self.device)
+            if clipper and records:
+                rate = settings.privacy.sample_rate
+                expected = rate * len(records) if settings.shares_noise else settings.training.batch_size
+                self.learner.train()
+                clipper.try_pass(
+                    self._augmented(records), min(len(records), math.ceil(expected + 2 * math.sqrt(expected)))
+                )
+
+    def site_half(self, site: str, records: Records) -> SiteTask:
+        settings, clipper = self.job.settings, self._clipper
+        assert bool(clipper) == settings.private
+        records = self._augmented(records)
+        if settings.shares_noise and clipper:
+            return SharedGradient(records, clipper, settings.privacy.sample_rate)
+        parts = site, records, self.learner, clipper, self.strategy, settings.training, self.keeps_site_state
+        if not self._make_client:
+            return LocalTraining(*parts)
+        from tabir_tasks.training.flower.client import FlowerTraining
+
+        task = FlowerTraining(*parts)
+        task.make_client = self._make_client
+        return task
+
+    def _augmented(self, records: Records) -> Records:
+        return Augmented(records, self._augment, private=self.job.settings.private) if self._augment else records
+
+    @torch.no_grad()
+    def _try_on(self, batches: Iterable[Batch], source: object, *, as_in_dp_sgd: bool = False) -> None:
+        """`as_in_dp_sgd` runs the model in training mode, and refuses it if it writes to its parameters or buffers."""
+        learner = self.learner
+        learner.train() if as_in_dp_sgd else learner.module.eval()
+        with blaming(f"Running the model and its loss on the records of {source}"):
+            for batch in map(learner.prepare, batches):
+                undoing = refusing_writes(learner) if as_in_dp_sgd else learner.snapshot()
+                with undoing, checking_arguments(learner.device):
+                    learner.mean_loss(batch)
+
+    def _refuse_misfit(self, records: Records, source: object) -> None:
+        compatibility.refuse_broadcasting(self.learner, records, source)
+        compatibility.refuse_too_few_outputs(self.learner, self._scorecard.facts, records, source)
+
+    def _refuse_local_strategy(self) -> None:
+        if self.strategy.corrects_gradients or self.keeps_site_state:
+            fault = "keeps state at the sites" if self.keeps_site_state else "corrects the sites' gradients"
+            raise InputError(
+                f'{self.job.path}: privacy.mode = "shared" takes each step at the coordinator, but strategy '
+                f"{self.job.settings.strategy.name} {fault}. Use fedavg, fedavgm, fedadam or fedyogi."
+            )

@@ -1,0 +1,99 @@
+"""A Flower strategy as a Tabir one. Tabir chooses the cohort and trains; Flower's code aggregates."""
+
+import inspect
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from flwr.common import ndarrays_to_parameters
+from flwr.server.strategy import Strategy as LegacyStrategy
+from flwr.serverapp.strategy import Strategy as CurrentStrategy
+
+from tabir_core.errors import InputError
+from tabir_core.job.job import Job
+from tabir_core.tensors import Tensors
+from tabir_strategies.strategy import Aggregate, LocalRound, Strategy, Vectors
+from tabir_tasks.training.flower import apis
+from tabir_tasks.training.flower.state import as_tensor, from_tensor, restore, saved
+
+CONFIG_BYTES = 4096
+ROBUST = ("Bulyan", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum")
+PROXIMAL_KEYS = ("proximal-mu", "proximal_mu")
+
+
+def import_strategy(job: Job, path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"{job.path}: strategy.name names {path}, which cannot be imported: {error}.") from error
+
+
+class FlowerStrategy(Strategy):
+    needs_single_updates = True
+
+    def __init__(self, job: Job, kind: Any, options: Mapping[str, Any]) -> None:
+        if not (isinstance(kind, type) and issubclass(kind, CurrentStrategy | LegacyStrategy)):
+            raise InputError(f"{job.path}: {job.settings.strategy.name} is not a class of Flower strategy.")
+        self._kind, self._options, self._quorum = kind, options, job.settings.quorum
+        self._clients_are_flowers, self._is_proximal = bool(job.settings.training.flower_client), False
+        self._rounds = job.settings.rounds
+        self._flower: Any = None
+        self.is_robust = any(base.__name__ in ROBUST for base in kind.__mro__)
+
+    @property
+    def corrects_gradients(self) -> bool:
+        return self._is_proximal and not self._clients_are_flowers
+
+    def initial_state(self, weights: Tensors) -> Vectors:
+        arrays = _arrays(weights, list(weights))
+        self._flower = self._built(arrays)
+        return self._state_before(1, arrays)
+
+    def broadcast(self, state: Vectors, total_weight: int) -> Vectors:
+        return {"flower": state["next"]}
+
+    def apply(self, weights: Tensors, state: Vectors, aggregate: Aggregate) -> tuple[Tensors, Vectors]:
+        # Flower's code may know arrays only by their order. A checkpoint that names none was made in sorted order.
+        order = from_tensor(state["order"]["names"]) if "order" in state else sorted(weights)
+        if aggregate.round == 1:  # forget the rehearsal
+            self._flower = self._built(_arrays(weights, order))
+        restore(self._flower, state["flower"])
+        asked = apis.configure(self._flower, aggregate.round, _arrays(weights, order), len(aggregate.singles))
+        results = [(rows, _arrays(weights + own["delta"], order)) for rows, own in aggregate.singles.values()]
+        if (moved := apis.aggregate(self._flower, aggregate.round, asked, results)) is not None:
+            weights = Tensors({name: torch.tensor(moved[name]) for name in weights})
+        return weights, self._state_before(min(aggregate.round + 1, self._rounds), _arrays(weights, order))
+
+    def correct(self, gradient: Tensors, weights: Tensors, local: LocalRound) -> Tensors:
+        config = config_of(local)
+        return gradient + sum(config.get(key, 0) for key in PROXIMAL_KEYS) * (weights - local.start)
+
+    def _built(self, weights: apis.Arrays) -> Any:
+        wants_weights = "initial_parameters" in inspect.signature(self._kind).parameters
+        start = {"initial_parameters": ndarrays_to_parameters(list(weights.values()))} if wants_weights else {}
+        return self._kind(**start, **self._options)
+
+    def _state_before(self, round_number: int, weights: apis.Arrays) -> Vectors:
+        """With that round's config for the clients, which has to be known before the round begins."""
+        state = saved(self._flower)
+        config = apis.configure(self._flower, round_number, weights, self._quorum).config
+        self._is_proximal |= any(key in config for key in PROXIMAL_KEYS)
+        if not self._clients_are_flowers and (unknown := config.keys() - {"server-round", *PROXIMAL_KEYS}):
+            raise InputError(
+                f"The Flower strategy sends its clients {', '.join(sorted(unknown))}, which Tabir's own training would "
+                "ignore. Use the keys of [training] instead, or your own client with training.flower_client."
+            )
+        if len(text := as_tensor(config, CONFIG_BYTES)) > CONFIG_BYTES:
+            raise InputError(f"The Flower strategy's config is over {CONFIG_BYTES} bytes. Send less.")
+        return {"flower": state, "next": Tensors(config=text), "order": Tensors(names=as_tensor(list(weights)))}
+
+
+def config_of(local: LocalRound) -> dict[str, Any]:
+    if "flower" not in local.received:
+        return {"server_round": local.round}
+    return dict(from_tensor(local.received["flower"]["config"]))
+
+
+def _arrays(weights: Tensors, order: Sequence[str]) -> apis.Arrays:
+    return {name: weights[name].cpu().numpy().copy() for name in order}

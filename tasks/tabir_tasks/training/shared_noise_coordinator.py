@@ -1,0 +1,38 @@
+"""Training with shared noise, at the coordinator: the sites' sum is one noisy gradient, and the step is taken here."""
+
+from torch import Tensor
+
+from tabir_core.aggregation.hook import Sum
+from tabir_core.models import optimizer
+from tabir_core.tensors import Tensors, pack, unpack
+from tabir_strategies.strategy import Aggregate, LocalResult, LocalRound
+from tabir_tasks.training.coordinator import GlobalTraining
+
+
+class SharedTraining(GlobalTraining):
+    """Its state has a further group, the `optimizer`'s. To the strategy, the federation is one site of one step."""
+
+    def initial_state(self) -> Tensors:
+        state = super().initial_state()
+        moments = optimizer.initial_state(unpack(state)["weights"], self._settings.training)
+        return Tensors(state | pack({"optimizer": pack(moments)}))
+
+    def broadcast(self, state: Tensors, total_weight: int) -> Tensors:
+        return self.result(state)
+
+    def step(self, state: Tensors, total: Sum, round_number: int, total_weight: int) -> Tensors:
+        training, strategy = self._settings.training.in_round(round_number), self._strategy
+        old = unpack(state, "strategy", "optimizer")
+        # The sum over the survivors' public rows, and then over the rate: a mean over the expected sample.
+        gradient = total.mean / self._settings.privacy.sample_rate
+        moved, moments = old["weights"].map(Tensor.clone), unpack(old["optimizer"].map(Tensor.clone))
+        optimizer.descend(moved, gradient, moments, training)
+
+        held = unpack(old["strategy"])
+        sent = strategy.broadcast(held, total_weight)
+        local = LocalRound(round_number, old["weights"], sent, {}, training.learning_rate)
+        mean, _ = strategy.contribute(
+            local, LocalResult(moved, 1, gradient if strategy.needs_mean_gradient else Tensors())
+        )
+        applied = self._applied(old, Aggregate(round_number, mean, total.weight, total_weight))
+        return pack(applied | {"optimizer": pack(moments)})

@@ -1,0 +1,39 @@
+"""A site's part in one DP-SGD step of the whole federation: its clipped gradients, and its share of the noise."""
+
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from tabir_client.dp_sgd import Clipper
+from tabir_core.data.records import Records
+from tabir_core.data.units import Units
+from tabir_core.privacy.mechanism import Gate
+from tabir_core.seeds import seeded_torch
+from tabir_core.task import SiteTask
+from tabir_core.tensors import Tensors, unpack
+
+
+class SharedGradient(SiteTask):
+    keeps_state = False
+
+    def __init__(self, records: Records, clipper: Clipper, sample_rate: float) -> None:
+        self._records, self._clipper, self._learner, self._sample_rate = records, clipper, clipper.learner, sample_rate
+        self._units = Units(records)
+        self.rows = len(self._units)
+
+    def releases(self, public_rows: int) -> tuple[float, int]:
+        return self._sample_rate, 1
+
+    def contribute(
+        self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None
+    ) -> tuple[Tensors, Tensors]:
+        assert gate is not None
+        self._learner.write(unpack(broadcast))
+        self._learner.train()
+        with seeded_torch(secrets.randbits(63), self._learner.device):
+            return self._clipper.release(self._records, self._units, gate).map(Tensor.cpu), Tensors()
+
+    def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
+        self._learner.save(result, folder)

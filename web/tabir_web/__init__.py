@@ -1,0 +1,1 @@
+"""The HTML pages that people read: reports, and what all pages share."""

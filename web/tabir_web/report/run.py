@@ -1,0 +1,76 @@
+"""One run's page, for a review board."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from tabir_core.data.facts import Facts
+from tabir_tasks.statistics.task import FILE as STATISTICS
+from tabir_web.pages import render
+from tabir_web.report import charts
+from tabir_web.report.stored import TITLES, Baselines, StoredRun
+
+MOST_LISTED, MOST_CHARTED, MOST_HISTOGRAMS = 200, 8, 40
+
+
+def run_page(run: StoredRun) -> str:
+    settings, summary, baselines = run.job.settings, run.summary, Baselines.read(run.path)
+    learning = {
+        TITLES.get(name, name): charts.curves({"federated": curve}, _levels(baselines, name))
+        for name in summary.metrics
+        if (curve := run.curve(name))
+    }
+    spending, effort = {}, {}
+    if len(run.records) > 1:
+        if settings.private:
+            spending["Epsilon spent in the rounds, by site"] = charts.curves(
+                _epsilon_curves(run), {"planned for training": settings.privacy.epsilon}
+            )
+        effort["Seconds a round"] = charts.curves({"": {r.round: r.seconds for r in run.records}}, from_zero=True)
+        effort["Sites in each round's sum"] = charts.attendance(list(summary.sites), run.records)
+    # Labels stored as floats may be classes to the job's own loss. They then have no names.
+    confusion = summary.site_scores and summary.site_scores.confusion
+    facts, statistics = Facts.of(run.job), _statistics(run)
+    return render(
+        "tabir_web.report",
+        "run.html",
+        run=run,
+        summary=summary,
+        settings=settings,
+        ending=summary.ending,
+        titles=TITLES,
+        learning=learning,
+        spending=spending,
+        effort=effort,
+        baselines=baselines,
+        classes=["no", "yes"] if facts.multilabel else facts.classes or range(len(confusion or ())),
+        statistics=statistics,
+        histograms={
+            name: charts.histogram(own["histogram"])
+            for name, own in list(statistics.get("columns", {}).items())[:MOST_HISTOGRAMS]
+        },
+        rounds_by_site=Counter(site for record in run.records for site in record.sites),
+        most_sites=MOST_LISTED,
+        job=(run.path / "job.toml").read_text("utf-8"),
+    )
+
+
+def _levels(baselines: Baselines, metric: str) -> dict[str, float]:
+    alone = [scores[metric] for scores in baselines.alone.values() if metric in scores]
+    pooled = {"pooled": baselines.pooled[metric]} if baselines.pooled and metric in baselines.pooled else {}
+    return pooled | ({"a site alone, on average": sum(alone) / len(alone)} if alone else {})
+
+
+def _epsilon_curves(run: StoredRun) -> dict[str, dict[int, float]]:
+    if len(run.summary.sites) > MOST_CHARTED or not all(record.epsilon_by_site for record in run.records):
+        return {"the most of any site": run.epsilon_curve}
+    curves = {site: {0: 0.0} for site in run.summary.sites}
+    for record in run.records:
+        for site, curve in curves.items():
+            curve[record.round] = record.epsilon_by_site.get(site, next(reversed(curve.values())))
+    return curves
+
+
+def _statistics(run: StoredRun) -> dict[str, Any]:
+    path = run.path / STATISTICS
+    return dict(json.loads(path.read_bytes())) if run.job.settings.task == "statistics" and path.exists() else {}
