@@ -29,7 +29,7 @@ def main(folder: Path, address: str, names: list[str]) -> None:
     training, records, connections = Training(job), load_records(job, folder / "data.npz"), []
     for name in names:
         identity = Identity.load(folder / "certs" / "sites" / name, "site")
-        site = Lodger(training.agreement, training.site_half(name, records), identity, folder / name)
+        site = Lodger(training.agreement, training.site_task(name, records), identity, folder / name)
         connections.append(Connection(site, address, 600, 600))
     with ThreadPoolExecutor(len(names)) as threads:
         list(threads.map(Connection.work, connections))

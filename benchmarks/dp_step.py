@@ -19,7 +19,7 @@ from tabir_core.job.keys import TrainingSettings
 from tabir_core.models import optimizer
 from tabir_core.models.learner import Learner
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 
 ROWS, BATCH, TURNS, STEPS = 60_000, 256, 15, 4
 BUILDERS = {"mlp": models.mlp, "cnn": fashion.cnn, "resnet": models.resnet}
@@ -54,12 +54,15 @@ def torch_step(module: nn.Module, records: TensorRecords, mode: str) -> Step:
 def tabir_step(module: nn.Module, records: TensorRecords) -> Step:
     """What a site of 60,000 records does for each step, from drawing its Poisson sample on."""
     learner, settings = Learner(module, private=True), TrainingSettings(rounds=1, learning_rate=0.01)
-    clipper, gate = preflight(learner, records.take(torch.arange(1)), 1.0), Gate(Event(1.0, BATCH / ROWS, 10**9), ROWS)
+    clipper, mechanism = (
+        preflight(learner, records.take(torch.arange(1)), 1.0),
+        NoiseMechanism(Event(1.0, BATCH / ROWS, 10**9), ROWS),
+    )
     weights = learner.weights()
 
     def step() -> None:
-        sample = gate.sample(ROWS) % BATCH  # of the images that the others are given
-        noised = gate.release(clipper.clipped_sum(records, sample, gate.usual_sample_size), clipper.clip)
+        sample = mechanism.sample(ROWS) % BATCH  # of the images that the others are given
+        noised = mechanism.release(clipper.clipped_sum(records, sample, mechanism.usual_sample_size), clipper.clip)
         optimizer.descend(weights, noised.map(lambda tensor: tensor.div_(BATCH)), {}, settings)
 
     return step

@@ -73,13 +73,13 @@ def _apart(job: Job, partitions: list[TensorRecords]) -> Mapping[str, Any]:
         for _ in range(job.settings.rounds):
             own = Training(job)
             coordinator = Coordinator(
-                own.agreement, own.coordinator_half(None), folder, authority.server(["127.0.0.1"])
+                own.agreement, own.coordinator_task(None), folder, authority.server(["127.0.0.1"])
             )
             sites = {}
             for name, records in ((f"site-{index}", partition) for index, partition in enumerate(partitions)):
                 own = Training(job)
                 sites[name] = Site(
-                    own.agreement, own.site_half(name, records), authority.site(name), Path(scratch, name)
+                    own.agreement, own.site_task(name, records), authority.site(name), Path(scratch, name)
                 )
                 coordinator.roster.admit(name, sites[name].hello())
             with suppress(_Restart):

@@ -12,7 +12,7 @@ import torch
 
 from tabir_audit.findings import Audit, Control, Findings, counted
 from tabir_audit.inversion.attacks import Effort
-from tabir_audit.inversion.evaluation import KNOWLEDGE, Bench
+from tabir_audit.inversion.evaluation import KNOWLEDGE, Evaluator
 from tabir_audit.inversion.evidence import Evidence, read_evidence
 from tabir_audit.inversion.scoring import Score, score
 from tabir_audit.inversion.validity import doubt_about_crowd
@@ -61,7 +61,7 @@ def audit_defences(subject: Subject, partitions: Sequence[Records], run: Runner,
         raise InputError("This audit knows plain, masked and ckks aggregation. Add --set aggregation.method=plain.")
     space_of(job, subject.learner, partitions[0])  # which refuses records that cannot be rebuilt
     few = _few(partitions, max(MIN_MASKED_QUORUM, min(settings.cohort, MOST_SITES)), records)
-    bench = Bench(subject, Joined(few), effort)
+    evaluator = Evaluator(subject, Joined(few), effort)
     # The largest site has the least noise.
     rows = max(len(Units(partition)) for partition in partitions)
     scores: dict[str, Score] = {}
@@ -78,27 +78,27 @@ def audit_defences(subject: Subject, partitions: Sequence[Records], run: Runner,
             continue
         trial = replace(trial, captures={1: captures[0]})
         seen = [read_evidence(trial, 1, site) for site in captures[0].singles or [None]]
-        scores[name] = _worst(bench, seen)
+        scores[name] = _worst(evaluator, seen)
         if name == own and not (defence.private or scores[name].leaks):
             caveat = doubt_about_crowd(seen[0], effort)
         if name == "undefended":
-            must_not_leak, _ = bench.must_not_leak(seen[0])
+            must_not_leak, _ = evaluator.must_not_leak(seen[0])
 
     def rebuilt(name: str) -> str:
-        return f"{int(scores[name].rebuilt.sum())} of {counted(len(bench.truth), 'record')}"
+        return f"{int(scores[name].rebuilt.sum())} of {counted(len(evaluator.truth), 'record')}"
 
     first = scores["undefended"]
     # Where there are more records than guesses, each attack may have come nearest to different ones.
     shown = [at for at in first.positions.tolist() if all(at in each.positions for each in scores.values())][
         :MOST_SHOWN
     ]
-    versions = {"True records": bench.truth[shown]} | {
+    versions = {"True records": evaluator.truth[shown]} | {
         defences[name].caption + "\n(this job)" * (name == own): each.guesses[
             torch.isin(each.positions, torch.tensor(shown))
         ]
         for name, each in scores.items()
     }
-    exhibit = side_by_side(bench.space, versions) if shown else bench.exhibit(first)
+    exhibit = side_by_side(evaluator.space, versions) if shown else evaluator.exhibit(first)
     headline = f"With no defence, {rebuilt('undefended')} could be rebuilt."
     findings = Findings(
         audit="defences",
@@ -115,7 +115,7 @@ def audit_defences(subject: Subject, partitions: Sequence[Records], run: Runner,
     page = {
         "exhibit": exhibit,
         # An attack may make fewer guesses than there are records.
-        "attacks": {name: each.figures | {"guesses": len(bench.truth)} for name, each in scores.items()},
+        "attacks": {name: each.figures | {"guesses": len(evaluator.truth)} for name, each in scores.items()},
         "defences": defences_of(settings),
         "encrypted": settings.encrypted,
         "captions": {n: d.caption for n, d in defences.items()},
@@ -123,12 +123,12 @@ def audit_defences(subject: Subject, partitions: Sequence[Records], run: Runner,
     return Audit(findings, page, {"defences.png": exhibit.picture} if exhibit.picture else {})
 
 
-def _worst(bench: Bench, seen: Sequence[Evidence]) -> Score:
+def _worst(evaluator: Evaluator, seen: Sequence[Evidence]) -> Score:
     """Of each update's strongest attack, which need not be the one that the attacker would believe."""
-    outcomes = [bench.scored(bench.guess(evidence, stop_if_exact=True)) for evidence in seen]
+    outcomes = [evaluator.scored(evaluator.guess(evidence, stop_if_exact=True)) for evidence in seen]
     guesses = torch.cat([each.guesses.inputs[each.strongest] for each in outcomes])
     proven = torch.cat([each.guesses.proven[each.strongest] for each in outcomes])
-    return score(bench.space, guesses, bench.truth, proven=proven)
+    return score(evaluator.space, guesses, evaluator.truth, proven=proven)
 
 
 def _few(partitions: Sequence[Records], sites: int, records: int) -> list[Records]:

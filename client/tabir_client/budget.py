@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 
 from tabir_client.history import History, rounded_up
-from tabir_client.holdout import Sides
+from tabir_client.holdout import Holdout
 from tabir_client.ledger import HELD_OUT, Account, Ledger, Spending
 from tabir_core.agreement import Agreement
 from tabir_core.errors import BudgetError, InputError
 from tabir_core.job.settings import MOST_PRIVATE_ROWS, Settings
 from tabir_core.privacy import accounting
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.task import Releasing
 from tabir_ingest.comparing import checksum_of
 
@@ -27,7 +27,7 @@ UNPROTECTED = Event(noise_multiplier=0.0, sample_rate=1.0, steps=1)
 
 
 class Budget:
-    """What a job may spend on one set of records. It hands out each round's gate, and charges what went through it."""
+    """What a job may spend on one set of records. It makes each round's noise mechanism, and charges its use."""
 
     def __init__(self, ledger: Ledger, spent: Spending, records: str, steps_a_round: int, sharers: int) -> None:
         self._ledger, self._steps_a_round, self._sharers = ledger, steps_a_round, sharers
@@ -58,10 +58,12 @@ class Budget:
         """The job's spending once it has reached that many steps."""
         return self._with(steps - self.steps, self.records) if steps > self.steps else self._spent
 
-    def gate(self) -> Gate:
+    def mechanism(self) -> NoiseMechanism:
         """For one round's releases."""
         self._require(self._steps_a_round)
-        return Gate(replace(self.account.plan, steps=self._steps_a_round), self.account.public_rows, self._sharers)
+        return NoiseMechanism(
+            replace(self.account.plan, steps=self._steps_a_round), self.account.public_rows, self._sharers
+        )
 
     def has_charged(self, release: str) -> bool:
         return self._ledger.has(release)
@@ -93,7 +95,7 @@ class JobBudget:
     Args:
         state: The site's state folder, which holds the ledgers.
         task, scoring: What reads the training records and, if there are any, the held-out ones.
-        sides: Names for both sets of records. Without them, everything adds up.
+        holdout: Names for both sets of records. Without them, everything adds up.
         max_epsilon: A new cap on all jobs together.
         public_rows: A new count to make public, of training and `data.holdout` records together.
         dry_run: Whether to work on copies of the ledgers, and change nothing.
@@ -106,7 +108,7 @@ class JobBudget:
         agreement: Agreement,
         task: Releasing,
         scoring: Releasing | None = None,
-        sides: Sides | None = None,
+        holdout: Holdout | None = None,
         max_epsilon: float | None = None,
         public_rows: int | None = None,
         *,
@@ -120,18 +122,18 @@ class JobBudget:
             self.ledger.set_max_epsilon(max_epsilon)
         if self.settings.private:
             self.ledger.freeze_unit(self.settings.privacy.person_column)
-        if sides:
-            _note_sides(sides, self.ledger, held_out_ledger)
+        if holdout:
+            _note_sides(holdout, self.ledger, held_out_ledger)
         self._history = History.read(self.ledger, state, held_out_ledger)
 
         # The site's rows, of both sides where Tabir made the split, and the public count that stands for them.
-        self.rows = task.rows + (sides.held_back if sides else 0)
-        self._share = sides.share if sides else 0.0
+        self.rows = task.rows + (holdout.held_back if holdout else 0)
+        self._share = holdout.share if holdout else 0.0
         weight = partial(self._new_weight, public_rows)
-        self.training = self._open(self.ledger, agreement, task, weight, sides.training_name if sides else "")
+        self.training = self._open(self.ledger, agreement, task, weight, holdout.training_name if holdout else "")
         self.scoring: Budget | None = None
         if scoring and held_out_ledger:
-            name = sides.held_out_name if sides else ""
+            name = holdout.held_out_name if holdout else ""
             self.scoring = self._open(held_out_ledger, agreement.for_scoring, scoring, lambda: self.weight, name)
         if self.settings.private:
             self._check_rows(public_rows)
@@ -239,13 +241,15 @@ class JobBudget:
             )
 
 
-def _note_sides(sides: Sides, ledger: Ledger, held_out_ledger: Ledger | None) -> None:
-    if sides.training_name and not sides.share:
-        ledger.name_earlier_records("training", sides.training_name, partial(checksum_of, sides.training))
-    if sides.are_disjoint and sides.held_out is not None:
-        ledger.note_disjoint(sides.training_name, sides.held_out_name)
-        if held_out_ledger and not sides.share:
-            held_out_ledger.name_earlier_records("held_out", sides.held_out_name, partial(checksum_of, sides.held_out))
+def _note_sides(holdout: Holdout, ledger: Ledger, held_out_ledger: Ledger | None) -> None:
+    if holdout.training_name and not holdout.share:
+        ledger.name_earlier_records("training", holdout.training_name, partial(checksum_of, holdout.training))
+    if holdout.are_disjoint and holdout.held_out is not None:
+        ledger.note_disjoint(holdout.training_name, holdout.held_out_name)
+        if held_out_ledger and not holdout.share:
+            held_out_ledger.name_earlier_records(
+                "held_out", holdout.held_out_name, partial(checksum_of, holdout.held_out)
+            )
 
 
 def new_account(digest: str, settings: Settings, public_rows: int, sample_rate: float, steps_a_round: int) -> Account:

@@ -18,7 +18,7 @@ from tabir_ingest.hashing import unit_hashes
 
 
 @dataclass(frozen=True)
-class Sides:
+class Holdout:
     """A site's records, with the names by which its ledger knows them. The names never leave the site.
 
     Two sides with names have nobody in common, and so each may spend the whole epsilon.

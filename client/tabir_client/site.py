@@ -10,10 +10,10 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from tabir_client.budget import Budget, JobBudget
-from tabir_client.holdout import Sides
+from tabir_client.holdout import Holdout
 from tabir_client.ledger import HELD_OUT
 from tabir_client.results import Results
-from tabir_client.update_producer import Contributor
+from tabir_client.update_producer import UpdateProducer
 from tabir_client.updates import LostStateError, Update
 from tabir_core.aggregation.hook import Payload
 from tabir_core.agreement import Agreement, Broadcast
@@ -56,9 +56,9 @@ class Site:
     """One site's part in one job.
 
     Args:
-        task, scoring: The task's halves for the site's training records and, if it has any, its held-out ones.
+        task, scoring: The site's tasks for the site's training records and, if it has any, its held-out ones.
         folder: The state folder, with the ledger.
-        max_epsilon, public_rows, sides: As for `JobBudget`.
+        max_epsilon, public_rows, holdout: As for `JobBudget`.
         results: Where to keep what a run ends with. By default in `folder` itself, for a site that has one run.
     """
 
@@ -71,7 +71,7 @@ class Site:
         max_epsilon: float | None = None,
         public_rows: int | None = None,
         scoring: SiteTask | None = None,
-        sides: Sides | None = None,
+        holdout: Holdout | None = None,
         results: Results | None = None,
     ) -> None:
         agreement.aggregation.check_site()
@@ -82,10 +82,10 @@ class Site:
             )
         self.agreement, self.identity, self.folder = agreement, identity, folder
         self._task, self._scoring, self._results = task, scoring, results
-        self._open_budget = partial(JobBudget, folder, agreement, task, scoring, sides, max_epsilon, public_rows)
-        self._trainer = Contributor(agreement, task, folder, lambda: self.budget.training)
+        self._open_budget = partial(JobBudget, folder, agreement, task, scoring, holdout, max_epsilon, public_rows)
+        self._trainer = UpdateProducer(agreement, task, folder, lambda: self.budget.training)
         self._scorer = (
-            Contributor(agreement.for_scoring, scoring, folder / HELD_OUT, self._scoring_budget) if scoring else None
+            UpdateProducer(agreement.for_scoring, scoring, folder / HELD_OUT, self._scoring_budget) if scoring else None
         )
         self._attempt: _OpenAttempt | None = None
         self._has_joined = False
@@ -171,14 +171,14 @@ class Site:
         ):
             raise ProtocolError("the cohort lacks this site, repeats a name, or is not of the size that the job allows")
         began, weight = time.monotonic(), self.weight
-        contributor = self._scorer if opening.scoring else self._trainer
+        producer = self._scorer if opening.scoring else self._trainer
         if not 1 <= opening.round <= (1 if opening.scoring else settings.rounds) or opening.cohort_weight < weight:
             raise ProtocolError("the round's number or the cohort's weight is impossible")
-        if contributor is None:
+        if producer is None:
             raise ProtocolError("this site has no held-out records to score the model on")
         self.round = max(self.round, opening.round) if opening.scoring else opening.round
-        receipt, update = contributor.update(opening, broadcast)
-        may_defer = update.steps > 0 and contributor.may_defer_payment
+        receipt, update = producer.update(opening, broadcast)
+        may_defer = update.steps > 0 and producer.may_defer_payment
         if may_defer and 0 < opening.timeout < (seconds := time.monotonic() - began):
             raise _LateError(
                 f"round {opening.round} took {seconds:.1f} s here, and the coordinator's federation.round_timeout is "
@@ -187,7 +187,7 @@ class Site:
         contribution, paid_phase = update.contribution, self.agreement.paid_phase(opening) if may_defer else 0
         name = first_non_finite(contribution)
         if name or not paid_phase:
-            contributor.charge(update)
+            producer.charge(update)
         if opening.scoring and self._scoring:
             self._scoring.save(broadcast, self.folder)  # now, while it has the scores, and not by a second pass
         if name:

@@ -9,7 +9,7 @@ from tabir_client.budget import Budget
 from tabir_client.updates import LostStateError, Update, Updates, receipt_for
 from tabir_core.agreement import Agreement, Broadcast
 from tabir_core.errors import ProtocolError, RunError
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.task import SiteTask
 from tabir_core.tensors import Tensors, layout_of
 from tabir_protos import federation_pb2 as wire
@@ -19,18 +19,18 @@ Made = TypeVar("Made")
 FEW_UNPAID, ROUNDS_FOR_ANOTHER_UNPAID = 4, 50
 
 
-def through_gate(budget: Budget, compute: Callable[[Gate], Made]) -> tuple[Made, int]:
-    """Runs `compute` with one round's gate. Returns its result, and the steps to charge before any of that leaves."""
-    gate = budget.gate()
+def compute_release(budget: Budget, compute: Callable[[NoiseMechanism], Made]) -> tuple[Made, int]:
+    """Runs `compute` with a round's noise mechanism. Returns its result, and the steps to charge before it is sent."""
+    mechanism = budget.mechanism()
     try:
-        return compute(gate), gate.used.steps
+        return compute(mechanism), mechanism.used.steps
     except Exception:
-        if gate.used.steps:  # that it failed is news of the noised steps
-            budget.charge(secrets.token_hex(16), gate.used.steps, budget.records)
+        if mechanism.used.steps:  # that it failed is news of the noised steps
+            budget.charge(secrets.token_hex(16), mechanism.used.steps, budget.records)
         raise
 
 
-class Contributor:
+class UpdateProducer:
     """A site has one for its training records, and one for its held-out ones.
 
     `budget` opens the job's account on first use. A large simulation without DP never needs it, and so keeps nothing on
@@ -85,7 +85,7 @@ class Contributor:
         """One that was never sent serves for a retry, so that a site that was too slow is then in time."""
         if opening.last_counted and not self._budget().has_charged(opening.last_counted):
             raise LostStateError(self._folder)
-        request = opening.run, opening.round, broadcast.fingerprint
+        request = opening.run, opening.round, broadcast.hash
         if request not in self._unsent:
             self._unsent = {}  # or two would be held while the next is made
             self._unsent[request] = self._compute(opening, broadcast, None)
@@ -98,7 +98,7 @@ class Contributor:
         if counted:
             # A coordinator that lies may name an update that was never sent, to learn of its state for nothing.
             self.charge(counted)
-        receipt = receipt_for(opening.round, broadcast.fingerprint, opening.last_counted)
+        receipt = receipt_for(opening.round, broadcast.hash, opening.last_counted)
         # The parent is for a coordinator that must fall back one checkpoint.
         updates.prune(opening.round, receipt, opening.last_counted, counted.parent if counted else "")
         if (update := updates.find(receipt)) is None or self._is_stale(update):
@@ -107,8 +107,8 @@ class Contributor:
         return receipt, update
 
     def _compute(self, opening: wire.Open, broadcast: Broadcast, state: Tensors | None) -> Update:
-        def contribute(gate: Gate | None) -> tuple[Tensors, Tensors]:
-            contribution, next_state = self._task.contribute(broadcast, state, opening.round, gate)
+        def contribute(mechanism: NoiseMechanism | None) -> tuple[Tensors, Tensors]:
+            contribution, next_state = self._task.contribute(broadcast, state, opening.round, mechanism)
             if layout_of(contribution) != self._agreement.shapes.contribution:
                 raise RunError("The strategy's contribution must have the same names, shapes and types every round.")
             return contribution, next_state
@@ -117,6 +117,6 @@ class Contributor:
         if not self._private:
             return Update(*contribute(None), release, 0, opening.last_counted)
         budget = self._budget()
-        made, steps = through_gate(budget, contribute)
+        made, steps = compute_release(budget, contribute)
         self._unpaid.add(release)
         return Update(*made, release, steps, opening.last_counted, budget.records, budget.account.plan.noise_multiplier)

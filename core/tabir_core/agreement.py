@@ -11,7 +11,7 @@ from tabir_core.job.settings import Settings
 from tabir_core.job.terms import Terms, digest_of
 from tabir_core.network.identity import Identity
 from tabir_core.task import Shapes
-from tabir_core.tensors import Tensors, fingerprint, first_non_finite
+from tabir_core.tensors import Tensors, first_non_finite, tensors_hash
 from tabir_protos.federation_pb2 import Open
 
 
@@ -50,7 +50,7 @@ class Agreement:
 
         def binding() -> bytes:
             facts = [agreed.digest, opening.run, opening.round, opening.attempt, cohort, opening.cohort_weight]
-            return hashlib.sha256(json.dumps([*facts, broadcast.fingerprint]).encode()).digest()
+            return hashlib.sha256(json.dumps([*facts, broadcast.hash]).encode()).digest()
 
         agreed = self.for_scoring if opening.scoring else self
         # Shares of noise are added exactly as they are. Anything else is weighted, as every method expects.
@@ -62,8 +62,8 @@ class Broadcast(Tensors):
     """A round's tensors. Each pass over them is made once, however many simulated sites ask, and only if one does."""
 
     @cached_property
-    def fingerprint(self) -> str:
-        return fingerprint(self)
+    def hash(self) -> str:
+        return tensors_hash(self)
 
     @cached_property
     def first_non_finite(self) -> str | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tabir_core.aggregation.hook import Sum
 from tabir_core.job.settings import MOST_PRIVATE_ROWS, Settings
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.summary import SiteScores
 from tabir_core.tensors import Layout, Spec, Tensors
 
@@ -73,8 +73,12 @@ class SiteTask(Releasing, Protocol):
     keeps_state: bool
 
     def contribute(
-        self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None
+        self,
+        broadcast: Mapping[str, Tensor],
+        state: Tensors | None,
+        round_number: int,
+        mechanism: NoiseMechanism | None,
     ) -> tuple[Tensors, Tensors]:
-        """The site's contribution and its next state. Under DP, records may reach either only through `gate`."""
+        """The site's contribution and its next state. Under DP, records reach either only through `mechanism`."""
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None: ...

@@ -22,17 +22,17 @@ from tabir_core.task import CoordinatorTask
 from tabir_deployment.monitoring.metrics import exporting
 from tabir_deployment.monitoring.status import CoordinatorStatus, publishing
 from tabir_ingest.loading import load_records
-from tabir_server.authorization import Doorkeeper
+from tabir_server.authorization import Authorizer
 from tabir_server.captures import spans
 from tabir_server.checkpoints import Progress, RoundRecord
 from tabir_server.coordinator import Coordinator
 from tabir_server.listener import serving
 from tabir_server.run_folder import RunFolder
 from tabir_server.service import Service
-from tabir_server.sessions import Switchboard
+from tabir_server.sessions import Sessions
 from tabir_server.spool import SpoolFiles
 from tabir_server.transport import Transport
-from tabir_tasks.registry import Halves, halves_of
+from tabir_tasks.registry import TaskBuilder, builder_for
 from tabir_web.report import write_report
 
 log = logging.getLogger(__name__)
@@ -56,12 +56,12 @@ def run_server(
     host, _ = split_address(listen, "--listen")
     identity = Identity.load(identity_folder, "server", job.settings.federation.pins)
     records = load_records(job, test, for_training=False) if test else None
-    halves = halves_of(job)
+    builder = builder_for(job)
     _allow_a_descriptor_for_every_site()
     with (
-        coordinating(halves, halves.coordinator_half(records, alone=True), identity, out, capture) as coordinator,
-        listening(coordinator, listen, identity, identity_folder / REVOKED) as (switchboard, port),
-        exporting(metrics, (watched := WatchedRun(coordinator, switchboard)).status),
+        coordinating(builder, builder.coordinator_task(records, alone=True), identity, out, capture) as coordinator,
+        listening(coordinator, listen, identity, identity_folder / REVOKED) as (sessions, port),
+        exporting(metrics, (watched := WatchedRun(coordinator, sessions)).status),
     ):
         _collect_garbage_often()
         log.info("Listening on %s:%d.", host, port)
@@ -84,7 +84,7 @@ def _allow_a_descriptor_for_every_site() -> None:
 
 @contextmanager
 def coordinating(
-    halves: Halves,
+    builder: TaskBuilder,
     task: CoordinatorTask,
     identity: Identity,
     out: Path,
@@ -98,13 +98,13 @@ def coordinating(
     if not (out / "checkpoints").exists() and (taken := [name for name in RUN_FILES if (out / name).exists()]):
         raise InputError(f"{out} holds a {taken[0]}, which the run's own would replace. Choose another --out.")
     with locked(out):
-        coordinator = Coordinator(halves.agreement, task, RunFolder(out), identity, capture)
+        coordinator = Coordinator(builder.agreement, task, RunFolder(out), identity, capture)
         check(coordinator.progress)
-        for name, content in (_as_run(halves.job, out) if coordinator.ending() else halves.job).files().items():
+        for name, content in (_as_run(builder.job, out) if coordinator.ending() else builder.job).files().items():
             write_file(out / name, content)
-        log.info("%s", describe(halves.job.settings))
-        for key in halves.job.ignored_keys():
-            log.warning('%s has no effect with privacy.mode = "%s".', key, halves.job.settings.privacy.mode)
+        log.info("%s", describe(builder.job.settings))
+        for key in builder.job.ignored_keys():
+            log.warning('%s has no effect with privacy.mode = "%s".', key, builder.job.settings.privacy.mode)
         if capture:
             log.warning("Capturing %s in %s. Guard it as you would the records.", spans(capture), out / "captures")
         if coordinator.progress.round:
@@ -144,14 +144,14 @@ def _as_run(job: Job, out: Path) -> Job:
 @contextmanager
 def listening(
     coordinator: Coordinator, listen: str, identity: Identity, revocations: Path | None = None
-) -> Iterator[tuple[Switchboard, int]]:
+) -> Iterator[tuple[Sessions, int]]:
     """The gRPC transport and its port."""
-    switchboard, files = Switchboard(coordinator.roster), SpoolFiles(coordinator.folder.path)
+    sessions, files = Sessions(coordinator.roster), SpoolFiles(coordinator.folder.path)
     with (
         closing(files),
-        serving(Service(switchboard, Doorkeeper(identity, revocations), files), listen, identity) as port,
+        serving(Service(sessions, Authorizer(identity, revocations), files), listen, identity) as port,
     ):
-        yield switchboard, port
+        yield sessions, port
 
 
 class WatchedRun:
@@ -173,7 +173,7 @@ class WatchedRun:
             return self._coordinator.run(self._transport, note)
 
     def status(self) -> CoordinatorStatus:
-        coordinator, board = self._coordinator, self._transport
+        coordinator, sessions = self._coordinator, self._transport
         settings, progress = coordinator.settings, coordinator.progress
         status = CoordinatorStatus(
             rounds=settings.rounds,
@@ -186,13 +186,13 @@ class WatchedRun:
             sites=settings.federation.sites,
             quorum=settings.quorum,
         )
-        if isinstance(board, Switchboard):
-            exchange = board.exchange
-            deadline = board.deadline if exchange else coordinator.cohorts.waiting_until
-            status.connected, status.absent = board.connected(), coordinator.cohorts.absent(board)
+        if isinstance(sessions, Sessions):
+            exchange = sessions.exchange
+            deadline = sessions.deadline if exchange else coordinator.cohorts.waiting_until
+            status.connected, status.absent = sessions.connected(), coordinator.cohorts.absent(sessions)
             status.awaited = sorted(exchange.awaited.copy()) if exchange else []
-            status.deadline_seconds = deadline and deadline - board.now()
-            status.traffic = dict(board.traffic)
+            status.deadline_seconds = deadline and deadline - sessions.now()
+            status.traffic = dict(sessions.traffic)
         return status
 
 

@@ -15,7 +15,7 @@ from tabir_core.errors import InputError, ProtocolError
 from tabir_core.network import pem
 from tabir_core.network.authority import new_key
 from tabir_core.network.identity import Identity
-from tabir_core.network.peer import Peer, fingerprint_of, roles_of
+from tabir_core.network.peer import Peer, key_fingerprint, roles_of
 from tabir_core.network.shared_key import SHARED_KEY, SharedKey
 from tabir_core.storage import read_file, write_file
 
@@ -81,7 +81,7 @@ def unseal(own: Identity, path: Path) -> tuple[SharedKey, Peer]:
         raise damaged from None
     if not (sender := _vetted(own, sealed.sender, path)).signed(sealed.statement, sealed.signature):
         raise damaged
-    if sealed.recipient != fingerprint_of(own.chain[0]):
+    if sealed.recipient != key_fingerprint(own.chain[0]):
         raise InputError(f"{path} was sealed for another site's key. Send {sender.name} this site's {pem.CERTIFICATE}.")
     try:
         once = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), sealed.point)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tabir_client.connection import Connection, UnreachableError
 from tabir_client.forecast import count_notice, repeat_notice, shortfalls
-from tabir_client.holdout import Sides
+from tabir_client.holdout import Holdout
 from tabir_client.ledger import Ledger
 from tabir_client.results import Results, kept_runs
 from tabir_client.site import Site
@@ -18,7 +18,7 @@ from tabir_core.summary import Summary
 from tabir_core.task import SiteTask
 from tabir_deployment.monitoring.metrics import exporting
 from tabir_deployment.monitoring.status import SiteStatus, publishing
-from tabir_tasks.registry import Halves, halves_of
+from tabir_tasks.registry import TaskBuilder, builder_for
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class SiteOptions:
 def run_site(job: Job, server: str, identity: Identity, records: Records, state: Path, options: SiteOptions) -> Summary:
     """Takes part in a run until it ends. The caller holds the lock on `state`."""
     split_address(server, "--server")
-    halves, settings = halves_of(job, options.device), job.settings
+    builder, settings = builder_for(job, options.device), job.settings
 
     def status() -> SiteStatus:
         return SiteStatus(
@@ -54,10 +54,10 @@ def run_site(job: Job, server: str, identity: Identity, records: Records, state:
             epsilon=site.balance and site.balance.epsilon,
         )
 
-    sides = Sides.of(job, records, options.held_out, lambda: options.holdout_key or Ledger(state).holdout_key())
-    task, scoring = site_tasks(halves, identity.name, records, sides)
+    holdout = Holdout.of(job, records, options.held_out, lambda: options.holdout_key or Ledger(state).holdout_key())
+    task, scoring = site_tasks(builder, identity.name, records, holdout)
     limits = options.max_epsilon, options.public_rows
-    site = Site(halves.agreement, task, identity, state, *limits, scoring, sides, Results(state, job.files()))
+    site = Site(builder.agreement, task, identity, state, *limits, scoring, holdout, Results(state, job.files()))
     site.hello()
     for shortfall in shortfalls(site.budget):
         log.warning("%s", shortfall)
@@ -78,17 +78,17 @@ def run_site(job: Job, server: str, identity: Identity, records: Records, state:
     return summary
 
 
-def site_tasks(halves: Halves, name: str, records: Records, sides: Sides) -> tuple[SiteTask, SiteTask | None]:
-    """Tries the job on a site's `records`, then builds its halves for the training side and the held-out one."""
-    halves.try_out(records, name)
-    task = halves.site_half(name, sides.training.on(halves.device))
-    if sides.held_out is None:
+def site_tasks(builder: TaskBuilder, name: str, records: Records, holdout: Holdout) -> tuple[SiteTask, SiteTask | None]:
+    """Tries the job on a site's `records`, then builds its tasks for training and for scoring."""
+    builder.try_out(records, name)
+    task = builder.site_task(name, holdout.training.on(builder.device))
+    if holdout.held_out is None:
         return task, None
-    if sides.share:
-        halves.try_held_out([records], [])
+    if holdout.share:
+        builder.try_held_out([records], [])
     else:
-        halves.try_held_out([sides.held_out], [records])
-    return task, halves.scoring_half(sides.held_out)
+        builder.try_held_out([holdout.held_out], [records])
+    return task, builder.scoring_task(holdout.held_out)
 
 
 def _completed_run(site: Site) -> Summary | None:

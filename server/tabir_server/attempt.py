@@ -29,7 +29,7 @@ REASONS = {
 }
 
 
-class CohortConversation:
+class CohortAttempt:
     def __init__(
         self,
         transport: Transport,

@@ -10,7 +10,7 @@ from tabir_core.network.peer import Peer
 from tabir_core.network.revocations import Serial
 
 
-class Doorkeeper:
+class Authorizer:
     def __init__(self, identity: Identity, revocations: Path | None) -> None:
         self._identity = identity.heeding(revocations) if revocations else identity
 

@@ -15,7 +15,7 @@ from tabir_core.summary import PrivacySummary, StopReason, Summary
 from tabir_core.task import CoordinatorTask
 from tabir_core.tensors import Tensors, first_non_finite
 from tabir_server import early_stopping
-from tabir_server.attempt import CohortConversation
+from tabir_server.attempt import CohortAttempt
 from tabir_server.captures import Capture
 from tabir_server.checkpoints import Progress, RoundRecord
 from tabir_server.cohorts import Cohorts, Stop
@@ -151,7 +151,7 @@ class Coordinator:
         self.progress, self._state, self._committed_at = self.folder.commit(progress, state), state, now
         return record
 
-    def _sum(self, transport: Transport, number: int) -> tuple[Sum, CohortConversation, int]:
+    def _sum(self, transport: Transport, number: int) -> tuple[Sum, CohortAttempt, int]:
         """Tries the round until an attempt yields a sum. Returns it, its conversation, and the attempts made."""
         settings, roster, cohorts = self.settings, self.roster, self.cohorts
         unfit, paid_failures, broadcast, deadline = set[str](), 0, None, None
@@ -164,7 +164,7 @@ class Coordinator:
             cohort = cohorts.draw(transport, number, seed, unfit, until)
             # Made once, so that a site can answer a retry with the update that it has already paid for.
             broadcast = broadcast or Broadcast(self._task.broadcast(self._state, roster.total_weight))
-            sites = CohortConversation(
+            sites = CohortAttempt(
                 transport, self._agreement, roster, run, number, cohort, broadcast, keep_singles=keep_singles
             )
             try:

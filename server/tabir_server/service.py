@@ -20,8 +20,8 @@ from tabir_core.storage import writing
 from tabir_core.tensors import Layout, layout_bytes
 from tabir_protos import federation_pb2 as wire
 from tabir_server import limits
-from tabir_server.authorization import Doorkeeper
-from tabir_server.sessions import Line, NameTakenError, Switchboard
+from tabir_server.authorization import Authorizer
+from tabir_server.sessions import Line, NameTakenError, Sessions
 from tabir_server.spool import Spool, SpoolFiles
 from tabir_server.transport import Exchange
 
@@ -39,12 +39,12 @@ class _NotAwaited(Exception):
 
 
 class Service:
-    def __init__(self, switchboard: Switchboard, doorkeeper: Doorkeeper, spool_files: SpoolFiles) -> None:
-        self._switchboard, self._doorkeeper, self._spool_files = switchboard, doorkeeper, spool_files
+    def __init__(self, sessions: Sessions, authorizer: Authorizer, spool_files: SpoolFiles) -> None:
+        self._sessions, self._authorizer, self._spool_files = sessions, authorizer, spool_files
         self._rate, self._lines, self._uploads = limits.CallRate(), limits.OneEach(), limits.OneEach()
         self._sending, self._receiving = limits.Turns(), limits.Turns()
-        self._traffic = switchboard.traffic
-        switchboard.heed(doorkeeper.revoked_serials)
+        self._traffic = sessions.traffic
+        sessions.heed(authorizer.revoked_serials)
 
     async def attend(self, request: bytes, context: Context) -> None:
         """Admits a site, then sends it each request that awaits its answer."""
@@ -54,7 +54,7 @@ class Service:
         try:
             hello = parse(wire.Hello, request)
             ring = partial(_ring, asyncio.get_running_loop(), news)
-            line = self._switchboard.connect(site, hello, ring, peer.serial)
+            line = self._sessions.connect(site, hello, ring, peer.serial)
         except ProtocolError as error:
             code = Code.ALREADY_EXISTS if isinstance(error, NameTakenError) else Code.FAILED_PRECONDITION
             await self._refuse(site, context, code, error)
@@ -75,7 +75,7 @@ class Service:
             line.closed_at = line.closed_at or time.monotonic()
 
     async def _send_request(self, site: str, sent: str, context: Context) -> str:
-        exchange = self._switchboard.exchange
+        exchange = self._sessions.exchange
         if exchange is None or site not in exchange.awaited or exchange.id == sent:
             return sent
         async with AsyncExitStack() as turn:
@@ -87,7 +87,7 @@ class Service:
         return exchange.id
 
     async def answer(self, frames: AsyncIterator[bytes], context: Context) -> bytes:
-        site, exchange, accepted = (await self._caller(context)).name, self._switchboard.exchange, False
+        site, exchange, accepted = (await self._caller(context)).name, self._sessions.exchange, False
         try:
             if exchange is not None and site in exchange.awaited:
                 async with self._uploads.hold(site), AsyncExitStack() as turn:
@@ -119,7 +119,7 @@ class Service:
                 raise error
 
         def submit() -> bool:
-            return self._switchboard.exchange is exchange and message is not None and exchange.submit(site, message)
+            return self._sessions.exchange is exchange and message is not None and exchange.submit(site, message)
 
         with ExitStack() as spools:
             assembler, message, chore, has_turn = Assembler(admit, limits.MAX_REPLY_ENVELOPE), None, submit, False
@@ -131,13 +131,13 @@ class Service:
                         has_turn = True
                     if message := assembler.feed(frame):
                         break
-                    if self._switchboard.exchange is not exchange:
+                    if self._sessions.exchange is not exchange:
                         raise _NotAwaited
                 else:
                     return False  # the link was cut; the site will send it all again
             except (ProtocolError, OSError) as error:
                 chore = partial(fail, error)
-            verdict = self._switchboard.on_engine_thread(chore)
+            verdict = self._sessions.on_engine_thread(chore)
             # The engine may still be reading the spool if the caller hangs up now.
             done_with = spools.pop_all()
             verdict.add_done_callback(lambda _: done_with.close())
@@ -147,12 +147,12 @@ class Service:
         certificate, *_ = context.auth_context()["x509_pem_cert"]
         peer = None
         try:
-            peer = self._doorkeeper.peer(certificate)
-            self._doorkeeper.vet(peer)
+            peer = self._authorizer.peer(certificate)
+            self._authorizer.vet(peer)
             return peer
         except ProtocolError as error:
             if peer:
-                self._switchboard.note_refused(peer.name, peer.serial)
+                self._sessions.note_refused(peer.name, peer.serial)
             if line:
                 line.closed_at = -math.inf  # no round is to wait for it
             await self._throttle(certificate.hex(), context)

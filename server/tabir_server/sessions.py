@@ -36,7 +36,7 @@ class Line:
     closed_at: float | None = None
 
 
-class Switchboard(Transport):
+class Sessions(Transport):
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._lines: dict[str, Line] = {}

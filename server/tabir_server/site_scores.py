@@ -13,7 +13,7 @@ from tabir_core.seeds import derive_seed
 from tabir_core.storage import write_file
 from tabir_core.summary import SiteScores
 from tabir_core.task import CoordinatorTask
-from tabir_server.attempt import CohortConversation
+from tabir_server.attempt import CohortAttempt
 from tabir_server.roster import Roster
 from tabir_server.transport import Transport, some_of
 
@@ -48,7 +48,7 @@ class SiteScorer:
             cohort = roster.draw(settings.cohort, derive_seed(run), lambda s: s in able and transport.is_present(s))
             if len(cohort) < settings.quorum:
                 break
-            sites = CohortConversation(transport, self._agreement, roster, run, 1, cohort, model, scoring=True)
+            sites = CohortAttempt(transport, self._agreement, roster, run, 1, cohort, model, scoring=True)
             try:
                 total = sites.sum(self._identity)
             except AttemptError as error:

@@ -27,7 +27,7 @@ from tabir_simulation.simulation import Simulation
 from tabir_simulation.subject import among, without_masking
 from tabir_simulation.trials import run_trial
 from tabir_tasks.plugins import load_strategy
-from tabir_tasks.registry import halves_of
+from tabir_tasks.registry import builder_for
 from tabir_tasks.training.builder import Training
 from tabir_tasks.training.site import private_steps
 from tabir_web.report.stored import Baselines
@@ -46,7 +46,7 @@ def forecast(job: Job, kinds: Collection[str]) -> float:
 def add_baselines(simulation: Simulation, kinds: Collection[str], run: Path) -> Baselines:
     """Trains those that the run lacks. Under DP each is charged to the ledgers of the sites whose records it reads."""
     found = Baselines.read(run)
-    population = simulation.population(halves_of(simulation.job), Authority.create(), run)
+    population = simulation.population(builder_for(simulation.job), Authority.create(), run)
     every_site = range(len(population))
     wanted: list[tuple[str, Sequence[int]]] = [("pooled", every_site)] * (found.pooled is None)
     wanted += [("alone", [index]) for index in every_site[:MOST_SITES] if site_name(index) not in found.alone]
@@ -55,7 +55,7 @@ def add_baselines(simulation: Simulation, kinds: Collection[str], run: Path) -> 
     if simulation.max_epsilon is not None and most > simulation.max_epsilon:
         # Under a higher cap, any scoring that had no room comes first.
         is_unscored = RunFolder(run).summary().site_scores is None
-        population.halves.try_out(simulation.sources.sets[0], simulation.sources.names[0])  # or no site can be built
+        population.builder.try_out(simulation.sources.sets[0], simulation.sources.names[0])  # or no site can be built
         needed = rounded_up(max(_totals(population, plans, with_scoring=is_unscored).values()))
         beside = ", with the scoring that comes before them" * (needed > rounded_up(most))
         raise InputError(f"The run is whole, but its baselines need --max-epsilon {needed:g}{beside}.")
@@ -85,7 +85,7 @@ class _Plan:
 
 
 def _plan(simulation: Simulation, population: Population, sites: Sequence[int], kind: str, run: Path) -> _Plan:
-    records = _together([population.sides(index).training for index in sites])
+    records = _together([population.holdout(index).training for index in sites])
     job = _for_one_site(simulation.job, records, simulation.job.settings.cohort if kind == "pooled" else 1)
     if not job.settings.private:
         return _Plan(kind, sites, job, records, None)
@@ -100,7 +100,7 @@ def _score(simulation: Simulation, plan: _Plan) -> dict[str, float]:
     """Trains the model, and returns its scores on the test set."""
     try:
         model = run_trial(plan.job, [plan.records], device=simulation.device, exact=False).learner.read()
-        return Training(plan.job, simulation.device).coordinator_half(simulation.test).evaluate(pack(model))
+        return Training(plan.job, simulation.device).coordinator_task(simulation.test).evaluate(pack(model))
     except RunError as error:
         log.warning("%s", error)
         return {}
@@ -123,7 +123,7 @@ def _totals(population: Population, plans: Sequence[_Plan], *, with_scoring: boo
                 accounts[index].append(plan.account)
     totals = {}
     for index, own in accounts.items():
-        state, name = population.folder / site_name(index), population.sides(index).training_name
+        state, name = population.folder / site_name(index), population.holdout(index).training_name
         history = History.read(Ledger(state, snapshot=True), state)
         if with_scoring and (scoring := population.scoring_cost(index)):
             history = history.updated(scoring, held_out=True)
@@ -141,7 +141,7 @@ def _charge(population: Population, plan: _Plan, run: Path, *, raises_cap: bool)
     for index in plan.sites:
         ledger = Ledger(population.folder / site_name(index))
         ledger.open_account(account)
-        ledger.charge(account.digest, account.digest, account.plan.steps, population.sides(index).training_name)
+        ledger.charge(account.digest, account.digest, account.plan.steps, population.holdout(index).training_name)
         if raises_cap:
             ledger.set_max_epsilon(max(account.epsilon, rounded_up(totals[site_name(index)])))
     RunFolder(run).summary().with_epsilons(totals).write(run)

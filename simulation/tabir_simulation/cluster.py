@@ -44,9 +44,9 @@ def ray_workers(population: Population, count: int | None) -> Iterator[Workers]:
     signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit without marking the run as interrupted
     actors = []
     try:
-        unit = "GPU" if population.halves.device.type == "cuda" else "CPU"
+        unit = "GPU" if population.builder.device.type == "cuda" else "CPU"
         room = int(ray.cluster_resources().get(unit, 0))
-        count = count or min(room, population.halves.job.settings.cohort)
+        count = count or min(room, population.builder.job.settings.cohort)
         if not 0 < count <= room:
             raise InputError(f"Each worker needs a {unit}, and the Ray cluster has {room}. Ask for fewer --workers.")
         kind: Any = ray.remote(num_cpus=1, num_gpus=int(unit == "GPU"), scheduling_strategy="SPREAD")(_RemoteHost)

@@ -34,11 +34,11 @@ FORK_SECONDS = 30
 
 
 def useful_workers(population: Population) -> int:
-    settings, shapes = population.halves.job.settings, population.halves.agreement.shapes
+    settings, shapes = population.builder.job.settings, population.builder.agreement.shapes
     cores = torch.get_num_threads()
     if population.group > 1:
         return 1  # a batched call spreads over torch's own threads
-    if population.halves.device.type != "cpu" or settings.cohort * settings.rounds < LEAST_WORK[START_METHOD]:
+    if population.builder.device.type != "cpu" or settings.cohort * settings.rounds < LEAST_WORK[START_METHOD]:
         return 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     each = MODEL_COPIES * layout_bytes(shapes.result) + WORKING_BYTES
@@ -80,7 +80,7 @@ def _start_method(population: Population) -> str:
 
     That depends on PyTorch's build and on what this process has done, so a fork is tried.
     """
-    if START_METHOD != "fork" or population.halves.device.type != "cpu":
+    if START_METHOD != "fork" or population.builder.device.type != "cpu":
         return "spawn"
     with _garbage_kept():
         trial = multiprocessing.get_context("fork").Process(target=_try_autograd, daemon=True)

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import serialization
 
 from tabir_client.budget import rounded_count, training_count, two_figures
 from tabir_client.forecast import scoring_shortfall
-from tabir_client.holdout import Sides
+from tabir_client.holdout import Holdout
 from tabir_client.ledger import Spending
 from tabir_client.site import Site
 from tabir_core.data.records import Records
@@ -28,7 +28,7 @@ from tabir_ingest.splits import Partitions
 from tabir_server.roster import Roster
 from tabir_simulation.scenario import holdout_key, site_index, site_name
 from tabir_simulation.together import Company, group_size
-from tabir_tasks.registry import Halves
+from tabir_tasks.registry import TaskBuilder
 from tabir_tasks.training.builder import Training
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ MOST_FULL_SITES = 100
 class Population:
     def __init__(
         self,
-        halves: Halves,
+        builder: TaskBuilder,
         partitions: Sequence[Records],
         authority: Authority,
         folder: Path,
@@ -51,8 +51,8 @@ class Population:
     ) -> None:
         """`exact` is as for `Sources`. Sites of under 100 records then make their exact count public."""
         self._max_epsilon, self._exact = max_epsilon, exact
-        self._sides: dict[int, Sides] = {}
-        self.halves, self.folder, self._partitions, self._held_out = halves, folder, partitions, held_out
+        self._holdouts: dict[int, Holdout] = {}
+        self.builder, self.folder, self._partitions, self._held_out = builder, folder, partitions, held_out
         # As bytes, which can be handed to a worker.
         self._authority = key_pem(authority.key), certificates_pem([authority.certificate])
         self._shared_key = SharedKey()
@@ -60,8 +60,8 @@ class Population:
         self.is_small = len(partitions) <= MOST_FULL_SITES
         self._rows = [len(partition) for partition in partitions]
         # How many sites train in one call. That takes a whole cohort in one process.
-        is_whole = not halves.job.settings.data.holdout
-        self.group = group_size(halves, partitions) if isinstance(halves, Training) and is_whole else 1
+        is_whole = not builder.job.settings.data.holdout
+        self.group = group_size(builder, partitions) if isinstance(builder, Training) and is_whole else 1
         self._company: Company | None = None
 
     def packed(self) -> bytes:
@@ -81,12 +81,12 @@ class Population:
     def largest_first(self, names: Iterable[str]) -> list[str]:
         return sorted(sorted(names), key=lambda name: self._rows[site_index(name)], reverse=True)
 
-    def sides(self, index: int) -> Sides:
+    def holdout(self, index: int) -> Holdout:
         """A site's training records and its held-out ones."""
-        if index not in self._sides:
-            job, held_out = self.halves.job, self._held_out[index] if self._held_out else None
-            self._sides[index] = Sides.of(job, self._partitions[index], held_out, partial(holdout_key, job))
-        return self._sides[index]
+        if index not in self._holdouts:
+            job, held_out = self.builder.job, self._held_out[index] if self._held_out else None
+            self._holdouts[index] = Holdout.of(job, self._partitions[index], held_out, partial(holdout_key, job))
+        return self._holdouts[index]
 
     def scoring_cost(self, index: int) -> Spending | None:
         """What a site's scoring will have spent once it is done. None if the site has nothing to score."""
@@ -95,8 +95,8 @@ class Population:
 
     def enrol(self, roster: Roster) -> None:
         """Puts every site on the roster. Those of a large population are not built for that."""
-        settings = self.halves.job.settings
-        scores = self.sides(0).held_out is not None
+        settings = self.builder.job.settings
+        scores = self.holdout(0).held_out is not None
         if scores and settings.private:  # all have the same cap, so the first speaks for the others
             if shortfall := scoring_shortfall(self._site(site_name(0), scores=True).budget):
                 log.warning("%s", shortfall)
@@ -108,7 +108,7 @@ class Population:
                 roster.enrol(site_name(index), training_count(self._public_rows(index), settings.data.holdout), scores)
             else:
                 roster.enrol(
-                    site_name(index), len(self.sides(index).training) if settings.data.holdout else rows, scores
+                    site_name(index), len(self.holdout(index).training) if settings.data.holdout else rows, scores
                 )
 
     def answer(self, name: str, request: Message) -> Message:
@@ -118,21 +118,21 @@ class Population:
         if envelope.HasField("open"):
             if envelope.open.attempt != self._attempt:
                 self._attempt, self._in_attempt = envelope.open.attempt, {}
-                if self.group > 1 and isinstance(self._partitions, Partitions) and isinstance(self.halves, Training):
+                if self.group > 1 and isinstance(self._partitions, Partitions) and isinstance(self.builder, Training):
                     cohort = self.largest_first(envelope.open.cohort)
-                    self._company = Company(self.halves, self._partitions, cohort, self.group)
+                    self._company = Company(self.builder, self._partitions, cohort, self.group)
             self._in_attempt[name] = self._site(name, scores=envelope.open.scoring)
         return self._in_attempt[name].answer(request)
 
     def _site(self, name: str, *, scores: bool) -> Site:
-        halves, index = self.halves, site_index(name)
-        sides = self.sides(index)
-        task: SiteTask = self._company.member(name) if self._company else halves.site_half(name, sides.training)
-        scoring = halves.scoring_half(sides.held_out) if scores and sides.held_out is not None else None
+        builder, index = self.builder, site_index(name)
+        holdout = self.holdout(index)
+        task: SiteTask = self._company.member(name) if self._company else builder.site_task(name, holdout.training)
+        scoring = builder.scoring_task(holdout.held_out) if scores and holdout.held_out is not None else None
         identity = _Unissued(name, self._authority, self._shared_key)
-        public_rows = self._public_rows(index) if self._exact and halves.job.settings.private else None
+        public_rows = self._public_rows(index) if self._exact and builder.job.settings.private else None
         return Site(
-            halves.agreement, task, identity, self.folder / name, self._max_epsilon, public_rows, scoring, sides
+            builder.agreement, task, identity, self.folder / name, self._max_epsilon, public_rows, scoring, holdout
         )
 
     def _public_rows(self, index: int) -> int:

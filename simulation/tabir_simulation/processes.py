@@ -17,7 +17,7 @@ from tabir_core.job.job import Job
 from tabir_core.job.keys import DataSettings
 from tabir_core.network.authority import Authority
 from tabir_core.network.shared_key import SharedKey
-from tabir_server.sessions import Switchboard
+from tabir_server.sessions import Sessions
 from tabir_simulation.scenario import Scenario, site_name
 
 MOST_PROCESSES = 64
@@ -37,7 +37,7 @@ class Assignment(BaseModel):
 
 @contextmanager
 def site_processes(
-    scenario: Scenario, job: Job, authority: Authority, server: str, out: Path, switchboard: Switchboard
+    scenario: Scenario, job: Job, authority: Authority, server: str, out: Path, sessions: Sessions
 ) -> Iterator[None]:
     sites = job.settings.federation.sites
     if sites > MOST_PROCESSES:
@@ -56,7 +56,7 @@ def site_processes(
             raise (InputError if process.returncode == 2 else RunError)(f"{name} failed; its message is above.")
 
         if process.wait():
-            switchboard.on_engine_thread(fail)
+            sessions.on_engine_thread(fail)
 
     with tempfile.TemporaryDirectory(prefix="tabir-") as identities:
         try:

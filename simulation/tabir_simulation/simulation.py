@@ -24,7 +24,7 @@ from tabir_simulation.processes import site_processes
 from tabir_simulation.resuming import hold_to_inputs
 from tabir_simulation.scenario import Scenario, Sources
 from tabir_simulation.workers import WorkerTransport
-from tabir_tasks.registry import Halves, halves_of
+from tabir_tasks.registry import TaskBuilder, builder_for
 
 LOOPBACK = "127.0.0.1"
 
@@ -68,17 +68,17 @@ class Simulation:
         # Where each site is a process of its own, this one needs the device only to score a test set.
         alone = transport == "grpc"
         device = "cpu" if alone and not self.test and self.device == "auto" else self.device
-        halves, identity = halves_of(job, device), authority.server([LOOPBACK])
-        halves.agreement.aggregation.check_site()
-        task = halves.coordinator_half(self.test, alone=alone)
+        builder, identity = builder_for(job, device), authority.server([LOOPBACK])
+        builder.agreement.aggregation.check_site()
+        task = builder.coordinator_task(self.test, alone=alone)
         if self.test and job.settings.private:
             refuse_private_test([*sources.sets, *(self.held_out.sets if self.held_out else ())], self.test)
         if self.held_out and job.settings.data.holdout:
             raise InputError("The job's data.holdout keeps records back for scoring, so leave out --site-test.")
         if self.held_out:
-            halves.try_held_out(self.held_out.sets, sources.sets)
+            builder.try_held_out(self.held_out.sets, sources.sets)
         elif job.settings.data.holdout:
-            halves.try_held_out(sources.sets, [])
+            builder.try_held_out(sources.sets, [])
 
         def check(progress: Progress) -> None:
             test = Sources([self.test], ["--test"]) if self.test else None
@@ -92,21 +92,21 @@ class Simulation:
             hold_to_inputs(out, job, given, has_begun=progress.round > 0)
 
         def opened() -> AbstractContextManager[Coordinator]:
-            return coordinating(halves, task, identity, out, capture, check)
+            return coordinating(builder, task, identity, out, capture, check)
 
         if alone:
             assert self.scenario is not None
             sources.deal(job)  # so that a split that cannot be made is refused once, and not by every site
             with (
                 opened() as coordinator,
-                listening(coordinator, f"{LOOPBACK}:0", identity) as (switchboard, port),
-                site_processes(self.scenario, job, authority, f"{LOOPBACK}:{port}", out, switchboard),
+                listening(coordinator, f"{LOOPBACK}:0", identity) as (sessions, port),
+                site_processes(self.scenario, job, authority, f"{LOOPBACK}:{port}", out, sessions),
             ):
-                return WatchedRun(coordinator, switchboard).run(on_round)
+                return WatchedRun(coordinator, sessions).run(on_round)
 
         for name, records in zip(sources.names, sources.sets, strict=True):
-            halves.try_out(records, name)
-        population = self.population(halves, authority, out)
+            builder.try_out(records, name)
+        population = self.population(builder, authority, out)
         with _hosting(population, transport, workers) as hosted, opened() as coordinator:
             try:
                 population.enrol(coordinator.roster)
@@ -114,12 +114,14 @@ class Simulation:
                 raise InputError(f"{out}: {error}.") from error
             return WatchedRun(coordinator, hosted).run(on_round)
 
-    def population(self, halves: Halves, authority: Authority, out: Path) -> Population:
+    def population(self, builder: TaskBuilder, authority: Authority, out: Path) -> Population:
         """The sites of the run in `out`, with their records on the device that trains."""
         job, sources = self.job, self.sources
-        partitions = replace(sources, sets=[records.on(halves.device) for records in sources.sets]).deal(job)
+        partitions = replace(sources, sets=[records.on(builder.device) for records in sources.sets]).deal(job)
         held_out = sources.deal_held_out(job, self.held_out) if self.held_out else ()
-        return Population(halves, partitions, authority, out / "sites", held_out, self.max_epsilon, exact=sources.exact)
+        return Population(
+            builder, partitions, authority, out / "sites", held_out, self.max_epsilon, exact=sources.exact
+        )
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from tabir_core.data.records import Records, TensorRecords
 from tabir_core.devices import send
 from tabir_core.models.chains import POINTWISE, is_stock_chain
 from tabir_core.models.losses import default_loss
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.tensors import Tensors
 from tabir_ingest.splits import Partitions
 from tabir_simulation.scenario import site_index
@@ -135,5 +135,5 @@ class _Use:
 class _Member(LocalTraining):
     company: Company
 
-    def _train(self, received: dict[str, Tensors], local: LocalRound, gate: Gate | None) -> LocalResult:
+    def _train(self, received: dict[str, Tensors], local: LocalRound, mechanism: NoiseMechanism | None) -> LocalResult:
         return self.company.result(self._site, local)

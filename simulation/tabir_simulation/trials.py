@@ -54,7 +54,7 @@ def run_trial(
             RunFolder(Path(scratch)),
             Population(training, partitions, authority, Path(scratch, "sites"), exact=exact),
         )
-        task, identity = training.coordinator_half(None), authority.server(["127.0.0.1"])
+        task, identity = training.coordinator_task(None), authority.server(["127.0.0.1"])
         coordinator = Coordinator(training.agreement, task, folder, identity, range(1, rounds + 1) if watch else ())
         population.enrol(coordinator.roster)
         transport = MemoryTransport(population)

@@ -57,8 +57,8 @@ class Host:
     def try_step(self) -> TabirError | None:
         """Why this process cannot train, if it cannot. Every worker is asked before any site spends."""
         try:
-            if isinstance(self.population.halves, Training):
-                self.population.halves.try_step()
+            if isinstance(self.population.builder, Training):
+                self.population.builder.try_step()
         except TabirError as error:
             return InputError(f"A worker cannot train. {error} With --workers 1 the sites run in this process.")
         return None

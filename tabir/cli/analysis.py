@@ -116,7 +116,7 @@ def statistics(
     """Private counts, means, variances, histograms and quantiles of one table."""
     from tabir.commands.one_table import LedgerOptions, job_for_one, local_run
     from tabir_ingest.loading import load_records
-    from tabir_tasks.registry import halves_of
+    from tabir_tasks.registry import builder_for
     from tabir_tasks.statistics.task import FILE
 
     _check_out(out, ".json", overwrite, file)
@@ -131,12 +131,12 @@ def statistics(
         statistics=asked,
         privacy={"epsilon": epsilon, "delta": delta, "unit": unit},
     )
-    halves, ledger = halves_of(job), LedgerOptions(state, max_epsilon, public_rows, start_afresh)
-    with local_run(halves.agreement, file, load_records(job, file), ledger) as run:
+    builder, ledger = builder_for(job), LedgerOptions(state, max_epsilon, public_rows, start_afresh)
+    with local_run(builder.agreement, file, load_records(job, file), ledger) as run:
         if (run.folder / FILE).exists():
             log.info("This job has run on these records before. Its result is given again, which costs nothing.")
         else:
-            run.run_rounds(halves)
+            run.run_rounds(builder)
         write_file(out, read_file(run.folder / FILE))
         console.print(run.total())
     console.print(f"See {out}")

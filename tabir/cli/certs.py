@@ -47,11 +47,11 @@ def request(
     site: Site = None,
 ) -> None:
     """Make a key on the machine that will use it, and a request for the authority to sign."""
-    from tabir_core.network.peer import fingerprint_of
+    from tabir_core.network.peer import key_fingerprint
     from tabir_deployment import certificates
 
     made = certificates.request(folder, host or [], site)
-    out.print(f"Send {folder / 'request.pem'} to the authority. Its fingerprint is {fingerprint_of(made)}")
+    out.print(f"Send {folder / 'request.pem'} to the authority. Its fingerprint is {key_fingerprint(made)}")
 
 
 @app.command()
@@ -162,6 +162,6 @@ def show(folders: Annotated[list[Path], Argument(metavar="IDENTITY...", help="Id
         role = "site" if "site" in peer.roles_of(certificate) else f"server for {hosts}"
         out.print(
             f"{peer.name_of(certificate)}  {role}  until {certificate.not_valid_after_utc:%Y-%m-%d}  "
-            f"{peer.fingerprint_of(certificate)}"
+            f"{peer.key_fingerprint(certificate)}"
             + (f"  shared key {key.fingerprint}" if (key := SharedKey.find(folder)) else "")
         )

@@ -14,7 +14,7 @@ from rich.filesize import decimal
 from tabir.commands.one_table import LedgerOptions
 from tabir_client.budget import JobBudget
 from tabir_client.forecast import count_notice, repeat_notice, scoring_shortfall, training_shortfall
-from tabir_client.holdout import Sides
+from tabir_client.holdout import Holdout
 from tabir_client.known_records import KnownRecords
 from tabir_client.ledger import FILE, Ledger
 from tabir_core.data.records import TensorRecords
@@ -29,7 +29,7 @@ from tabir_deployment.coordinator import describe
 from tabir_deployment.site import site_tasks
 from tabir_ingest.loading import load_records
 from tabir_simulation.scenario import Sources, with_images_described
-from tabir_tasks.registry import halves_of
+from tabir_tasks.registry import builder_for
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Check:
 
 def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], ledger: LedgerOptions) -> Check:
     """The job is checked against a copy of the ledger in `ledger.state`, or else against an empty one."""
-    found, records, held_out, halves = Check(), None, None, None
+    found, records, held_out, builder = Check(), None, None, None
     written = job = Job.of(read_toml(job_file), job_file, overrides, allow_draft=True)
     with found.step():
         job.refuse_draft()
@@ -61,14 +61,14 @@ def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], l
         held_out = load_records(job, test) if test else None
     if records or job.schema or (job.settings.data.shape and job.settings.data.classes):
         with found.step():
-            halves = halves_of(job)
+            builder = builder_for(job)
     found.plan += [
         f'{key} has no effect with privacy.mode = "{job.settings.privacy.mode}".' for key in job.ignored_keys()
     ]
-    if halves is None or records is None:
+    if builder is None or records is None:
         return found
     found.plan += _drafted_facts(job.settings.data, written.settings.data)
-    aggregation, layout = halves.agreement.aggregation, halves.agreement.shapes.contribution
+    aggregation, layout = builder.agreement.aggregation, builder.agreement.shapes.contribution
     with found.step():
         aggregation.check_site()
     with found.step():
@@ -77,8 +77,8 @@ def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], l
             known_test = know(test, held_out) if test and held_out else None
             know(data, records).require_ledger(ledger.state, known_test, afresh=False, private=job.settings.private)
         state = ledger.state or Path(os.devnull)  # a folder that does not exist stands for a new ledger
-        sides = Sides.of(job, records, held_out, lambda: Ledger(state, snapshot=True).holdout_key())
-        task, scoring = site_tasks(halves, str(data), records, sides)
+        holdout = Holdout.of(job, records, held_out, lambda: Ledger(state, snapshot=True).holdout_key())
+        task, scoring = site_tasks(builder, str(data), records, holdout)
         found.plan += [
             f"{data}: {len(records):,} records. A round's contribution is {decimal(layout_bytes(layout))}.",
             describe(job.settings),
@@ -87,7 +87,7 @@ def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], l
         if aggregation.needs_shared_key:
             found.plan.append(f"This site's identity folder will need {SHARED_KEY}; see `tabir certs share --help`.")
         limits = ledger.max_epsilon, ledger.public_rows
-        budget = JobBudget(state, halves.agreement, task, scoring, sides, *limits, dry_run=True)
+        budget = JobBudget(state, builder.agreement, task, scoring, holdout, *limits, dry_run=True)
         found.plan += _privacy_plan(budget)
         _check_ledger(found, budget, state)
     return found

@@ -13,7 +13,7 @@ from typing import Any
 
 from tabir_client.budget import JobBudget
 from tabir_client.forecast import count_notice
-from tabir_client.holdout import Sides
+from tabir_client.holdout import Holdout
 from tabir_client.known_records import KnownRecords, is_default
 from tabir_client.ledger import Ledger
 from tabir_client.results import RUNS
@@ -32,7 +32,7 @@ from tabir_deployment.coordinator import OnRound
 from tabir_server.coordinator import Coordinator
 from tabir_server.run_folder import RunFolder
 from tabir_simulation.direct import DirectTransport
-from tabir_tasks.registry import Halves
+from tabir_tasks.registry import TaskBuilder
 
 log = logging.getLogger(__name__)
 
@@ -70,8 +70,10 @@ class LocalRun:
 
     def budget(self, task: Releasing) -> JobBudget:
         """Nobody has agreed to a cap on a ledger that Tabir made, so only one that was set holds there."""
-        sides, is_own = Sides.of_files(self.records, None), is_default(self.state)
-        return JobBudget(self.state, self.agreement, task, None, sides, None, self.public_rows, only_chosen_cap=is_own)
+        holdout, is_own = Holdout.of_files(self.records, None), is_default(self.state)
+        return JobBudget(
+            self.state, self.agreement, task, None, holdout, None, self.public_rows, only_chosen_cap=is_own
+        )
 
     def require(self, budget: JobBudget, rounds: int) -> None:
         """Refuses, before anything is spent, a job that the ledger has no room for or that its count would spoil."""
@@ -86,15 +88,15 @@ class LocalRun:
         elif budget.has_stale_count and not (self.public_rows or budget.training.steps):
             raise InputError(f"{count_notice(budget)} For other people's records, pass --start-afresh.")
 
-    def run_rounds(self, halves: Halves, on_round: OnRound = lambda record: None) -> None:
+    def run_rounds(self, builder: TaskBuilder, on_round: OnRound = lambda record: None) -> None:
         """Runs the job's task, or the rest of it, and leaves its result in `folder`."""
-        authority, task = Authority.create(), halves.site_half(NAME, self.records)
+        authority, task = Authority.create(), builder.site_task(NAME, self.records)
         site = Site(self.agreement, task, authority.site(NAME), self.state)
         site.budget = self.budget(task)
         if not site.budget.training.steps:
             self.require(site.budget, self.agreement.settings.rounds)
         identity = authority.server(["127.0.0.1"])
-        coordinator = Coordinator(self.agreement, halves.coordinator_half(None), RunFolder(self.folder), identity)
+        coordinator = Coordinator(self.agreement, builder.coordinator_task(None), RunFolder(self.folder), identity)
         # A run that was interrupted may have paid for its next round already.
         self.require(site.budget, self.agreement.settings.rounds - coordinator.progress.round - 1)
         coordinator.roster.admit(NAME, site.hello())

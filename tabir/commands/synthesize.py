@@ -11,7 +11,7 @@ import torch
 
 from tabir.commands.one_table import NAME, LedgerOptions, LocalRun, job_for_one, local_run
 from tabir_client.results import copy_files
-from tabir_client.update_producer import through_gate
+from tabir_client.update_producer import compute_release
 from tabir_core.aggregation.plain import Plain
 from tabir_core.agreement import Agreement
 from tabir_core.data.records import Records
@@ -20,12 +20,12 @@ from tabir_core.devices import choose_device
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.terms import terms_of
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.storage import locked, read_file
 from tabir_core.summary import SUMMARY, Summary
 from tabir_core.task import Shapes
 from tabir_ingest.loading import load_records
-from tabir_tasks.registry import halves_of
+from tabir_tasks.registry import builder_for
 from tabir_tasks.synthesis.ctgan.training import train as train_ctgan
 from tabir_tasks.synthesis.gan.generator import Gan
 from tabir_tasks.synthesis.gan.networks import Shape
@@ -67,25 +67,25 @@ class Fitting:
     on_progress: Callable[[int, int], None]
 
     def marginals(self, job: Job) -> Fitted:
-        halves, rounds = halves_of(job), job.settings.rounds
+        builder, rounds = builder_for(job), job.settings.rounds
 
         def fit(run: LocalRun) -> None:
-            run.run_rounds(halves, lambda record: self.on_progress(record.round, rounds))
+            run.run_rounds(builder, lambda record: self.on_progress(record.round, rounds))
 
-        return self._fitted(halves.agreement, load_records(job, self.data), _precisions(job), fit)
+        return self._fitted(builder.agreement, load_records(job, self.data), _precisions(job), fit)
 
     def ctgan(self, job: Job, steps: int | None, device: str) -> Fitted:
         schema = job.schema
         assert schema is not None and not job.settings.private
-        halves, where, records = halves_of(job), choose_device(device), load_records(job, self.data)
+        builder, where, records = builder_for(job), choose_device(device), load_records(job, self.data)
 
         def fit(run: LocalRun) -> None:
             # The ledger must learn that its total is now unbounded, and may refuse.
-            run.budget(halves.site_half(NAME, records)).join()
+            run.budget(builder.site_task(NAME, records)).join()
             values = records.take(torch.arange(len(records))).inputs.numpy()
             train_ctgan(schema, values, where, steps, on_step=self.on_progress).save(run.folder)
 
-        return self._fitted(halves.agreement, records, _precisions(job), fit)
+        return self._fitted(builder.agreement, records, _precisions(job), fit)
 
     def gan(self, shape: Shape | None, steps: int | None, seed: int, device: str) -> Fitted:
         """To the ledger it is one round of local steps, charged before the generator leaves the state folder."""
@@ -95,13 +95,13 @@ class Fitting:
         where, real = choose_device(device), read_real(self.data, shape, job.settings.privacy.person_column)
         sampling = Sampling(len(Units(real.records, by_person=job.settings.private)), steps)
 
-        def train(gate: Gate | None) -> Gan:
-            return train_gan(real, gate, job.settings.privacy.delta, steps, where, seed, self.on_progress)
+        def train(mechanism: NoiseMechanism | None) -> Gan:
+            return train_gan(real, mechanism, job.settings.privacy.delta, steps, where, seed, self.on_progress)
 
         def fit(run: LocalRun) -> None:
             budget = run.budget(sampling)
             run.require(budget, 1)
-            (through_gate(budget.training, train)[0] if job.settings.private else train(None)).save(run.folder)
+            (compute_release(budget.training, train)[0] if job.settings.private else train(None)).save(run.folder)
 
         def charge(run: LocalRun) -> None:
             if job.settings.private:

@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tabir_core.tensors import fingerprint
+from tabir_core.tensors import tensors_hash
 
 TABIR = ("tabir", "tabir_core", "tabir_strategies")
 
 
-def fingerprint_of(root: object) -> str:
+def object_hash(root: object) -> str:
     """Of all that it leads to, short of libraries' code. Files that it reads, for one, are out of sight."""
     digest, stack = hashlib.sha256(), [root]
     # By id: the place in the walk, and the object, kept so that no other gets its id.
@@ -43,7 +43,7 @@ def fingerprint_of(root: object) -> str:
 def _parts(value: Any) -> list[Any]:
     match value:
         case Tensor() if not value.is_sparse:
-            return [fingerprint({"": value}), value.requires_grad]
+            return [tensors_hash({"": value}), value.requires_grad]
         case nn.Module():
             return [type(value), vars(value) | {"training": None}]
         case CodeType():

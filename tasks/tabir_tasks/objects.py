@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tabir_core.job.code import IN_MEMORY
 from tabir_core.job.job import Job, set_key
 from tabir_core.job.toml import read_toml
-from tabir_tasks.object_hash import fingerprint_of
+from tabir_tasks.object_hash import object_hash
 
 
 def job_with(
@@ -39,7 +39,7 @@ def job_with(
 def _reference(value: Any) -> str:
     """A name that changes with the code and the starting weights, so that a run is not resumed with others."""
     kind = value if hasattr(value, "__qualname__") else type(value)
-    return f"{IN_MEMORY}{kind.__qualname__}-{fingerprint_of(value)[:12]}"
+    return f"{IN_MEMORY}{kind.__qualname__}-{object_hash(value)[:12]}"
 
 
 def _plain(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The site's half of any task that is one release a round, of sums over all of its records."""
+"""The site's side of any task that is one release a round, of sums over all of its records."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tabir_core.data.records import Records
 from tabir_core.data.units import Units
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.task import SiteTask
 from tabir_core.tensors import Tensors
 
@@ -27,7 +27,11 @@ class Summing(SiteTask):
         return 1.0, 1
 
     def contribute(
-        self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None
+        self,
+        broadcast: Mapping[str, Tensor],
+        state: Tensors | None,
+        round_number: int,
+        mechanism: NoiseMechanism | None,
     ) -> tuple[Tensors, Tensors]:
         sums = self.sums(broadcast, self._units.portions)
-        return gate.release(sums, self._sensitivity) if gate else sums, Tensors()
+        return mechanism.release(sums, self._sensitivity) if mechanism else sums, Tensors()

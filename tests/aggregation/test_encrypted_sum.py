@@ -78,7 +78,7 @@ def test_the_smallest_sites_alone_keep_their_buffers_within_a_ten_thousandth():
 @pytest.mark.parametrize("value", [BOUND + 1, -1e30, float("nan")])
 def test_a_value_that_does_not_fit_is_an_error_at_the_site(value):
     with pytest.raises(UnfitError, match=r"x reaches .* at most 2\.62e\+05"):
-        next(cohort_of(vectors([0, value], [0, 0]), 2).halves["site-0"])
+        next(cohort_of(vectors([0, value], [0, 0]), 2).builder["site-0"])
 
 
 def test_a_decryption_is_flooded_by_an_eighth_of_a_step_and_rounded():
@@ -110,16 +110,16 @@ def test_keys_are_uniform_and_ternary_and_errors_have_the_deviation_that_the_flo
 def test_the_next_site_decrypts_when_one_has_left_and_that_one_stays_in_the_sum():
     for last in random_contributions(3):
         cohort = cohort_of(random_contributions(3), 3)
-        cohort.drops = dict.fromkeys(cohort.halves.keys() - {last}, DECRYPT)
+        cohort.drops = dict.fromkeys(cohort.builder.keys() - {last}, DECRYPT)
 
-        assert_close(cohort.recover().mean, cohort.true_mean(cohort.halves), check_dtype=False)
+        assert_close(cohort.recover().mean, cohort.true_mean(cohort.builder), check_dtype=False)
     with pytest.raises(AttemptError, match="no site decrypted"):
-        cohort_of(random_contributions(3), 3, drops=dict.fromkeys(cohort.halves, DECRYPT)).recover()
+        cohort_of(random_contributions(3), 3, drops=dict.fromkeys(cohort.builder, DECRYPT)).recover()
 
 
 def encrypted(cohort):
     """Each site's ciphertext, with the site left waiting for a sum."""
-    return {site: half.send(Payload(next(half).body)).tensors["0"] for site, half in cohort.halves.items()}
+    return {site: half.send(Payload(next(half).body)).tensors["0"] for site, half in cohort.builder.items()}
 
 
 def added(*parts):
@@ -130,7 +130,7 @@ def added(*parts):
 def elsewhere(**view):
     """The second site's ciphertext, had it seen things so."""
     cohort = cohort_of(random_contributions(4), 3)
-    cohort.halves = {"site-1": cohort.half("site-1", **view)}
+    cohort.builder = {"site-1": cohort.half("site-1", **view)}
     return encrypted(cohort)["site-1"]
 
 
@@ -158,10 +158,10 @@ def test_a_site_decrypts_nothing_but_a_sum_over_a_quorum(request_for):
     a, b, c, d = encrypted(cohort).values()
 
     with pytest.raises(ProtocolError):
-        cohort.halves["site-0"].send(request_for(a, b, c, d))
-    assert "sum" in cohort.halves["site-2"].send(Payload(THREE, added(a, b, c))).tensors
+        cohort.builder["site-0"].send(request_for(a, b, c, d))
+    assert "sum" in cohort.builder["site-2"].send(Payload(THREE, added(a, b, c))).tensors
     with pytest.raises(StopIteration):
-        cohort.halves["site-2"].send(Payload(b"\1\1\1\1", added(a, b, c, d)))
+        cohort.builder["site-2"].send(Payload(b"\1\1\1\1", added(a, b, c, d)))
 
 
 @pytest.mark.parametrize("residue", [-1, ciphertexts.PRIMES[1], 2**63 - 1])
@@ -190,7 +190,7 @@ def test_well_formed_nonsense_fails_the_attempt():
 
 def test_a_site_with_another_key_is_told_and_left_out_even_if_it_answers_first(caplog):
     cohort, other = cohort_of(random_contributions(4), 3), replace(identity("site-0"), shared_key=SharedKey())
-    cohort.halves["site-0"] = cohort.half("site-0", identity=other)
+    cohort.builder["site-0"] = cohort.half("site-0", identity=other)
 
     assert_close(cohort.recover().mean, cohort.true_mean(["site-1", "site-2", "site-3"]), check_dtype=False)
     assert f"site-0 holds {other.shared_key.fingerprint}" in caplog.text

@@ -77,7 +77,7 @@ def test_a_value_that_does_not_fit_is_an_error_before_anything_is_sent(value):
     contributions = random_contributions(3)
     contributions["site-0"]["a"][2, 3] = value
     with pytest.raises(UnfitError, match=r"^a reaches .* at most 2.62e\+05"):
-        next(Cohort(contributions, 3).halves["site-0"])
+        next(Cohort(contributions, 3).builder["site-0"])
 
 
 def test_tiny_large_zero_and_empty_tensors_each_keep_their_precision():

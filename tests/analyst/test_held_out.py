@@ -198,15 +198,15 @@ def test_records_cannot_escape_the_cap_by_being_held_out_in_a_later_job(tmp_path
     train(first, blob_sites(90, 90, 90), tmp_path)
     training, records = Training(second), blobs(90)
     training.try_out(records, "site-0")
-    halves = (
-        training.site_half("site-0", Subset(records, torch.arange(45))),
-        training.scoring_half(Subset(records, torch.arange(45, 90))),
+    builder = (
+        training.site_task("site-0", Subset(records, torch.arange(45))),
+        training.scoring_task(Subset(records, torch.arange(45, 90))),
     )
     opening = wire.Open(run="a", round=1, cohort=["site-0", "site-1", "site-2"], cohort_weight=270, scoring=True)
 
     def declined(max_epsilon):
         site = Site(
-            training.agreement, halves[0], identity("site-0"), tmp_path / "site-0", max_epsilon, scoring=halves[1]
+            training.agreement, builder[0], identity("site-0"), tmp_path / "site-0", max_epsilon, scoring=builder[1]
         )
         return site.answer(Message(wire.Envelope(open=opening), pack(training.learner.read()))).envelope.reply.declined
 

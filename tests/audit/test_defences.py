@@ -7,7 +7,7 @@ from tabir_audit import defences
 from tabir_audit.inversion import analytic
 from tabir_audit.inversion.attacks import Guesses
 from tabir_core.privacy import accounting
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 
 
 @pytest.fixture
@@ -21,8 +21,12 @@ def data(tmp_path):
     ids=["local", "shared"],
 )
 def test_dp_stops_the_attack_with_the_noise_of_the_real_job(tmp_path, data, monkeypatch, privacy, rate, steps):
-    noises, release = set(), Gate.release
-    monkeypatch.setattr(Gate, "release", lambda gate, *a: noises.add(gate.used.noise_multiplier) or release(gate, *a))
+    noises, release = set(), NoiseMechanism.release
+    monkeypatch.setattr(
+        NoiseMechanism,
+        "release",
+        lambda mechanism, *a: noises.add(mechanism.used.noise_multiplier) or release(mechanism, *a),
+    )
     job = write_job(tmp_path, data=DIGITS, training={"rounds": 20}, privacy=privacy, aggregation=MASKED)
     found = audit("defences", job, "--data", data, "--fail-on-leak", "--iterations", 60)
     rebuilt = {name: figures["rebuilt"] for name, figures in found["attacks"].items()}

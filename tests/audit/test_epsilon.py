@@ -11,7 +11,7 @@ from support.commands import tabir
 from support.jobs import MASKED, write_job
 from tabir_audit.epsilon.bound import best_bound, least_epsilon
 from tabir_client.dp_sgd import Clipper
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 
 MODES = {
     "local": {"privacy": {"mode": "local", "epsilon": 2.0}, "training": {"batch_size": 250}},
@@ -33,8 +33,10 @@ def test_tabir_keeps_its_claim(run):
 
 
 def test_far_too_little_noise_is_caught(run, monkeypatch):
-    add_noise = Gate._add_noise
-    monkeypatch.setattr(Gate, "_add_noise", lambda gate, flat, deviation: add_noise(gate, flat, deviation / 10))
+    add_noise = NoiseMechanism._add_noise
+    monkeypatch.setattr(
+        NoiseMechanism, "_add_noise", lambda mechanism, flat, deviation: add_noise(mechanism, flat, deviation / 10)
+    )
 
     assert run()["verdict"] == "leaks"
 

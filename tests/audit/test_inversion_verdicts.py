@@ -6,7 +6,7 @@ import torch
 from support.audits import DIGITS, audit, digits, simulate
 from support.commands import tabir
 from support.jobs import PRIVATE, make_job, save, write_job
-from tabir_audit.inversion.evaluation import Bench
+from tabir_audit.inversion.evaluation import Evaluator
 from tabir_audit.inversion.scoring import score
 from tabir_audit.inversion.sites import most_exposed
 from tabir_audit.spaces.table import Table
@@ -90,13 +90,13 @@ def test_the_control_has_the_jobs_adam_which_hides_numbers(tmp_path):
 
 
 def test_failing_on_one_undefended_record_is_inconclusive_even_if_the_control_passes(tmp_path, monkeypatch):
-    real = Bench.must_leak
+    real = Evaluator.must_leak
 
     def lucky(*arguments):
         control, found = real(*arguments)
         return control.model_copy(update={"leaked": True}), found
 
-    monkeypatch.setattr(Bench, "must_leak", lucky)
+    monkeypatch.setattr(Evaluator, "must_leak", lucky)
     job = table_job(tmp_path, [DOSE] * 6, training=ONCE | {"optimizer": "adam"})
     data = write_rows(tmp_path / "rows.csv", [[31, 62, 43, 58, 35, 66]])
     found = audit("inversion", simulate(job, data, "--capture"), "--truth", data, *BRIEF)

@@ -77,7 +77,7 @@ def test_a_site_with_another_frozen_base_is_refused(tmp_path):
         save_file(state, tmp_path / name / "start.safetensors")
         jobs.append(job)
     federation, other = Federation(jobs[0], blob_sites(5, 5), tmp_path), Training(jobs[1])
-    site = Site(other.agreement, other.site_half("site-2", blobs(5)), identity("site-2"), tmp_path / "site-2")
+    site = Site(other.agreement, other.site_task("site-2", blobs(5)), identity("site-2"), tmp_path / "site-2")
 
     with pytest.raises(ProtocolError, match=r"differ: the model's frozen weights is [^;]*$"):
         federation.coordinator.roster.admit("site-2", site.hello())

@@ -76,7 +76,7 @@ def test_a_model_with_too_few_outputs_for_the_classes_is_refused(outputs, data):
     with pytest.raises(InputError, match=r"labels of the file go from 0 to 2\. Give it 3 outputs"):
         tried(labels, outputs=outputs, **data)
     with pytest.raises(InputError, match="labels of --test go from 0 to 2"):
-        training.coordinator_half(TensorRecords(X, labels))
+        training.coordinator_task(TensorRecords(X, labels))
 
 
 @pytest.mark.parametrize("data", [{}, {"classes": 4}, {"classes": 4, "multilabel": True}])

@@ -72,7 +72,7 @@ def test_an_upload_whose_acknowledgement_is_lost_counts_once(tmp_path, caplog):
             return 0
 
         def until_it_has_tried_again(_):
-            until(lambda: "site-0" not in loopback.switchboard.exchange.awaited)
+            until(lambda: "site-0" not in loopback.sessions.exchange.awaited)
             relay.cut_all()
             relay.deaf = False
             until(lambda: "An answer from site-0 does not count" in caplog.text)
@@ -110,13 +110,13 @@ def test_ten_sites_with_random_delays_and_one_that_answers_a_round_late(tmp_path
 
     def late_for_round_one(number):
         if number == 1:
-            until(lambda: loopback.coordinator.progress.round == 1 and loopback.switchboard.exchange)
+            until(lambda: loopback.coordinator.progress.round == 1 and loopback.sessions.exchange)
         return 0
 
     with Loopback(job, tmp_path).serving() as loopback:
         delays = [late_for_round_one, *[lambda _: rng.uniform(0, 0.2)] * 9]
         sites = [loopback.start(slowed(loopback.site(f"site-{i}", partitions[i]), delays[i])) for i in range(10)]
-        until(lambda: len(loopback.switchboard.connected()) == 10)
+        until(lambda: len(loopback.sessions.connected()) == 10)
         loopback.run()
 
     assert [len(record.sites) for record in loopback.rounds()] == [9, 10, 10]
@@ -128,7 +128,7 @@ def test_sites_behind_one_address_are_told_apart_by_their_certificates(tmp_path)
     job = make_job(tmp_path)
     with Loopback(job, tmp_path).serving() as loopback, relaying(loopback.port) as relay:
         first, *_ = loopback.start_all(PARTITIONS, port=relay.port)
-        until(lambda: len(loopback.switchboard.connected()) == 3)
+        until(lambda: len(loopback.sessions.connected()) == 3)
         twin = loopback.start(loopback.site("site-0", PARTITIONS[0], state="elsewhere"), relay.port)
         with pytest.raises(InputError, match="another site is connected as site-0"):
             twin.result(30)

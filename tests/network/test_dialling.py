@@ -9,7 +9,7 @@ from support.loopback import Loopback, in_thread
 from support.relay import relaying
 from tabir_client.connection import Connection
 from tabir_client.proxies import proxy_for
-from tabir_server.sessions import Switchboard
+from tabir_server.sessions import Sessions
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,8 @@ def test_no_proxy_takes_ranges(monkeypatch, no_proxy, address, is_direct):
 
 
 def test_every_dial_has_a_fresh_hello(tmp_path, monkeypatch):
-    heard, connect = [], Switchboard.connect
-    monkeypatch.setattr(Switchboard, "connect", lambda *given: heard.append(given[2].scores) or connect(*given))
+    heard, connect = [], Sessions.connect
+    monkeypatch.setattr(Sessions, "connect", lambda *given: heard.append(given[2].scores) or connect(*given))
     loopback = Loopback(make_job(tmp_path, federation={"sites": 2}), tmp_path)
     with loopback.serving(), relaying(loopback.port) as relay:
         site = loopback.site("a", blobs(9))
@@ -48,7 +48,7 @@ def test_every_dial_has_a_fresh_hello(tmp_path, monkeypatch):
 
 def test_a_waiting_site_heeds_a_signal_that_another_thread_received(tmp_path):
     def interrupt():
-        until(loopback.switchboard.connected)
+        until(loopback.sessions.connected)
         signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
 
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
@@ -58,6 +58,6 @@ def test_a_waiting_site_heeds_a_signal_that_another_thread_received(tmp_path):
             in_thread(interrupt)
             with pytest.raises(KeyboardInterrupt):
                 connection.work()
-            until(lambda: not loopback.switchboard.connected())
+            until(lambda: not loopback.sessions.connected())
     finally:
         signal.signal(signal.SIGUSR1, before)

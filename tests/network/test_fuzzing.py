@@ -15,7 +15,7 @@ from tabir_core.aggregation.hook import AttemptError, Payload
 from tabir_core.errors import ProtocolError
 from tabir_core.network.frames import DTYPES, Assembler, MemorySink, to_frames
 from tabir_core.network.message import Message, parse
-from tabir_core.tensors import fingerprint, layout_bytes
+from tabir_core.tensors import layout_bytes, tensors_hash
 from tabir_protos import federation_pb2 as wire
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
@@ -63,7 +63,7 @@ def test_any_message_comes_through_and_protobuf_itself_reads_its_frame(sent, bod
     (frame,) = to_frames(Message(wire.Envelope(body=body, id="x"), sent))
     received = decode(frame)
 
-    assert (received.envelope.body, fingerprint(received.tensors)) == (body, fingerprint(sent))
+    assert (received.envelope.body, tensors_hash(received.tensors)) == (body, tensors_hash(sent))
     assert xxhash.xxh3_64_intdigest(wire.Frame.FromString(frame).data) == wire.Frame.FromString(frame).checksum
 
 
@@ -73,7 +73,7 @@ def test_a_damaged_frame_never_passes_for_another_message(sent, changes):
     (frame,) = to_frames(Message(wire.Envelope(id="x"), sent))
     with suppress(ProtocolError):
         received = decode(edited(frame, changes))
-        assert (received.envelope.id, fingerprint(received.tensors)) == ("x", fingerprint(sent))
+        assert (received.envelope.id, tensors_hash(received.tensors)) == ("x", tensors_hash(sent))
 
 
 @seeded

@@ -111,7 +111,7 @@ def test_a_long_refusal_in_any_script_arrives(loopback, monkeypatch):
     def refuse(*_):
         raise ProtocolError("\U00020bb7" * 5000)
 
-    monkeypatch.setattr(loopback.switchboard, "connect", refuse)
+    monkeypatch.setattr(loopback.sessions, "connect", refuse)
     with dialling.open_channel(f"127.0.0.1:{loopback.port}", identity("a"))[0] as link:
         assert attend(loopback, link).code() is grpc.StatusCode.FAILED_PRECONDITION
 

@@ -20,7 +20,7 @@ from tabir_core.network import channel, frames, pem
 from tabir_core.network.authority import Authority
 from tabir_core.network.frames import Assembler, MemorySink, to_frames
 from tabir_core.network.message import Message
-from tabir_core.network.peer import fingerprint_of
+from tabir_core.network.peer import key_fingerprint
 from tabir_protos import federation_pb2 as wire
 from tabir_server import limits, service
 
@@ -146,7 +146,7 @@ def test_an_upload_that_stalls_gives_way_to_the_sites_next(tmp_path):
             over.wait(60)
 
         stalled = in_thread(only.upload, stalling())
-        until(lambda: loopback.switchboard.traffic["received"])
+        until(lambda: loopback.sessions.traffic["received"])
         assert (only.upload(whole), stalled.result(30)) == (wire.OUTCOME_ACCEPTED, wire.OUTCOME_NOT_AWAITED)
         over.set()
         only.upload(to_frames(only.answer_to_next_request()))
@@ -184,7 +184,7 @@ def test_a_certificate_that_tls_rejects(tmp_path, monkeypatch, own, failure):
         assert list(loopback.run().sites) == ["site-0", "site-1", "site-2"]
 
 
-PINS = {f"site-{index}": fingerprint_of(identity(f"site-{index}").chain[0]) for index in range(3)}
+PINS = {f"site-{index}": key_fingerprint(identity(f"site-{index}").chain[0]) for index in range(3)}
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_a_site_that_is_revoked_is_out_at_once_and_for_good(tmp_path, caplog):
     changes = {1: listed, 2: b"half a file"}
     with Loopback(job, tmp_path).serving() as loopback:
         *_, fourth = loopback.start_all(PARTITIONS)
-        until(lambda: len(loopback.switchboard.connected()) == 4)
+        until(lambda: len(loopback.sessions.connected()) == 4)
         loopback.run(lambda record: (tmp_path / "revoked.pem").write_bytes(changes.get(record.round, b"")))
         again = loopback.start(loopback.site("site-3", PARTITIONS[3]))
         assert "has been revoked" in str(again.exception(30))
@@ -237,7 +237,7 @@ def test_a_certificate_that_expires_on_an_open_connection(tmp_path, monkeypatch)
         site.identity = AUTHORITY.site("a", days=3 / 86400)
         with pytest.raises(RunError, match=r"has expired. Ask for `tabir certs renew`"):
             loopback.start(site).result(30)
-        assert not loopback.switchboard.present()
+        assert not loopback.sessions.present()
 
 
 @pytest.mark.parametrize("name", ["", channel.SERVICE])

@@ -97,7 +97,7 @@ def test_a_running_site_leaves_a_revoked_coordinator_and_joins_its_successor(
         working = loopback.start(site)
         until(lambda: "Connected to" in caplog.text)
         revoke(tmp_path / "listed.pem", SERVER)
-        until(lambda: "its certificate has been revoked" in caplog.text and not loopback.switchboard.connected())
+        until(lambda: "its certificate has been revoked" in caplog.text and not loopback.sessions.connected())
     assert len(hellos) == 1
     with loopback.serving(NEW_SERVER):
         assert loopback.run() == working.result(30)
@@ -149,12 +149,12 @@ def test_a_revoked_sites_place_is_free_after_a_restart(tmp_path, three, replacem
         *_, leaving = first_round(three)
         spent = three.coordinator.roster["site-2"].epsilon
         revoke(tmp_path / "revoked.pem", identity("site-2"))
-        three.switchboard._lines["site-2"].ring()
+        three.sessions._lines["site-2"].ring()
         assert "has been revoked" in str(leaving.exception(30))
     with three.serving():
         if replacement:
             three.start(three.site(replacement, PARTITIONS[2], own=AUTHORITY.site(replacement)))
-            until(lambda: replacement in three.switchboard.connected())
+            until(lambda: replacement in three.sessions.connected())
             assert "every place" in str(three.start(three.site("fourth", blobs(9))).exception(30))
             # The stolen key, used again, does not unseat the site that has the new one.
             thief = three.site("site-2", PARTITIONS[2], state="stolen")
@@ -171,7 +171,7 @@ def test_a_replacement_joins_a_running_coordinator_and_keeps_its_place(tmp_path,
         if record.round == 1:
             revoke(tmp_path / "revoked.pem", identity("site-2"))
             three.start(three.site("other", PARTITIONS[3]))
-            until(lambda: "other" in three.switchboard.connected())
+            until(lambda: "other" in three.sessions.connected())
 
     with three.serving():
         three.start_all(PARTITIONS[:3])

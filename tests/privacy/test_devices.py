@@ -17,7 +17,7 @@ from tabir_core.models import optimizer
 from tabir_core.models.learner import Learner
 from tabir_core.privacy import randomness
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 
 
 class Gated(nn.Module):
@@ -42,12 +42,12 @@ def images(count=40):
 
 def private_steps(module, device, count=2):
     learner, records = Learner(module.to(device), private=True), images().on(torch.device(device))
-    clipper, gate = Clipper(learner, 1.0, 16, channels_last=True), Gate(Event(1.0, 0.5, count), 40)
+    clipper, mechanism = Clipper(learner, 1.0, 16, channels_last=True), NoiseMechanism(Event(1.0, 0.5, count), 40)
     settings, weights = TrainingSettings(rounds=1, momentum=0.9), learner.weights()
     moments = optimizer.initial_state(weights, settings)
     for _ in range(count):
-        noised = gate.release(clipper.clipped_sum(records, gate.sample(40)), 1.0)
-        optimizer.descend(weights, noised / gate.expected_sample_size, moments, settings)
+        noised = mechanism.release(clipper.clipped_sum(records, mechanism.sample(40)), 1.0)
+        optimizer.descend(weights, noised / mechanism.expected_sample_size, moments, settings)
         yield noised
 
 

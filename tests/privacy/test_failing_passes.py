@@ -23,7 +23,7 @@ from tabir_core.models.argument_checks import ArgumentChecks
 from tabir_core.models.learner import Learner
 from tabir_core.models.losses import default_loss, fitted
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.tensors import pack
 from tabir_tasks.objects import job_with
 from tabir_tasks.training.builder import Training
@@ -281,10 +281,10 @@ def test_a_site_without_records_sends_noise_alone(tmp_path, mode, device):
     training.try_out(empty, "the file")
     training.try_held_out([Subset(blobs(30, 1), torch.arange(0))], [blobs(30)])
     model = pack(training.learner.read()).map(lambda tensor: tensor.to("cpu", copy=True))
-    site, scoring = training.site_half("site", empty.on(training.device)), training.scoring_half(empty)
+    site, scoring = training.site_task("site", empty.on(training.device)), training.scoring_task(empty)
 
-    sent, _ = site.contribute(model, None, 1, Gate(Event(2.0, 0.1, 1), 100))
-    scores, _ = scoring.contribute(model, None, 1, Gate(Event(1e-3, 1.0, 1), 100))
+    sent, _ = site.contribute(model, None, 1, NoiseMechanism(Event(2.0, 0.1, 1), 100))
+    scores, _ = scoring.contribute(model, None, 1, NoiseMechanism(Event(1e-3, 1.0, 1), 100))
     scoring.save(model, tmp_path)
 
     # A local step moves by the learning rate of 0.1, over an expected sample of 10.

@@ -21,7 +21,7 @@ TABLE = visits(300)
 
 
 @pytest.fixture(autouse=True)
-def study(tmp_path, monkeypatch):
+def estimation(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in {"estimation.ROUGH_ROWS": 100, "estimation.FINAL_ROWS": 200, "chain.ITERATIONS": 2}.items():
         monkeypatch.setattr(f"tabir_tasks.synthesis.marginals.{name}", value)

@@ -12,7 +12,7 @@ from support.accountant import independent_epsilon
 from support.commands import tabir
 from support.federation import Federation, phase_of, train
 from support.jobs import MASKED, PRIVATE, blob_sites, blobs, make_job
-from tabir_client.holdout import Sides
+from tabir_client.holdout import Holdout
 from tabir_client.ledger import Ledger
 from tabir_client.statement import statement
 from tabir_client.updates import LostStateError
@@ -70,7 +70,7 @@ class Asker:
 
     def __init__(self, folder, **tables):
         self.federation = Federation(private_job(folder, **tables), [blobs(100)], folder)
-        self.task = self.federation.training.coordinator_half(None)
+        self.task = self.federation.training.coordinator_task(None)
         self.broadcast = self.task.broadcast(pack(self.federation.committed()), 100)
 
     def ask(self, scale=1.0, **changes):
@@ -247,9 +247,9 @@ def test_a_coordinator_that_gives_up_on_every_update_gets_only_a_few_computed_fo
 
 def test_an_unpaid_update_is_made_again_once_the_records_have_changed(tmp_path):
     asker, records = Asker(tmp_path), blobs(100)
-    asker.federation.restart_site("site-0", sides=Sides(records, training_name="before"))
+    asker.federation.restart_site("site-0", holdout=Holdout(records, training_name="before"))
     assert asker.ask(timeout=1e-9).envelope.reply.declined == wire.DECLINE_LATE
-    asker.federation.restart_site("site-0", sides=Sides(records, training_name="after"))
+    asker.federation.restart_site("site-0", holdout=Holdout(records, training_name="after"))
 
     assert asker.ask().tensors
     assert [spending.records for spending in Ledger(tmp_path / "site-0").spending()] == [{"after"}]

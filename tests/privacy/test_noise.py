@@ -9,7 +9,7 @@ from scipy import stats
 from tabir import Tensors
 from tabir_core.errors import BudgetError
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.privacy.randomness import BLOCK, Keystream, SecureRandom
 
 
@@ -48,15 +48,15 @@ def test_no_seed_repeats_noise_or_samples():
     def draw():
         torch.manual_seed(0)
         np.random.seed(0)
-        gate = Gate(Event(1.0, 0.5, 1), 200)
-        return gate.sample(200).tolist(), gate.release(Tensors(a=torch.zeros(9)), 1.0)["a"].tolist()
+        mechanism = NoiseMechanism(Event(1.0, 0.5, 1), 200)
+        return mechanism.sample(200).tolist(), mechanism.release(Tensors(a=torch.zeros(9)), 1.0)["a"].tolist()
 
     assert all(one != two for one, two in zip(draw(), draw(), strict=True))
 
 
 def test_a_release_has_the_planned_noise_and_lies_on_a_grid_that_hides_its_input(device):
     values = Tensors(a=torch.full((300_000,), 1 / 3, dtype=torch.float64, device=device))
-    noised = Gate(Event(1.5, 1.0, 1), 10).release(values, sensitivity=0.2)["a"]
+    noised = NoiseMechanism(Event(1.5, 1.0, 1), 10).release(values, sensitivity=0.2)["a"]
 
     assert noised.std().item() == pytest.approx(0.3, rel=0.008)
     assert noised.mean().item() == pytest.approx(1 / 3, abs=0.004)
@@ -65,14 +65,14 @@ def test_a_release_has_the_planned_noise_and_lies_on_a_grid_that_hides_its_input
 
 
 def test_the_gate_counts_its_steps_and_holds_to_them():
-    gate, values = Gate(Event(1.0, 0.5, 2), 10), Tensors(a=torch.zeros(1))
-    gate.sample(10)
-    gate.release(values, 1.0)
+    mechanism, values = NoiseMechanism(Event(1.0, 0.5, 2), 10), Tensors(a=torch.zeros(1))
+    mechanism.sample(10)
+    mechanism.release(values, 1.0)
     with pytest.raises(RuntimeError, match="sample of its own"):
-        gate.release(values, 1.0)
-    gate.sample(10)
-    gate.release(values, 1.0)
-    gate.sample(10)
+        mechanism.release(values, 1.0)
+    mechanism.sample(10)
+    mechanism.release(values, 1.0)
+    mechanism.sample(10)
     with pytest.raises(BudgetError):
-        gate.release(values, 1.0)
-    assert gate.used == Event(1.0, 0.5, 2)
+        mechanism.release(values, 1.0)
+    assert mechanism.used == Event(1.0, 0.5, 2)

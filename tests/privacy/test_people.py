@@ -21,7 +21,7 @@ from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.models.learner import Learner
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_ingest.loading import load_records
 from tabir_ingest.splits import split
 
@@ -31,9 +31,9 @@ RECORDS = replace(blobs(100), owners=torch.cat([torch.zeros(40), torch.arange(60
 
 
 def noiseless(rate):
-    gate = Gate(Event(1.0, rate, 10_000), 30)
-    gate._add_noise = lambda *_: None
-    return gate
+    mechanism = NoiseMechanism(Event(1.0, rate, 10_000), 30)
+    mechanism._add_noise = lambda *_: None
+    return mechanism
 
 
 @pytest.mark.parametrize("batched", [True, False])
@@ -50,8 +50,8 @@ def test_a_person_of_many_rows_moves_the_sum_by_the_mean_of_their_clipped_gradie
 
 
 def test_a_persons_rows_are_sampled_together_at_the_rate():
-    units, gate = Units(RECORDS), noiseless(0.25)
-    first = [int((units.records_of(gate.sample(len(units)))[0] < 40).sum()) for _ in range(2000)]
+    units, mechanism = Units(RECORDS), noiseless(0.25)
+    first = [int((units.records_of(mechanism.sample(len(units)))[0] < 40).sum()) for _ in range(2000)]
 
     assert set(first) == {0, 40}
     assert np.mean(first) / 40 == pytest.approx(0.25, abs=0.05)

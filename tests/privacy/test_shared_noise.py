@@ -21,7 +21,7 @@ from tabir_core.aggregation.masked import Masked
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 
 PARTITIONS = blob_sites(23, 71, 134, 205)
 # No record moves `idle`, so whatever does is noise.
@@ -40,7 +40,7 @@ def shared_job(folder, code=None, privacy=None, **tables):
 
 @pytest.fixture
 def no_noise(monkeypatch):
-    monkeypatch.setattr(Gate, "_add_noise", lambda self, flat, deviation: None)
+    monkeypatch.setattr(NoiseMechanism, "_add_noise", lambda self, flat, deviation: None)
 
 
 @pytest.mark.parametrize(("sites", "quorum", "colluders"), [(4, 3, 1), (10, None, 1), (10, 8, 3), (5, 3, 0)])

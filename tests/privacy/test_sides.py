@@ -10,7 +10,7 @@ import torch
 from support.accountant import independent_epsilon
 from support.federation import identity
 from support.jobs import PRIVATE, blobs, make_job
-from tabir_client.holdout import Sides
+from tabir_client.holdout import Holdout
 from tabir_client.statement import statement
 from tabir_core.data.records import Subset, TensorRecords
 from tabir_core.errors import InputError
@@ -43,7 +43,7 @@ def answers(tmp_path, monkeypatch):
         tables = {"federation": {"sites": 1}, "training": {"rounds": 1, "seed": seed}, "data": {"holdout": holdout}}
         job = make_job(tmp_path, privacy=PRIVATE, **tables)
         training = Training(job)
-        task = training.coordinator_half(None)
+        task = training.coordinator_task(None)
         tensors = pack(training.learner.read()) if what == "score" else task.broadcast(task.initial_state(), 100)
 
         def work(connection):
@@ -96,8 +96,8 @@ def test_without_ids_scoring_adds_to_training_and_waits_for_the_cap_that_it_name
 def test_an_id_that_some_records_lack_proves_nothing():
     gap = replace(NAMELESS, unique_ids={"patient": torch.arange(120)})
 
-    assert Sides.of_files(A, B).are_disjoint
-    assert not Sides.of_files(parts(0, of=gap), parts(1, of=gap)).are_disjoint
+    assert Holdout.of_files(A, B).are_disjoint
+    assert not Holdout.of_files(parts(0, of=gap), parts(1, of=gap)).are_disjoint
 
 
 def test_records_that_were_trained_on_can_be_held_out_only_under_a_cap_for_both(answers, tmp_path):
@@ -173,10 +173,10 @@ def test_no_records_side_depends_on_another_even_among_copies(column):
     records = TensorRecords(values, torch.zeros(2000).long(), unique_ids={"patient": torch.arange(1, 2001)})
 
     def counts(records):
-        sides = Sides.by_holdout(records, 0.2, b"key", column)
+        holdout = Holdout.by_holdout(records, 0.2, b"key", column)
         each = (
             side.take(torch.arange(len(side))).inputs @ torch.tensor([3.0, 1])
-            for side in (sides.training, sides.held_out)
+            for side in (holdout.training, holdout.held_out)
         )
         return torch.stack([kinds.long().bincount(minlength=9) for kinds in each])
 

@@ -16,7 +16,7 @@ from tabir_core.job.job import Job
 from tabir_core.network.identity import Identity
 from tabir_core.summary import Summary
 from tabir_server.captures import Captures
-from tabir_tasks.registry import halves_of
+from tabir_tasks.registry import builder_for
 
 RELEASES = ("c7c5019", "096f80b")
 SIMULATE = "simulate arrays.toml --data train.npz --test test.npz --workers 1"
@@ -54,7 +54,7 @@ def test_every_job_keeps_its_digest():
     assert len(set(digests.values())) == 14
     for job, digest in digests.items():
         file, *overrides = job.split()
-        assert halves_of(Job.load(Path(file), overrides)).agreement.digest == digest, job
+        assert builder_for(Job.load(Path(file), overrides)).agreement.digest == digest, job
 
 
 @every_release

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import tabir
 from support.jobs import BASE, blobs
-from tabir_tasks.object_hash import fingerprint_of
+from tabir_tasks.object_hash import object_hash
 
 RECORDS = blobs(90)
 PAIR = RECORDS.inputs, RECORDS.targets
@@ -51,7 +51,7 @@ objects = Sign(np.int64(1), torch.tensor(2.0)), Focal(3), nn.Sequential(Net(torc
 
 def fingerprints_in(notebook):
     exec(notebook, scope := {"__name__": "__main__"})
-    return [fingerprint_of(own) for own in scope["objects"]]
+    return [object_hash(own) for own in scope["objects"]]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from support.patients import started, visits, write
 from tabir.commands.one_table import job_for_one
 from tabir_core.privacy import accounting
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.tensor_files import load_tensors
 from tabir_core.tensors import Tensors
 from tabir_ingest.loading import load_records
@@ -124,7 +124,7 @@ def test_the_intervals_cover_the_truth(job):
 
 def test_laplace_noise_is_laplaces_and_its_epsilon_adds_to_the_others():
     laplace, gaussian = Event(2.0, 1.0, 1, "laplace"), Event(5.0, 1.0, 3)
-    noise = Gate(laplace, 10).release(Tensors(x=torch.zeros(10_000).double()), sensitivity=3)["x"]
+    noise = NoiseMechanism(laplace, 10).release(Tensors(x=torch.zeros(10_000).double()), sensitivity=3)["x"]
 
     assert stats.kstest(noise, stats.laplace(scale=6).cdf).pvalue > 1e-7
     assert accounting.compose([laplace, gaussian, laplace], 1e-6).epsilon == pytest.approx(

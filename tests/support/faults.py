@@ -70,9 +70,9 @@ def training_for(strategy, mode, method):
         )
         training = Training(job)
     start = training.learner.weights()["weight"].numpy()[0].copy()
-    first = training.coordinator_half(None).initial_state()
+    first = training.coordinator_task(None).initial_state()
     training.try_out(next(iter(RECORDS.values())), "a site")
-    return training, start, first, {name: training.site_half(name, records) for name, records in RECORDS.items()}
+    return training, start, first, {name: training.site_task(name, records) for name, records in RECORDS.items()}
 
 
 class Storm(Transport):
@@ -143,7 +143,7 @@ class Storm(Transport):
         ]
 
     def start_coordinator(self):
-        task = self.training.coordinator_half(None)
+        task = self.training.coordinator_task(None)
         task.initial_state = lambda: self.first_state.map(torch.clone)
         self.coordinator = Coordinator(self.training.agreement, task, RunFolder(self.folder / "run"), SERVER)
         for name, (site, _) in self.sites.items():

@@ -51,14 +51,14 @@ class Federation(Transport):
 
     def restart_coordinator(self, run="run"):
         self.run_folder = self.folder / run
-        task = self.training.coordinator_half(self.test)
+        task = self.training.coordinator_task(self.test)
         self.coordinator = Coordinator(self.training.agreement, task, RunFolder(self.run_folder), SERVER)
         for name, site in self.sites.items():
             self.coordinator.roster.admit(name, site.hello())
 
     def restart_site(self, name, **options):
         self.training.try_out(self.partitions[name], name)
-        task = self.training.site_half(name, self.partitions[name].on(self.training.device))
+        task = self.training.site_task(name, self.partitions[name].on(self.training.device))
         self.sites[name] = Site(self.training.agreement, task, identity(name), self.folder / name, **options)
         self.coordinator.roster.admit(name, self.sites[name].hello())
 

@@ -41,22 +41,22 @@ class Loopback:
         with TRAINING:
             training = Training(self.job)
         self.coordinator = Coordinator(
-            training.agreement, training.coordinator_half(None), RunFolder(self.folder / "run"), own
+            training.agreement, training.coordinator_task(None), RunFolder(self.folder / "run"), own
         )
         with listening(self.coordinator, f"127.0.0.1:{self.port}", own, self.folder / "revoked.pem") as (
-            self.switchboard,
+            self.sessions,
             _,
         ):
             yield self
 
     def run(self, on_round=lambda record: None):
-        return self.coordinator.run(self.switchboard, on_round)
+        return self.coordinator.run(self.sessions, on_round)
 
     def site(self, name, records, job=None, own=None, state=None):
         with TRAINING:
             training = Training(job or self.job)
             training.try_out(records, name)
-            task = training.site_half(name, records)
+            task = training.site_task(name, records)
         contribute = task.contribute
 
         def one_at_a_time(*arguments):

@@ -35,7 +35,7 @@ class Cohort:
         self.attempt = Attempt(
             tuple(contributions), sum(self.weights.values()), quorum, layout, SERVER, lambda: b"round", weighted
         )
-        self.halves = {site: self.half(site) for site in contributions}
+        self.builder = {site: self.half(site) for site in contributions}
         self.phase, self.heard = 0, {}
         self.tamper = lambda site, phase, payload: payload
 
@@ -47,14 +47,14 @@ class Cohort:
         return self.method.recover(self.attempt, self)
 
     def open(self, receive, expect=None):
-        return self.ask(dict.fromkeys(self.halves), receive)
+        return self.ask(dict.fromkeys(self.builder), receive)
 
     def ask(self, requests, receive, expect=None, least=None):
         answered = []
         for site, request in requests.items():
             if self.phase < self.drops.get(site, len(PHASES)):
                 try:
-                    self.heard[site, self.phase] = answer = self.halves[site].send(request)
+                    self.heard[site, self.phase] = answer = self.builder[site].send(request)
                     receive(site, self.tamper(site, self.phase, answer))
                     answered.append(site)
                 except ProtocolError:

@@ -13,7 +13,7 @@ from support.accountant import independent_epsilon
 from support.commands import tabir
 from tabir_core.data.units import Units
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.tensor_files import load_tensors, save_tensors
 from tabir_core.tensors import Tensors
 from tabir_tasks.synthesis.gan.class_counts import noisy_counts, threshold
@@ -69,7 +69,7 @@ def test_the_cosines_are_scipys():
     torch.testing.assert_close(whole.images(whole.amplitudes(images)), images)
 
 
-class Opaque(Gate):
+class Opaque(NoiseMechanism):
     """Keeps what it is given, and lets through only values that have nothing to do with it."""
 
     def __init__(self, steps):
@@ -84,10 +84,10 @@ class Opaque(Gate):
 
 
 def behind_an_opaque_gate(path, person=None, **arrays):
-    gate = Opaque(steps := 12)
-    train(read_real(saved(path / "real.npz", **arrays), person=person), gate, 1e-6, steps, CPU).save(path)
-    assert len(gate.given) == steps
-    return pad_sequence(gate.given, batch_first=True), load_tensors(path / "generator.safetensors")
+    mechanism = Opaque(steps := 12)
+    train(read_real(saved(path / "real.npz", **arrays), person=person), mechanism, 1e-6, steps, CPU).save(path)
+    assert len(mechanism.given) == steps
+    return pad_sequence(mechanism.given, batch_first=True), load_tensors(path / "generator.safetensors")
 
 
 def test_real_images_reach_the_generator_only_through_the_gate(tmp_path):
@@ -111,7 +111,7 @@ def test_one_unit_more_moves_no_release_beyond_its_sensitivity(tmp_path, person,
 
 def test_the_counts_hide_a_class_that_noise_could_have_made(tmp_path):
     real = read_real(saved(tmp_path / "real.npz", **corners([4000, 1000, 1])))
-    counts = noisy_counts(real.labels, Units(real.records), Gate(Event(10.0, 0.5, 16), 5000), 16, 1e-6)
+    counts = noisy_counts(real.labels, Units(real.records), NoiseMechanism(Event(10.0, 0.5, 16), 5000), 16, 1e-6)
 
     assert counts[:3].tolist() == pytest.approx([32_000, 8000, 0], abs=800)
     assert counts[2] == 0

@@ -11,7 +11,7 @@ from support.commands import tabir
 from tabir.commands.synthesize import job_for
 from tabir_core.data.schema import Schema
 from tabir_core.errors import InputError, ProtocolError
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.tensor_files import load_tensors
 from tabir_core.tensors import Tensors, layout_of
 from tabir_ingest.encode_table import read_rows
@@ -42,15 +42,15 @@ def hostile_plans(task):
 @pytest.mark.parametrize(("unit", "added"), [("row", 1), ("patient", 25)])
 def test_no_broadcast_lets_one_unit_move_the_counts_past_the_sensitivity(clinic, unit, added):
     job = job_for(clinic.schema, {"unit": unit})
-    task, gate = Synthesis(job), Unnoised()
-    without = task.site_half(load_records(job, clinic.data))
+    task, mechanism = Synthesis(job), Unnoised()
+    without = task.site_task(load_records(job, clinic.data))
     with clinic.data.open("a") as file:
         file.write("newcomer,99,999,,2023-12-31,2\n" * added)
-    within, moves = task.site_half(load_records(job, clinic.data)), []
+    within, moves = task.site_task(load_records(job, clinic.data)), []
     for plan in hostile_plans(task):
-        one, other = (site.contribute(plan, None, 1, gate)[0] for site in (without, within))
+        one, other = (site.contribute(plan, None, 1, mechanism)[0] for site in (without, within))
         assert layout_of(one) == task.shapes.contribution
-        moves.append(float((one - other)["counts"].norm()) / gate.sensitivity)
+        moves.append(float((one - other)["counts"].norm()) / mechanism.sensitivity)
     assert within.rows == without.rows + 1
     assert moves[0] == pytest.approx(1) and max(moves) < 1 + 1e-9
 
@@ -58,10 +58,10 @@ def test_no_broadcast_lets_one_unit_move_the_counts_past_the_sensitivity(clinic,
 def test_records_reach_the_generator_only_through_the_gate(clinic, monkeypatch):
     """With a gate that tells nothing, two tables of one size give the same bytes, though one has a rare category."""
 
-    def nothing(gate, values, sensitivity):
+    def nothing(mechanism, values, sensitivity):
         return Tensors(counts=torch.from_numpy(np.random.default_rng(0).normal(5, 5, values["counts"].shape)))
 
-    monkeypatch.setattr(Gate, "release", nothing)
+    monkeypatch.setattr(NoiseMechanism, "release", nothing)
     assert clinic.synthesize("--save", clinic.folder / "one").status == 0
     other = clinic.patients(600, seed=1).assign(bill=0.12345)
     other.loc[0, "ward"] = "999"
@@ -72,14 +72,14 @@ def test_records_reach_the_generator_only_through_the_gate(clinic, monkeypatch):
 
 
 def test_the_ledger_has_every_release_and_refuses_a_second_table(clinic, monkeypatch):
-    noises, release, state = [], Gate.release, clinic.folder / "state"
+    noises, release, state = [], NoiseMechanism.release, clinic.folder / "state"
 
-    def watched(gate, values, sensitivity):
-        noised = release(gate, values, sensitivity)
+    def watched(mechanism, values, sensitivity):
+        noised = release(mechanism, values, sensitivity)
         noises.append(float((noised - values)["counts"].std()) / sensitivity)
         return noised
 
-    monkeypatch.setattr(Gate, "release", watched)
+    monkeypatch.setattr(NoiseMechanism, "release", watched)
     assert clinic.synthesize("--epsilon", 1, "--delta", 1e-5, "--state", state).status == 0
     (event,) = json.loads(tabir("budget", state, "--json").out)["events"]
     assert event["steps"] == len(noises) and np.mean(noises) == pytest.approx(event["noise_multiplier"], rel=0.02)
@@ -102,7 +102,7 @@ def test_ctgan_leaves_the_ledger_unbounded(clinic):
 def test_a_site_refuses_a_malformed_generator_or_keeps_to_the_schema(fitted, tmp_path, name, factor):
     clinic = fitted("marginals")
     job, (result, _) = job_for(clinic.schema, {}), load_tensors(clinic.run / "generator.safetensors")
-    site = Synthesis(job).site_half(load_records(job, clinic.data))
+    site = Synthesis(job).site_task(load_records(job, clinic.data))
     result[name] = (result[name].double() * factor).clamp(-1e38, 1e38 if name != "bins" else 1e9).to(result[name].dtype)
     if (name, factor) == ("weights", -1):  # any weights of a sane size are some model's
         site.save(result, tmp_path)

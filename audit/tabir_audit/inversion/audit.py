@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tabir_audit.findings import Audit, Figures, Findings, counted
 from tabir_audit.inversion.attacks import Effort, Guesses
-from tabir_audit.inversion.evaluation import KNOWLEDGE, Bench
+from tabir_audit.inversion.evaluation import KNOWLEDGE, Evaluator
 from tabir_audit.inversion.evidence import read_evidence
 from tabir_audit.inversion.sites import most_exposed
 from tabir_audit.inversion.validity import are_lookalikes, doubt_about_attack, doubt_about_crowd, doubt_about_truth
@@ -24,7 +24,7 @@ MOST_NAMED = 5
 
 
 def audit_inversion(subject: Subject, truth: Records, round_number: int, site: str | None, effort: Effort) -> Audit:
-    capture, bench = subject.captures[round_number], Bench(subject, truth, effort)
+    capture, evaluator = subject.captures[round_number], Evaluator(subject, truth, effort)
     if site and site not in capture.weights:
         raise InputError(
             f"Round {round_number} has no contribution from {site}. It has: {', '.join(capture.weights):.300}."
@@ -35,11 +35,14 @@ def audit_inversion(subject: Subject, truth: Records, round_number: int, site: s
     evidence = read_evidence(subject, round_number, site)
     target = f"the update of {site}" if site else f"the sum over {counted(len(capture.weights), 'site')}"
     log.info("Attacking %s in round %d, which mixes %s.", target, round_number, counted(evidence.records, "record"))
-    outcome = bench.scored(guesses := bench.guess(evidence))
+    outcome = evaluator.scored(guesses := evaluator.guess(evidence))
     if are_lookalikes(subject, evidence, truth, outcome):
         outcome = outcome.without_lookalikes()
     log.info("Running the controls.")
-    (must_leak, leaked), (must_not_leak, noise) = bench.must_leak(evidence, round_number), bench.must_not_leak(evidence)
+    (must_leak, leaked), (must_not_leak, noise) = (
+        evaluator.must_leak(evidence, round_number),
+        evaluator.must_not_leak(evidence),
+    )
 
     worst = outcome.worst
     rebuilt = counted(int(worst.rebuilt.sum()), "record") if worst.leaks else "No record"
@@ -60,7 +63,7 @@ def audit_inversion(subject: Subject, truth: Records, round_number: int, site: s
         "chosen": guesses.chosen,
     }
     if guesses.labels is not None:
-        details["labels_right"] = _overlap(guesses.labels.cpu(), bench.labels[worst.positions])
+        details["labels_right"] = _overlap(guesses.labels.cpu(), evaluator.labels[worst.positions])
     if guesses.tokens is not None:
         details["tokens_found"] = float(torch.isin(worst.matches.unique(), guesses.tokens.cpu()).double().mean())
     findings = Findings(
@@ -77,10 +80,10 @@ def audit_inversion(subject: Subject, truth: Records, round_number: int, site: s
     )
     page = {
         "defences": defences_of(subject.job.settings),
-        "exhibit": bench.exhibit(worst),
-        "controls": [bench.exhibit(leaked), bench.exhibit(noise, 4)],
+        "exhibit": evaluator.exhibit(worst),
+        "controls": [evaluator.exhibit(leaked), evaluator.exhibit(noise, 4)],
     }
-    return Audit(findings, page, _files(bench.space, guesses, as_bytes=holds_bytes(truth)))
+    return Audit(findings, page, _files(evaluator.space, guesses, as_bytes=holds_bytes(truth)))
 
 
 def _not_attacked(sites: list[str]) -> str:

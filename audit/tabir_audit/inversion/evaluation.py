@@ -48,7 +48,7 @@ class Outcome:
         }
 
 
-class Bench:
+class Evaluator:
     """Runs attacks and scores them. It holds the truth, and passes none of it on."""
 
     def __init__(self, subject: Subject, truth: Records, effort: Effort) -> None:

@@ -23,7 +23,7 @@ from tabir_core.errors import RunError
 from tabir_core.models.argument_checks import checking_arguments
 from tabir_core.models.learner import Learner
 from tabir_core.models.manifest import widen
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.seeds import seeded_torch
 from tabir_core.snapshot import Snapshot
 from tabir_core.tensors import Tensors
@@ -104,10 +104,12 @@ class Clipper:
             self.require_working(size)  # or a broken site would fail only if its sample held a record
         return self.completed(total)
 
-    def release(self, records: Records, units: Units, gate: Gate) -> Tensors:
+    def release(self, records: Records, units: Units, mechanism: NoiseMechanism) -> Tensors:
         """The noised sum over a fresh sample. A person adds the mean of their records' clipped gradients."""
-        positions, portions = units.records_of(gate.sample(len(units)))
-        noised = gate.release(self.clipped_sum(records, positions, gate.usual_sample_size, portions), self.clip)
+        positions, portions = units.records_of(mechanism.sample(len(units)))
+        noised = mechanism.release(
+            self.clipped_sum(records, positions, mechanism.usual_sample_size, portions), self.clip
+        )
         for name, row in self.untrained_rows.items():
             noised[name][row].zero_()
         return noised

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tabir_core.errors import InputError
-from tabir_core.tensors import as_type, fingerprint, layout_of
+from tabir_core.tensors import as_type, layout_of, tensors_hash
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -55,5 +55,5 @@ class Manifest:
         return {
             "the model's trainable tensors": {name: str(layout[name]) for name in self.trainable},
             "the model's buffers": {name: str(layout[name]) for name in self.buffers},
-            "the model's frozen weights": fingerprint({name: state[name] for name in self.frozen}),
+            "the model's frozen weights": tensors_hash({name: state[name] for name in self.frozen}),
         }

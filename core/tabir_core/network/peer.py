@@ -44,7 +44,7 @@ class Peer:
         if not is_site_name(name):
             raise ProtocolError(f"{name!r} cannot be a site's name")
         until, serial = certificate.not_valid_after_utc, serial_of(certificate)
-        return cls(name, key, fingerprint_of(certificate), until, serial, "server" in roles)
+        return cls(name, key, key_fingerprint(certificate), until, serial, "server" in roles)
 
     def signed(self, message: bytes, signature: bytes) -> bool:
         try:
@@ -72,7 +72,7 @@ def key_of(claim: Claim) -> ec.EllipticCurvePublicKey:
     return key
 
 
-def fingerprint_of(claim: Claim) -> str:
+def key_fingerprint(claim: Claim) -> str:
     """SHA-256 of the public key, so that it outlasts a renewed certificate."""
     key = claim.public_key().public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
     return hashlib.sha256(key).hexdigest()

@@ -1,1 +1,1 @@
-"""Differential privacy: secure randomness, accounting, and the gate that every release passes."""
+"""Differential privacy: secure randomness, accounting, and the noise mechanism of every release."""

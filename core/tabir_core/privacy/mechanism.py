@@ -16,7 +16,7 @@ from tabir_core.tensors import Tensors, as_type
 GRID_BITS = 12
 
 
-class Gate:
+class NoiseMechanism:
     """The Poisson-subsampled Gaussian mechanism, for as many steps as the ledger allowed.
 
     The site charges its ledger with `used` before it sends anything. Where masking ensures that a release is seen only

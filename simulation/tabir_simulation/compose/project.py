@@ -22,7 +22,7 @@ from tabir_ingest.loading import load_records
 from tabir_ingest.splits import Partitions
 from tabir_simulation.compose.services import COORDINATOR, DEFAULT_USER, STATE, Inputs, Project
 from tabir_simulation.scenario import Scenario, site_name
-from tabir_tasks.registry import halves_of
+from tabir_tasks.registry import builder_for
 
 FILE = "docker-compose.yml"
 MOST_SITES = 250
@@ -39,13 +39,13 @@ def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
     if out.exists() and not (out / FILE).exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty, and is not a compose project. Choose a new folder for --out.")
     storage = _storage_of(out)
-    halves = halves_of(job)
+    builder = builder_for(job)
     test_records = load_records(job, test, for_training=False) if test else None
-    halves.coordinator_half(test_records)
+    builder.coordinator_task(test_records)
     if test_records and job.settings.private:
         refuse_private_test(sources.sets, test_records)
     for path, records in zip(scenario.data, sources.sets, strict=True):
-        halves.try_out(records, path)
+        builder.try_out(records, path)
     files, job_files = scenario.data, _job_files(job)
     if len(files) < len(sites):
         if job.settings.data.loader or not isinstance(sources.sets[0], TensorRecords):

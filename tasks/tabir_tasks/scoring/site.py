@@ -17,7 +17,7 @@ from tabir_core.models.argument_checks import checking_arguments
 from tabir_core.models.learner import Learner
 from tabir_core.snapshot import Snapshot
 from tabir_core.storage import write_file
-from tabir_core.tensors import Tensors, fingerprint, unpack
+from tabir_core.tensors import Tensors, tensors_hash, unpack
 from tabir_ingest.comparing import checksum_of
 from tabir_tasks.scoring.predictions import Evaluation, evaluate
 from tabir_tasks.scoring.scorecard import Scorecard
@@ -85,11 +85,11 @@ class Scoring(Summing):
                 self._require_working()
         if not len(self._records):
             self._require_working()
-        self._exact_sums = {fingerprint(broadcast): exact}
+        self._exact_sums = {tensors_hash(broadcast): exact}
         return released
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
-        model, kept = fingerprint(result), OwnScores.read(folder)
+        model, kept = tensors_hash(result), OwnScores.read(folder)
         scored = f"{model} on {self._checksum}"
         if kept and kept.scored == scored:
             return

@@ -1,4 +1,4 @@
-"""The statistics task's two halves."""
+"""The coordinator's and the site's side of the statistics task."""
 
 import json
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ class Statistics(CoordinatorTask):
         sums = {name: summed(shape, job.settings) for name, shape in self.questions.shapes.items()}
         self.shapes = Shapes({}, sums, sums | {"sites": Spec((), torch.float64)}, weighted=False)
 
-    def site_half(self, records: Records) -> SiteTask:
+    def site_task(self, records: Records) -> SiteTask:
         return _AtSite(self, records, private=self._settings.private)
 
     def deviation(self, sites: int) -> float:

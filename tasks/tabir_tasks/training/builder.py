@@ -1,4 +1,4 @@
-"""Builds the two halves of the training task from a job, for the coordinator and the sites to run."""
+"""Builds the coordinator's and the sites' side of the training task from a job."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -29,14 +29,14 @@ from tabir_tasks.scoring.site import CHUNK, Scoring
 from tabir_tasks.training import compatibility
 from tabir_tasks.training.augmentation import Augmented
 from tabir_tasks.training.coordinator import GlobalTraining
-from tabir_tasks.training.dry_run import rehearse, shared_shapes
+from tabir_tasks.training.dry_run import dry_run, shared_shapes
 from tabir_tasks.training.shared_noise_coordinator import SharedTraining
 from tabir_tasks.training.shared_noise_site import SharedGradient
 from tabir_tasks.training.site import LocalTraining
 
 
 class Training:
-    """Halves built from one of these share a module, and each loads its own weights before it uses that."""
+    """Tasks built from one of these share a module, and each loads its own weights before it uses that."""
 
     def __init__(self, job: Job, device: str = "cpu") -> None:
         self.job, settings = job, job.settings
@@ -54,7 +54,7 @@ class Training:
         self.learner = learner = Learner.of(job)
         terms = terms_of(job, strategy_terms | aggregation_terms | learner.manifest.terms(learner.module))
         with blaming(f"A trial of strategy {settings.strategy.name}"):
-            shapes, self.keeps_site_state = rehearse(self.strategy, learner.read(), settings.quorum)
+            shapes, self.keeps_site_state = dry_run(self.strategy, learner.read(), settings.quorum)
         if settings.shares_noise:
             self._refuse_local_strategy()
             shapes = shared_shapes(learner.read(), settings.privacy.clip)
@@ -75,8 +75,8 @@ class Training:
         self._tried: Records | None = None
         reuse_free_memory()
 
-    def coordinator_half(self, test: Records | None, *, alone: bool = False) -> GlobalTraining:
-        """`alone` if no site's half will be built, so that the module need not be kept in memory."""
+    def coordinator_task(self, test: Records | None, *, alone: bool = False) -> GlobalTraining:
+        """The coordinator's side. With `alone`, no site's will be built, so the module need not stay in memory."""
         settings, kind = self.job.settings, SharedTraining if self.job.settings.shares_noise else GlobalTraining
         if test is not None:
             self._refuse_misfit(test, "--test")
@@ -109,7 +109,7 @@ class Training:
                 pack(self.learner.read()), None, 1, None
             )
 
-    def scoring_half(self, held_out: Records) -> SiteTask:
+    def scoring_task(self, held_out: Records) -> SiteTask:
         if self._clipper is None:
             return Scoring(held_out, self.learner, self._scorecard)
         return Scoring(held_out, self.learner, self._scorecard, self._clipper.require_working)
@@ -173,7 +173,7 @@ class Training:
                     self._augmented(records), min(len(records), math.ceil(expected + 2 * math.sqrt(expected)))
                 )
 
-    def site_half(self, site: str, records: Records) -> SiteTask:
+    def site_task(self, site: str, records: Records) -> SiteTask:
         settings, clipper = self.job.settings, self._clipper
         assert bool(clipper) == settings.private
         records = self._augmented(records)

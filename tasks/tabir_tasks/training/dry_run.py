@@ -14,7 +14,7 @@ from tabir_strategies.strategy import Aggregate, LocalResult, LocalRound, Strate
 BUFFER_BOUND = 2.0**32
 
 
-def rehearse(strategy: Strategy, model: dict[str, Tensors], quorum: int) -> tuple[Shapes, bool]:
+def dry_run(strategy: Strategy, model: dict[str, Tensors], quorum: int) -> tuple[Shapes, bool]:
     """What travels, and whether a site keeps state."""
     weights = model["weights"].map(torch.clone)  # a strategy may work in place
     state = _vectors(strategy.initial_state(weights), "initial_state")

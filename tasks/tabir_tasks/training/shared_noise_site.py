@@ -9,7 +9,7 @@ from torch import Tensor
 from tabir_client.dp_sgd import Clipper
 from tabir_core.data.records import Records
 from tabir_core.data.units import Units
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.seeds import seeded_torch
 from tabir_core.task import SiteTask
 from tabir_core.tensors import Tensors, unpack
@@ -27,13 +27,17 @@ class SharedGradient(SiteTask):
         return self._sample_rate, 1
 
     def contribute(
-        self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None
+        self,
+        broadcast: Mapping[str, Tensor],
+        state: Tensors | None,
+        round_number: int,
+        mechanism: NoiseMechanism | None,
     ) -> tuple[Tensors, Tensors]:
-        assert gate is not None
+        assert mechanism is not None
         self._learner.write(unpack(broadcast))
         self._learner.train()
         with seeded_torch(secrets.randbits(63), self._learner.device):
-            return self._clipper.release(self._records, self._units, gate).map(Tensor.cpu), Tensors()
+            return self._clipper.release(self._records, self._units, mechanism).map(Tensor.cpu), Tensors()
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
         self._learner.save(result, folder)

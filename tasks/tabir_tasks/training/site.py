@@ -17,7 +17,7 @@ from tabir_core.job.keys import TrainingSettings
 from tabir_core.models import optimizer
 from tabir_core.models.learner import Learner
 from tabir_core.models.manifest import widen
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.seeds import derive_seed, seeded_torch
 from tabir_core.task import SiteTask
 from tabir_core.tensors import Tensors, pack, unpack
@@ -44,7 +44,11 @@ class LocalTraining(SiteTask):
         return private_steps(public_rows, self._settings)
 
     def contribute(
-        self, broadcast: Mapping[str, Tensor], state: Tensors | None, round_number: int, gate: Gate | None
+        self,
+        broadcast: Mapping[str, Tensor],
+        state: Tensors | None,
+        round_number: int,
+        mechanism: NoiseMechanism | None,
     ) -> tuple[Tensors, Tensors]:
         learner, strategy, device = self._learner, self._strategy, self._learner.device
         received = unpack({name: send(tensor, device) for name, tensor in broadcast.items()}, "buffers", "strategy")
@@ -55,7 +59,7 @@ class LocalTraining(SiteTask):
             own = unpack(state.map(lambda tensor: tensor.to(device)))
         rate = self._settings.in_round(round_number).learning_rate
         local = LocalRound(round_number, start["weights"], unpack(received["strategy"]), own, rate)
-        contribution, own = strategy.contribute(local, self._train(received, local, gate))
+        contribution, own = strategy.contribute(local, self._train(received, local, mechanism))
         changes = (learner.buffers().map(widen) - start["buffers"]).map(Tensor.double)
         held = {parameter.untyped_storage().data_ptr() for parameter in learner.parameters().values()}
 
@@ -69,15 +73,15 @@ class LocalTraining(SiteTask):
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
         self._learner.save(result, folder)
 
-    def _train(self, received: dict[str, Tensors], local: LocalRound, gate: Gate | None) -> LocalResult:
+    def _train(self, received: dict[str, Tensors], local: LocalRound, mechanism: NoiseMechanism | None) -> LocalResult:
         learner = self._learner
         learner.write(received)
         if not learner.module.training:
             learner.train()
         # Under DP, dropout must not follow a known seed: adding a record would shift every other record's mask.
-        seed = secrets.randbits(63) if gate else local_seed(self._settings, local.round, self._site)
+        seed = secrets.randbits(63) if mechanism else local_seed(self._settings, local.round, self._site)
         with seeded_torch(seed, learner.device):
-            return self._descend(self._private_gradients(gate) if gate else self._gradients(), local)
+            return self._descend(self._private_gradients(mechanism) if mechanism else self._gradients(), local)
 
     def _descend(self, gradients: Iterator[Tensors], local: LocalRound) -> LocalResult:
         weights, strategy, steps = self._learner.weights(), self._strategy, 0
@@ -100,12 +104,12 @@ class LocalTraining(SiteTask):
             batch = self._learner.prepare(self._records.take(positions))
             yield self._learner.gradient(self._learner.weighted_loss(batch))
 
-    def _private_gradients(self, gate: Gate) -> Iterator[Tensors]:
+    def _private_gradients(self, mechanism: NoiseMechanism) -> Iterator[Tensors]:
         """DP-SGD (Abadi et al., 2016). Nothing here depends on how many records a sample holds, not even none."""
         assert self._clipper is not None
-        for _ in range(self.releases(gate.public_rows)[1]):
-            yield self._clipper.release(self._records, self._units, gate).map(
-                lambda noised: noised.div_(gate.expected_sample_size)
+        for _ in range(self.releases(mechanism.public_rows)[1]):
+            yield self._clipper.release(self._records, self._units, mechanism).map(
+                lambda noised: noised.div_(mechanism.expected_sample_size)
             )
 
 

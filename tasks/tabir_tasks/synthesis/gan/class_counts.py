@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tabir_core.data.units import Units
 from tabir_core.privacy.accounting import Event
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.tensors import Tensors
 from tabir_tasks.synthesis.gan.reading import MOST_CLASSES
 
@@ -21,14 +21,14 @@ def exact_counts(labels: Tensor) -> Tensor:
     return labels.bincount(minlength=MOST_CLASSES).double()
 
 
-def noisy_counts(labels: Tensor, units: Units, gate: Gate, steps: int, delta: float) -> Tensor:
+def noisy_counts(labels: Tensor, units: Units, mechanism: NoiseMechanism, steps: int, delta: float) -> Tensor:
     """Summed over `steps` samples, with zero for the classes that the noise hides. A unit adds one to each sample."""
     counts = torch.zeros(MOST_CLASSES, dtype=torch.float64)
     for _ in range(steps):
-        positions, shares = units.records_of(gate.sample(len(units)))
+        positions, shares = units.records_of(mechanism.sample(len(units)))
         sampled = labels[positions].bincount(shares, minlength=MOST_CLASSES).double()
-        counts += gate.release(Tensors(counts=sampled), sensitivity=1.0)["counts"]
-    return counts * (counts > threshold(replace(gate.used, steps=steps), delta))
+        counts += mechanism.release(Tensors(counts=sampled), sensitivity=1.0)["counts"]
+    return counts * (counts > threshold(replace(mechanism.used, steps=steps), delta))
 
 
 def threshold(counting: Event, delta: float) -> float:

@@ -13,7 +13,7 @@ from tabir_core.data.units import Units
 from tabir_core.devices import log_device, reuse_free_memory, send
 from tabir_core.errors import InputError
 from tabir_core.models.learner import Learner
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.seeds import seeded_torch
 from tabir_core.tensors import Tensors
 from tabir_tasks.synthesis.gan.class_counts import exact_counts, noisy_counts
@@ -29,31 +29,34 @@ CLIP, BETAS, GAIN = 1.0, (0.0, 0.9), 40.0
 
 def train(
     real: RealImages,
-    gate: Gate | None,
+    mechanism: NoiseMechanism | None,
     delta: float,
     steps: int,
     device: torch.device,
     seed: int = 0,
     on_step: Callable[[int, int], None] = lambda done, total: None,
 ) -> Gan:
-    """With a `gate`, that makes `steps` releases. `seed` fixes the first weights and the forgeries, never the noise."""
-    units = Units(real.records, by_person=gate is not None)
-    if gate is None:
+    """With a `mechanism`, that makes `steps` releases. `seed` fixes the first weights and the fakes, not the noise."""
+    units = Units(real.records, by_person=mechanism is not None)
+    if mechanism is None:
         first, recipe, counts = 0, Recipe(), exact_counts(real.labels)
     else:
-        first, recipe = counting_steps(steps), Recipe.under_noise(gate.expected_sample_size, gate.used.noise_multiplier)
-        counts = noisy_counts(real.labels, units, gate, first, delta)
+        first, recipe = (
+            counting_steps(steps),
+            Recipe.under_noise(mechanism.expected_sample_size, mechanism.used.noise_multiplier),
+        )
+        counts = noisy_counts(real.labels, units, mechanism, first, delta)
     kept = _classes_to_learn(counts, real)
     shares = (counts[kept] / counts.sum()).float()
     reuse_free_memory()
     log_device(device)
     with seeded_torch(seed, device):
-        game = _Game(real, units, gate, kept, shares, recipe, device, steps)
+        game = _Game(real, units, mechanism, kept, shares, recipe, device, steps)
         for step in range(first, steps):
             game.play(generator_moves=(steps - step - 1) % recipe.turns == 0)
             on_step(step + 1, steps)
         forger = game.averaged_forger()
-    rows = gate.public_rows if gate else len(real.records)
+    rows = mechanism.public_rows if mechanism else len(real.records)
     names = [real.names[label] if label < len(real.names) else str(label) for label in kept.tolist()]
     return Gan(About(form=real.form, detail=recipe.detail, classes=names, shares=shares.tolist(), rows=rows), forger)
 
@@ -96,21 +99,21 @@ class _Game:
         self,
         real: RealImages,
         units: Units,
-        gate: Gate | None,
+        mechanism: NoiseMechanism | None,
         kept: Tensor,
         shares: Tensor,
         recipe: Recipe,
         device: torch.device,
         steps: int,
     ) -> None:
-        self._units, self._gate, self._shares, self._batch = units, gate, shares.to(device), recipe.batch
+        self._units, self._mechanism, self._shares, self._batch = units, mechanism, shares.to(device), recipe.batch
         self._forger = forger = Forger(real.form.shape, recipe.detail, len(kept)).to(device)
         discriminator = Discriminator(forger.cosines.size, recipe.width, len(kept)).to(device)
         self._shown = _Shown(real.records, forger.cosines, kept.to(device))
-        self._judge = Learner(discriminator, logistic_loss, private=gate is not None)
+        self._judge = Learner(discriminator, logistic_loss, private=mechanism is not None)
         self._clipper = Clipper(self._judge, CLIP, micro_batch=2 * recipe.batch)
-        if gate:
-            self._clipper.try_pass(self._shown, gate.usual_sample_size)  # a step would hide a fault of all images
+        if mechanism:
+            self._clipper.try_pass(self._shown, mechanism.usual_sample_size)  # a step would hide a fault of all images
         self._judging = torch.optim.AdamW(
             discriminator.parameters(), recipe.discriminator_rate, BETAS, weight_decay=recipe.weight_decay, fused=True
         )
@@ -139,11 +142,13 @@ class _Game:
         return Tensors(self._mean.module.cpu().state_dict())
 
     def _judge_gradient(self, forged: Batch) -> Tensors:
-        if self._gate is None:
+        if self._mechanism is None:
             real = self._shown.take(torch.randint(len(self._shown), (self._batch,)))
             return self._judge.gradient(self._judge.mean_loss(real) + self._judge.mean_loss(forged))
         # Forgeries need no noise. They are clipped like the real images, or they would outweigh them.
-        on_real = self._clipper.release(self._shown, self._units, self._gate) / self._gate.expected_sample_size
+        on_real = (
+            self._clipper.release(self._shown, self._units, self._mechanism) / self._mechanism.expected_sample_size
+        )
         return on_real + self._clipper.together(forged) / len(forged)
 
     def _some_classes(self) -> Tensor:

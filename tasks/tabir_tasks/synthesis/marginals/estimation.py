@@ -50,7 +50,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Study:
+class Estimation:
     histograms: list[Histogram]
     # For each pair, how much it needs to be measured.
     needs: Floats
@@ -87,7 +87,7 @@ class Study:
             dict(zip(queries, weights / weights.sum(), strict=True)),
         )
 
-    def after(self, answers: Answers, schedule: Schedule, room: Room) -> "Study":
+    def after(self, answers: Answers, schedule: Schedule, room: Room) -> "Estimation":
         """One round on, given the answers to `plan`."""
         done = replace(self, rounds=self.rounds + 1)
         if self.rounds < schedule.zooms:
@@ -110,7 +110,7 @@ class Study:
             lattice = lattice.at_precision(digits.table, CERTAIN * math.sqrt(digits.variance))
         return histogram.first_seen(answer, lattice)
 
-    def _refitted(self, room: Room, is_last: bool) -> "Study":
+    def _refitted(self, room: Room, is_last: bool) -> "Estimation":
         columns, rng = self._bins(self._levels(room)), np.random.default_rng(self.rounds)
         needs, answers = self.needs * bool(self.answers), _merged(self.answers, self.fresh)
         if not is_last:

@@ -1,4 +1,4 @@
-"""The two halves of `task = "synthesize"`."""
+"""The coordinator's and the site's side of `task = "synthesize"`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ from tabir_core.tensors import Tensors
 from tabir_tasks.summing import Summing
 from tabir_tasks.synthesis.generator import TABLE
 from tabir_tasks.synthesis.lattice import lattices_of
-from tabir_tasks.synthesis.marginals.estimation import Schedule, Study
+from tabir_tasks.synthesis.marginals.estimation import Estimation, Schedule
 from tabir_tasks.synthesis.marginals.generator import Marginals
 from tabir_tasks.synthesis.marginals.queries import Questions, Room
 
@@ -26,7 +26,7 @@ LEAST_DEVIATION = 0.02
 
 
 class Synthesis(CoordinatorTask):
-    """Its state is a `Study`. It broadcasts a plan of tables, and the sites answer with their counts."""
+    """Its state is an `Estimation`. It broadcasts a plan of tables, and the sites answer with their counts."""
 
     def __init__(self, job: Job) -> None:
         assert job.schema is not None
@@ -38,27 +38,27 @@ class Synthesis(CoordinatorTask):
             room.plan, {"counts": summed((room.counts,), job.settings)}, room.generator, weighted=False
         )
 
-    def site_half(self, records: Records) -> SiteTask:
+    def site_task(self, records: Records) -> SiteTask:
         return _AtSite(self, records, private=self._settings.private)
 
     def questions(self, broadcast: Mapping[str, Tensor]) -> Questions:
         return Questions(broadcast, self._lattices, self._room)
 
     def initial_state(self) -> Tensors:
-        return Study.start(self._lattices).tensors()
+        return Estimation.start(self._lattices).tensors()
 
     def broadcast(self, state: Tensors, total_weight: int) -> Tensors:
-        return Study.of(state, self._lattices).plan(self._schedule, self._room).tensors(self._room)
+        return Estimation.of(state, self._lattices).plan(self._schedule, self._room).tensors(self._room)
 
     def step(self, state: Tensors, total: Sum, round_number: int, total_weight: int) -> Tensors:
         noise = max(deviation(self._settings, Questions.SENSITIVITY, len(total.sites)), LEAST_DEVIATION)
         counts = total.mean["counts"].numpy() * total.weight
         answers = self.questions(self.broadcast(state, total_weight)).read(counts, noise, total.weight)
-        study = Study.of(state, self._lattices).after(answers, self._schedule, self._room)
-        return replace(study, rows=total_weight, deviation=noise / total.weight).tensors()
+        estimation = Estimation.of(state, self._lattices).after(answers, self._schedule, self._room)
+        return replace(estimation, rows=total_weight, deviation=noise / total.weight).tensors()
 
     def result(self, state: Tensors) -> Tensors:
-        return Study.of(state, self._lattices).generator(self._room)
+        return Estimation.of(state, self._lattices).generator(self._room)
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
         if int(result["rows"]) < 1:

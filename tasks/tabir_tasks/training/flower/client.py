@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from tabir_core.data.records import DatasetRecords, Records, Subset
 from tabir_core.errors import InputError, RunError
 from tabir_core.models.manifest import widen
-from tabir_core.privacy.mechanism import Gate
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.seeds import seeded_torch
 from tabir_core.tensors import Tensors
 from tabir_strategies.strategy import LocalResult, LocalRound
@@ -40,7 +40,7 @@ class FlowerTraining(LocalTraining):
 
     make_client: Callable[[Any], Any]
 
-    def _train(self, received: dict[str, Tensors], local: LocalRound, gate: Gate | None) -> LocalResult:
+    def _train(self, received: dict[str, Tensors], local: LocalRound, mechanism: NoiseMechanism | None) -> LocalResult:
         learner = self._learner
         learner.write(received)
         state = learner.module.state_dict()

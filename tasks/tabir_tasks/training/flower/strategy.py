@@ -56,7 +56,7 @@ class FlowerStrategy(Strategy):
     def apply(self, weights: Tensors, state: Vectors, aggregate: Aggregate) -> tuple[Tensors, Vectors]:
         # Flower's code may know arrays only by their order. A checkpoint that names none was made in sorted order.
         order = from_tensor(state["order"]["names"]) if "order" in state else sorted(weights)
-        if aggregate.round == 1:  # forget the rehearsal
+        if aggregate.round == 1:  # forget the dry run
             self._flower = self._built(_arrays(weights, order))
         restore(self._flower, state["flower"])
         asked = apis.configure(self._flower, aggregate.round, _arrays(weights, order), len(aggregate.singles))
