@@ -47,9 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pfl", metavar="PYTHON", help="of an environment with pfl, which pins old libraries")
     beside_peers(parser.parse_args().pfl)
-    # Momentum rules out the batched call.
-    one, every = (cross_device("--set", "training.momentum=0.5", *more) for more in (["--workers", "1"], []))
-    print(f"Site by site, with momentum: {one:.3f} s in one process, {every:.3f} s on workers", flush=True)
+    print(f"In one process, without workers: {cross_device('--workers', '1'):.3f} s", flush=True)
     for private in (False, True):
         (few, _), (many, peak) = population(10_000, private), population(100_000, private)
         kind = "private and masked" if private else "plain"

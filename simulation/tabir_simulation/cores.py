@@ -36,8 +36,6 @@ FORK_SECONDS = 30
 def useful_workers(population: Population) -> int:
     settings, shapes = population.builder.job.settings, population.builder.agreement.shapes
     cores = torch.get_num_threads()
-    if population.group > 1:
-        return 1  # a batched call spreads over torch's own threads
     if population.builder.device.type != "cpu" or settings.cohort * settings.rounds < LEAST_WORK[START_METHOD]:
         return 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

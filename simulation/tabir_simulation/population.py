@@ -23,13 +23,9 @@ from tabir_core.network.identity import Identity
 from tabir_core.network.message import Message
 from tabir_core.network.pem import certificates_pem, key_pem
 from tabir_core.network.shared_key import SharedKey
-from tabir_core.task import SiteTask
-from tabir_ingest.splits import Partitions
 from tabir_server.roster import Roster
 from tabir_simulation.scenario import holdout_key, site_index, site_name
-from tabir_simulation.together import Company, group_size
 from tabir_tasks.registry import TaskBuilder
-from tabir_tasks.training.builder import Training
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +55,6 @@ class Population:
         self._attempt, self._in_attempt = "", dict[str, Site]()
         self.is_small = len(partitions) <= MOST_FULL_SITES
         self._rows = [len(partition) for partition in partitions]
-        # How many sites train in one call. That takes a whole cohort in one process.
-        is_whole = not builder.job.settings.data.holdout
-        self.group = group_size(builder, partitions) if isinstance(builder, Training) and is_whole else 1
-        self._company: Company | None = None
 
     def packed(self) -> bytes:
         """For this simulation's own workers, with the job's code inside, since they may not have its files."""
@@ -118,16 +110,13 @@ class Population:
         if envelope.HasField("open"):
             if envelope.open.attempt != self._attempt:
                 self._attempt, self._in_attempt = envelope.open.attempt, {}
-                if self.group > 1 and isinstance(self._partitions, Partitions) and isinstance(self.builder, Training):
-                    cohort = self.largest_first(envelope.open.cohort)
-                    self._company = Company(self.builder, self._partitions, cohort, self.group)
             self._in_attempt[name] = self._site(name, scores=envelope.open.scoring)
         return self._in_attempt[name].answer(request)
 
     def _site(self, name: str, *, scores: bool) -> Site:
         builder, index = self.builder, site_index(name)
         holdout = self.holdout(index)
-        task: SiteTask = self._company.member(name) if self._company else builder.site_task(name, holdout.training)
+        task = builder.site_task(name, holdout.training)
         scoring = builder.scoring_task(holdout.held_out) if scores and holdout.held_out is not None else None
         identity = _Unissued(name, self._authority, self._shared_key)
         public_rows = self._public_rows(index) if self._exact and builder.job.settings.private else None

@@ -129,6 +129,5 @@ def _hosting(population: Population, transport: str, workers: int | None) -> Ite
     if transport == "memory" and (workers := workers or useful_workers(population)) == 1:
         yield MemoryTransport(population)
         return
-    population.group = 1
     with ray_workers(population, workers) if transport == "ray" else local_workers(population, workers or 1) as started:
         yield WorkerTransport(population, started)

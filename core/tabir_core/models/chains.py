@@ -2,7 +2,7 @@
 
 from torch import nn
 
-POINTWISE = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
+_POINTWISE = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 _POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d, nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d)
 _WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.GroupNorm, nn.LayerNorm)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -21,4 +21,4 @@ def _is_stock(layer: nn.Module) -> bool:
         return layer.start_dim > 0
     if type(layer) is nn.Unflatten:
         return isinstance(layer.dim, int) and layer.dim > 0
-    return type(layer) in (nn.Sequential, nn.Dropout, *POINTWISE, *_POOLS, *_WEIGHTED)
+    return type(layer) in (nn.Sequential, nn.Dropout, *_POINTWISE, *_POOLS, *_WEIGHTED)
