@@ -116,7 +116,7 @@ def simulate(
 
 
 def _refuse_ended(run: Path) -> None:
-    """No fingerprint sees all that an object depends on, and a miss here would pass the old result off as new."""
+    """No hash sees all that an object depends on, and a miss here would pass the old result off as new."""
     if (
         (summary := Summary.read(run))
         and summary.rounds_completed

@@ -56,7 +56,7 @@ class Site:
     """One site's part in one job.
 
     Args:
-        task, scoring: The site's tasks for the site's training records and, if it has any, its held-out ones.
+        task, scoring: What the site runs on its training records and, if it has any, on its held-out ones.
         folder: The state folder, with the ledger.
         max_epsilon, public_rows, holdout: As for `JobBudget`.
         results: Where to keep what a run ends with. By default in `folder` itself, for a site that has one run.

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 app = Typer(help="Attack your own job, to see what it lets out.", no_args_is_help=True, rich_markup_mode="markdown")
 
 Out = Annotated[Path, Option(metavar="DIR", help="For audit.json and report.html, which can show records.")]
-NoiseMechanism = Annotated[bool, Option("--fail-on-leak", help="Exit with 1 unless the verdict is `no leak found`.")]
+FailOnLeak = Annotated[bool, Option("--fail-on-leak", help="Exit with 1 unless the verdict is `no leak found`.")]
 Iterations = Annotated[int, Option(metavar="N", min=1, max=1_000_000, help="Steps of gradient matching.")]
 Restarts = Annotated[int, Option(metavar="N", min=1, max=256, help="Starting points of gradient matching.")]
 
@@ -39,7 +39,7 @@ def inversion(
     iterations: Iterations = 500,
     restarts: Restarts = 3,
     device: DeviceChoice = Device.auto,
-    fail_on_leak: NoiseMechanism = False,
+    fail_on_leak: FailOnLeak = False,
 ) -> None:
     """Rebuild records from what the coordinator saw in a run made with --capture."""
     from tabir.commands.runs import open_run
@@ -66,7 +66,7 @@ def defences(
     iterations: Iterations = 250,
     restarts: Restarts = 3,
     device: DeviceChoice = Device.auto,
-    fail_on_leak: NoiseMechanism = False,
+    fail_on_leak: FailOnLeak = False,
 ) -> None:
     """Attack the job's first round with no defence, with masking or encryption, with DP, and with both."""
     from tabir_audit.defences import audit_defences
@@ -94,7 +94,7 @@ def membership(
     overrides: Overrides = None,
     shadows: Annotated[int, Option(metavar="N", min=4, max=1024, help="Each is a run of the job.")] = 8,
     device: DeviceChoice = Device.auto,
-    fail_on_leak: NoiseMechanism = False,
+    fail_on_leak: FailOnLeak = False,
 ) -> None:
     """Tell, from the final model, which records it was trained on."""
     from tabir.commands.runs import open_run
@@ -122,7 +122,7 @@ def model_inversion(
     column: Annotated[list[str] | None, Option(metavar="NAME", help="The column to hide. By default each.")] = None,
     non_members: Annotated[list[Path] | None, Option(metavar="FILE", help="Other rows, to compare with.")] = None,
     device: DeviceChoice = Device.auto,
-    fail_on_leak: NoiseMechanism = False,
+    fail_on_leak: FailOnLeak = False,
 ) -> None:
     """From the final model, rebuild what each class looks like, or guess a table's hidden column."""
     from tabir.commands.runs import open_run
@@ -145,7 +145,7 @@ def extraction(
         Option(metavar="N", min=1, max=100_000, help="Plant a secret in this many records. By default 1, 8 and 32."),
     ] = None,
     device: DeviceChoice = Device.auto,
-    fail_on_leak: NoiseMechanism = False,
+    fail_on_leak: FailOnLeak = False,
 ) -> None:
     """Plant made-up secrets in a site's text, train the job's language model, and ask it for them."""
     from tabir_audit.extraction.audit import audit_extraction
@@ -166,7 +166,7 @@ def epsilon(
     overrides: Overrides = None,
     rows: Annotated[int, Option(metavar="N", min=100, max=10**7, help="A site's rows. Each is a canary.")] = 4000,
     device: DeviceChoice = Device.auto,
-    fail_on_leak: NoiseMechanism = False,
+    fail_on_leak: FailOnLeak = False,
 ) -> None:
     """Test the job's epsilon with canaries, through the code that sites run. It needs no records."""
     from tabir_audit.epsilon.audit import audit_epsilon

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tabir.cli.audits import NoiseMechanism, Out, auditing, conclude
+from tabir.cli.audits import FailOnLeak, Out, auditing, conclude
 from tabir_core.errors import InputError
 
 
@@ -23,7 +23,7 @@ def synthetic(
     schema: Annotated[Path | None, Option(metavar="FILE", help="By default, types are read from --train.")] = None,
     targets: Annotated[int, Option(metavar="N", min=10, help="The most training records to attack.")] = 4000,
     delta: Annotated[float, Option(metavar="D", help="The delta at which epsilon is bounded.")] = 1e-5,
-    fail_on_leak: NoiseMechanism = False,
+    fail_on_leak: FailOnLeak = False,
 ) -> None:
     """Measure the fidelity and utility of synthetic rows or images, and tell which real ones they were made from."""
     from tabir_audit.images import holds_images
