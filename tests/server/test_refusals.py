@@ -206,8 +206,9 @@ def test_with_pins_the_authority_can_neither_replace_a_site_nor_add_one(tmp_path
 def test_a_site_does_not_mask_with_a_peer_that_it_rejects_whatever_the_coordinator_admits(tmp_path, caplog, how):
     job = make_job(tmp_path, federation=FOUR, aggregation=MASKED, training={"rounds": 1})
     federation, fourth = Federation(job, PARTITIONS, tmp_path), identity("site-3").chain[0]
-    doubts = {"pins": PINS, "revoked": frozenset([(fourth.issuer, fourth.serial_number)])}
-    federation.sites["site-0"].identity = replace(identity("site-0"), **{how: doubts[how]})
+    (listed := tmp_path / "site-0-revoked.pem").write_bytes(AUTHORITY.revoke([fourth], []).public_bytes(pem.PEM))
+    own = identity("site-0")
+    federation.sites["site-0"].identity = replace(own, pins=PINS) if how == "pins" else own.heeding(listed)
     federation.run()
 
     assert federation.rounds()[0]["sites"] == ["site-1", "site-2", "site-3"]

@@ -33,12 +33,11 @@ class Identity:
     # Its own certificate first, then any intermediates.
     chain: tuple[x509.Certificate, ...]
     authority: tuple[x509.Certificate, ...]
-    revoked: frozenset[Serial] = frozenset()
     # Fingerprints by name. Where there are any, there are no other sites.
     pins: Mapping[str, str] | None = None
     # A site's, where the aggregation method needs one.
     shared_key: SharedKey | None = None
-    # Lists further revoked certificates, and is read again whenever it changes.
+    # Lists the revoked certificates, and is read again whenever it changes.
     revocation_file: RevocationFile | None = None
 
     @classmethod
@@ -73,8 +72,7 @@ class Identity:
         return replace(self, revocation_file=RevocationFile(revocations, [*self.authority, *self.chain[1:]]))
 
     def revoked_serials(self) -> frozenset[Serial]:
-        listed = self.revocation_file.serials() if self.revocation_file else frozenset()
-        return listed | self.revoked if self.revoked else listed
+        return self.revocation_file.serials() if self.revocation_file else frozenset()
 
     def save(self, folder: Path) -> None:
         pem.save_key(folder / KEY, self.key)
