@@ -154,13 +154,17 @@ class JobBudget:
     @property
     def has_stale_count(self) -> bool:
         """Whether the public count, which is frozen, is off by more than a factor of two."""
-        current = training_count(rounded_count(self.rows), self._share)
-        return self.settings.private and not 0.5 <= current / self.weight <= 2
+        return self.settings.private and not 0.5 <= self._current_weight / self.weight <= 2
 
     @property
     def has_outgrown_count(self) -> bool:
         """Whether the records would now give another public count than the frozen one."""
-        return self.settings.private and training_count(rounded_count(self.rows), self._share) != self.weight
+        return self.settings.private and self._current_weight != self.weight
+
+    @property
+    def _current_weight(self) -> int:
+        """What `weight` would be if it were not frozen."""
+        return training_count(rounded_count(self.rows), self._share)
 
     @property
     def can_score(self) -> bool:

@@ -12,7 +12,7 @@ from tabir_core.network.identity import Identity
 from tabir_core.network.message import Message
 from tabir_core.tensors import Layout
 from tabir_protos import federation_pb2 as wire
-from tabir_server.roster import Roster, check_balance
+from tabir_server.roster import Roster
 from tabir_server.transport import Exchange, Transport, some_of
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,6 @@ class CohortAttempt:
             if len(reply.receipt) > MAX_RECEIPT:
                 raise ProtocolError("the reply's receipt is impossible")
             if reply.HasField("balance"):
-                check_balance(reply.balance)
                 self._roster.note_balance(site, reply.balance)
             if reply.declined != wire.DECLINE_LATE:
                 silent.discard(site)

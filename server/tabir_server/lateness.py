@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from tabir_core.network.message import Message
 from tabir_protos import federation_pb2 as wire
-from tabir_server.roster import Roster, check_balance
+from tabir_server.roster import Roster
 from tabir_server.transport import Exchange, Transport
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,6 @@ class Lateness:
         def take(site: str, answer: Message) -> None:
             reply = answer.envelope.reply
             if reply.HasField("balance"):
-                check_balance(reply.balance)
                 self._roster.note_balance(site, reply.balance)
             self.silent.discard(site)
 

@@ -83,7 +83,7 @@ class Roster:
             )
         if mismatch := differences(self._agreement.terms, hello.terms, "at the coordinator", "at the site"):
             raise ProtocolError(f"the two copies of the job differ: {mismatch}. Use the same job on both sides")
-        check_balance(hello.balance)
+        _check_balance(hello.balance)
         self.enrol(site, hello.rows, hello.scores)
         self._change(site, certificate=certificate, may_score_later=hello.may_score_later)
         if hello.HasField("balance"):
@@ -132,7 +132,8 @@ class Roster:
             return sorted(islice(filter(is_available, _shuffled(self._names, random.Random(seed))), count))
 
     def note_balance(self, site: str, balance: Balance) -> None:
-        """Takes a site's word on its budget, from an answer."""
+        """Takes a site's word on its budget, from an answer. Raises ProtocolError if that is impossible."""
+        _check_balance(balance)
         self._set_balance(site, balance)
         self._set_epsilon(site, balance.epsilon)
 
@@ -185,7 +186,7 @@ class Roster:
                 self._standings[site] = self._changes[site] = standing
 
 
-def check_balance(balance: Balance) -> None:
+def _check_balance(balance: Balance) -> None:
     if not all(0 <= epsilon < math.inf for epsilon in (balance.epsilon, balance.next_epsilon, balance.final_epsilon)):
         raise ProtocolError("the site's epsilon is impossible")
 

@@ -51,14 +51,7 @@ def add_baselines(simulation: Simulation, kinds: Collection[str], run: Path) -> 
     wanted: list[tuple[str, Sequence[int]]] = [("pooled", every_site)] * (found.pooled is None)
     wanted += [("alone", [index]) for index in every_site[:MOST_SITES] if site_name(index) not in found.alone]
     plans = [_plan(simulation, population, sites, kind, run) for kind, sites in wanted if kind in kinds]
-    most = max(_totals(population, plans).values(), default=0.0)
-    if simulation.max_epsilon is not None and most > simulation.max_epsilon:
-        # Under a higher cap, any scoring that had no room comes first.
-        is_unscored = RunFolder(run).summary().site_scores is None
-        population.builder.try_out(simulation.sources.sets[0], simulation.sources.names[0])  # or no site can be built
-        needed = rounded_up(max(_totals(population, plans, with_scoring=is_unscored).values()))
-        beside = ", with the scoring that comes before them" * (needed > rounded_up(most))
-        raise InputError(f"The run is whole, but its baselines need --max-epsilon {needed:g}{beside}.")
+    _refuse_past_cap(simulation, population, plans, run)
     for plan in plans:
         if plan.kind == "pooled":
             log.info("Training on all records in one place.")
@@ -94,6 +87,21 @@ def _plan(simulation: Simulation, population: Population, sites: Sequence[int], 
     rows = rounded_count(len(Units(records)))
     account = new_account(digest, job.settings, rows, *private_steps(rows, job.settings.training))
     return _Plan(kind, sites, job, records, account)
+
+
+def _refuse_past_cap(simulation: Simulation, population: Population, plans: Sequence[_Plan], run: Path) -> None:
+    """Refuses all of the baselines if together they pass --max-epsilon, and names a cap that is enough."""
+    if simulation.max_epsilon is None:
+        return
+    most = max(_totals(population, plans).values(), default=0.0)
+    if most <= simulation.max_epsilon:
+        return
+    # Under a higher cap, any scoring that had no room comes first.
+    is_unscored = RunFolder(run).summary().site_scores is None
+    population.builder.try_out(simulation.sources.sets[0], simulation.sources.names[0])  # or no site can be built
+    needed = rounded_up(max(_totals(population, plans, with_scoring=is_unscored).values()))
+    beside = ", with the scoring that comes before them" * (needed > rounded_up(most))
+    raise InputError(f"The run is whole, but its baselines need --max-epsilon {needed:g}{beside}.")
 
 
 def _score(simulation: Simulation, plan: _Plan) -> dict[str, float]:

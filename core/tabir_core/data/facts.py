@@ -49,8 +49,7 @@ class Facts:
     def for_loss(self, probe: LossProbe) -> "Facts":
         """The facts as the job's own loss reads the labels: floats may be classes to it, and integers counts."""
         if self.classes:
-            kind = probe.meaning_without_model((), torch.int64).kind
-            are_counts = kind is Kind.LOG_NUMBER or (kind is Kind.NUMBER and not self.is_yes_or_no)
+            are_counts = _are_counts(probe, (), is_yes_or_no=self.is_yes_or_no)
             return replace(self, outputs=1, classes=None, multilabel=False) if are_counts else self
         if self.outputs:
             meaning = probe.meaning_without_model((self.outputs,) if self.outputs > 1 else (), torch.float32)
@@ -100,14 +99,19 @@ def _read_integers(job: Job, shape: tuple[int, ...], labels: list[int]) -> tuple
     if not job.settings.model.loss:
         return "classes", top + 1
     probe = LossProbe(load_loss(job))
-    kind = probe.meaning_without_model(shape, torch.int64).kind
-    if kind is Kind.LOG_NUMBER or (kind is Kind.NUMBER and top > 1):
+    if _are_counts(probe, shape, is_yes_or_no=top == 1):
         return "outputs", math.prod(shape)
     # The highest label may be a mark such as 255, for positions without a class.
     is_mark = below < min(top, MOST_INFERRED_CLASSES) and probe.ignores_without_model(shape, below + 1, top)
     if is_mark and top < MOST_INFERRED_CLASSES and probe.has_class(shape, top):
         is_mark = False
     return "classes", (below if is_mark else top) + 1
+
+
+def _are_counts(probe: LossProbe, shape: tuple[int, ...], *, is_yes_or_no: bool) -> bool:
+    """Whether the loss takes integer labels for numbers. Squared error on zeros and ones still classifies."""
+    kind = probe.meaning_without_model(shape, torch.int64).kind
+    return kind is Kind.LOG_NUMBER or (kind is Kind.NUMBER and not is_yes_or_no)
 
 
 def _has_many_labels(batch: Batch) -> bool:

@@ -62,9 +62,10 @@ class Learner:
         first = next(layer for layer in module.modules() if layer._parameters)
         is_chain = all(type(layer).__module__.startswith("torch.nn") for layer in module.modules())
         self._takes_numbers = is_chain and not isinstance(first, nn.Embedding | nn.EmbeddingBag)
+        has_stock_layers = is_stock_chain(module)
         # Whether none of the user's code runs, so that records stay apart and nothing is kept of them.
-        self.is_stock = loss is default_loss and is_stock_chain(module)
-        self._may_change_inputs = not is_stock_chain(module) or any(vars(m).get("inplace") for m in module.modules())
+        self.is_stock = loss is default_loss and has_stock_layers
+        self._may_change_inputs = not has_stock_layers or any(vars(m).get("inplace") for m in module.modules())
 
     @classmethod
     def of(cls, job: Job) -> "Learner":

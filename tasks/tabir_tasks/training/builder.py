@@ -126,10 +126,7 @@ class Training:
                 client_for(self._make_client, records)
             return  # how the model is called is the client's business
         first = records.take(torch.arange(1))
-        compatibility.refuse_broadcasting(
-            learner, records, source
-        )  # before the preflight, which would blame the reduction
-        compatibility.refuse_too_few_outputs(learner, self._scorecard.facts, records, source)
+        self._refuse_misfit(records, source)  # before the preflight, which would blame the loss's reduction
         if settings.private and self._clipper is None:
             self._clipper = preflight(learner, first, settings.privacy.clip)
             if form := compatibility.form_of(learner, records, source):
