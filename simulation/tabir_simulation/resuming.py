@@ -16,14 +16,12 @@ from tabir_core.data.records import Records, Subset
 from tabir_core.errors import InputError
 from tabir_core.job.code import identify, is_reference
 from tabir_core.job.job import Job
+from tabir_core.job.roles import Role
+from tabir_core.job.settings import keys_with
 from tabir_core.storage import read_file, write_file, writing
 from tabir_deployment.coordinator import stored_job
 from tabir_ingest.comparing import checksum_of
 from tabir_simulation.scenario import Sources, site_name
-
-# These shape the model, but are not in the digest, since in a deployment each party has its own.
-HELD_KEYS = ("data.augment", "training.flower_client", "model.weights")
-
 
 # An empty file among the checkpoints. A private run without it was split by position, and has exact facts and counts.
 HASHED = "checkpoints/split-by-hash"
@@ -53,7 +51,7 @@ def earlier_facts(run: Path, job: Job) -> dict[str, object]:
 
 
 def hold_to_inputs(run: Path, job: Job, given: Mapping[str, Sources | None], *, has_begun: bool) -> None:
-    """An option may be added or left out later, but not changed. Nor may the files of `HELD_KEYS` change."""
+    """An option may be added or left out later, but not changed. Nor may the files that shape the model change."""
     # With a site's state, and not among the results, since it is as private as the records.
     path = run / "sites" / site_name(0) / "given.json"
     # A site may have stored, and paid for, a contribution to a round that was never committed.
@@ -70,7 +68,7 @@ def hold_to_inputs(run: Path, job: Job, given: Mapping[str, Sources | None], *, 
             "Give the same again, or choose another folder."
         )
     stored = stored_job(run) if is_held else None
-    for key in HELD_KEYS:
+    for key in keys_with(Role.SHAPES_MODEL):
         now[key] = keyed(_content(job, key))
         # A run from before these were kept still says which it had.
         is_added_or_removed = stored and bool(attrgetter(key)(stored.settings)) != bool(now[key])

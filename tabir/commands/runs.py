@@ -9,9 +9,11 @@ from pathlib import Path
 
 from tabir_core.devices import choose_device
 from tabir_core.errors import InputError
-from tabir_core.job.code import FILE_KEYS, IN_MEMORY
+from tabir_core.job.code import IN_MEMORY
 from tabir_core.job.job import Job
-from tabir_core.job.terms import CODE, differences
+from tabir_core.job.roles import Role
+from tabir_core.job.settings import keys_with
+from tabir_core.job.terms import differences
 from tabir_core.models.builtin import MODELS
 from tabir_core.tensor_files import DamagedFileError
 from tabir_server.run_folder import RunFolder
@@ -81,14 +83,14 @@ def open_run(run: Path, job_file: Path | None, device: str = "cpu", overrides: S
 
 
 def _named(job: Job) -> dict[str, str | None]:
-    return {key: attrgetter(key)(job.settings) for key in FILE_KEYS}
+    return {key: attrgetter(key)(job.settings) for key in keys_with(Role.FILE)}
 
 
 def _advice(own_code: dict[str, str], given: dict[str, str | None], job_file: Path) -> str:
     """What to pass if the run named other code than the user's copy does, as after `--set`. Empty if it did not."""
-    other = [
-        f"{key}={name}" for key, name in own_code.items() if name != given[key] and key in (*CODE, "model.weights")
-    ]
+    # The digest covers the starting weights by their content, though each party names its own file.
+    in_digest = {*keys_with(Role.FILE)} - {*keys_with(Role.PER_PARTY)} | {"model.weights"}
+    other = [f"{key}={name}" for key, name in own_code.items() if name != given[key] and key in in_digest]
     options = " ".join(f"--set {shlex.quote(one) if one.isprintable() else ascii(one):.300}" for one in other)
     return options and (
         f"The run named other files than {job_file} does, and a run folder never decides what is loaded. "

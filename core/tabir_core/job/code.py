@@ -21,18 +21,6 @@ from tabir_core.storage import read_file
 
 # Begins the name of an object that a program has handed over.
 IN_MEMORY = "python:"
-# The keys that may name a file of the job's own.
-FILE_KEYS = (
-    "model.factory",
-    "model.loss",
-    "model.weights",
-    "data.loader",
-    "data.augment",
-    "data.tokenizer",
-    "training.flower_client",
-    "strategy.name",
-    "aggregation.method",
-)
 
 
 def is_reference(name: str) -> bool:

@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from tabir_core.job.roles import Role
 from tabir_core.job.toml import Table
 
 # Also the most steps or epochs in one round.
@@ -54,21 +55,23 @@ def _in_either_form(advice: str) -> WrapValidator:
 
 
 AnyCase = BeforeValidator(folded_name)
+OwnFile = Annotated[str | None, Role.FILE | Role.PER_PARTY]
+StepCount = Annotated[int, Field(gt=0, le=MOST_ROUNDS)]
 
 
 class ModelSettings(Table):
-    factory: Annotated[str, AnyCase]
+    factory: Annotated[str, AnyCase, Role.FILE]
     args: dict[str, JsonValue] = Field(default_factory=dict)
-    weights: str | None = None
-    loss: str | None = None
+    weights: Annotated[OwnFile, Role.SHAPES_MODEL] = None
+    loss: Annotated[str | None, Role.FILE] = None
 
 
 class DataSettings(Table):
-    schema_file: str | None = Field(None, alias="schema")
+    schema_file: Annotated[str | None, Role.PER_PARTY] = Field(None, alias="schema")
     label: str | Annotated[list[str], Field(min_length=2)] | None = None
-    loader: str | None = None
-    augment: str | None = None
-    tokenizer: str | None = None
+    loader: OwnFile = None
+    augment: Annotated[OwnFile, Role.SHAPES_MODEL] = None
+    tokenizer: OwnFile = None
     shape: list[PositiveInt] | None = None
     # How many, or their names in order.
     classes: Annotated[
@@ -79,7 +82,7 @@ class DataSettings(Table):
     outputs: PositiveInt | None = None
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     # False while the keys above hold facts that were read from records, and that nobody has checked.
-    reviewed: bool | None = None
+    reviewed: Annotated[bool | None, Role.PER_PARTY] = None
     # The share of its records that each site keeps back, to score the model on.
     holdout: Annotated[float, Field(gt=0, lt=1)] | None = None
 
@@ -113,9 +116,9 @@ class DataSettings(Table):
 
 class TrainingSettings(Table):
     rounds: int = Field(gt=0, le=MOST_ROUNDS)
-    local_steps: Annotated[int, Field(gt=0, le=MOST_ROUNDS)] | None = None
-    local_epochs: Annotated[int, Field(gt=0, le=MOST_ROUNDS)] | None = None
-    batch_size: PositiveInt = 64
+    local_steps: Annotated[StepCount | None, Role.NOT_WITH_SHARED_NOISE] = None
+    local_epochs: Annotated[StepCount | None, Role.NOT_WITH_SHARED_NOISE] = None
+    batch_size: Annotated[PositiveInt, Role.NOT_WITH_SHARED_NOISE] = 64
     learning_rate: PositiveFloat = 0.1
     schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] | None = None
     warmup_rounds: PositiveInt | None = None
@@ -127,10 +130,10 @@ class TrainingSettings(Table):
         list[PositiveFloat] | dict[str, PositiveFloat] | None,
         _in_either_form("give numbers above 0, as a list or a table by class"),
     ] = None
-    flower_client: str | None = None
-    eval_every: PositiveInt = 1
-    early_stopping: PositiveInt | None = None
-    early_stopping_metric: Annotated[Literal["loss", "accuracy", "rmse", "mae"], AnyCase] = "loss"
+    flower_client: Annotated[OwnFile, Role.SHAPES_MODEL] = None
+    eval_every: Annotated[PositiveInt, Role.PER_PARTY] = 1
+    early_stopping: Annotated[PositiveInt | None, Role.PER_PARTY] = None
+    early_stopping_metric: Annotated[Literal["loss", "accuracy", "rmse", "mae"], AnyCase, Role.PER_PARTY] = "loss"
     seed: int = 0
 
     @model_validator(mode="after")
@@ -176,20 +179,20 @@ class PluginSettings(Table):
 
 
 class StrategySettings(PluginSettings):
-    name: Annotated[str, AnyCase] = "fedavg"
+    name: Annotated[str, AnyCase, Role.FILE] = "fedavg"
 
 
 class AggregationSettings(PluginSettings):
-    method: Annotated[str, AnyCase] = "masked"
+    method: Annotated[str, AnyCase, Role.FILE] = "masked"
 
 
 class FederationSettings(Table):
     sites: int = Field(gt=0, le=MOST_SITES)
     cohort: PositiveInt | None = None
     quorum: PositiveInt | None = None
-    round_timeout: PositiveFloat = 600.0
-    patience: PositiveFloat = 3600.0
-    pins: dict[str, Annotated[str, AfterValidator(_fingerprint)]] | None = None
+    round_timeout: Annotated[PositiveFloat, Role.PER_PARTY] = 600.0
+    patience: Annotated[PositiveFloat, Role.PER_PARTY] = 3600.0
+    pins: Annotated[dict[str, Annotated[str, AfterValidator(_fingerprint)]] | None, Role.PER_PARTY] = None
 
     @model_validator(mode="after")
     def _a_pin_for_each(self) -> Self:
@@ -202,10 +205,10 @@ class PrivacySettings(Table):
     mode: Annotated[Literal["local", "shared", "off"], AnyCase] = "local"
     epsilon: PositiveFloat = 3.0
     delta: float = Field(1e-6, ge=1e-12, lt=1)
-    clip: PositiveFloat = 1.0
-    sample_rate: float = Field(0.03, gt=0, le=1)
+    clip: Annotated[PositiveFloat, Role.TRAINING_ONLY] = 1.0
+    sample_rate: Annotated[float, Role.TRAINING_ONLY | Role.SHARED_NOISE_ONLY] = Field(0.03, gt=0, le=1)
     colluders: NonNegativeInt = 1
-    spare_attempts: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None = None
+    spare_attempts: Annotated[Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None, Role.SHARED_NOISE_ONLY] = None
     # "row", or the column that names the person.
     unit: Annotated[str, AfterValidator(lambda unit: "row" if unit.lower() == "row" else unit)] | None = None
     error_bound: PositiveFloat | None = None

@@ -1,5 +1,6 @@
 """A job file's tables together, and the rules among them."""
 
+from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,6 +19,7 @@ from tabir_core.job.keys import (
     TrainingSettings,
     folded_name,
 )
+from tabir_core.job.roles import Role
 from tabir_core.job.synthesis import SynthesisSettings
 from tabir_core.job.toml import Table
 
@@ -110,13 +112,10 @@ class Settings(Table):
         return 0 if not self.shares_noise else -(-self.rounds // 20) if given is None else given
 
     @property
-    def unused_keys(self) -> tuple[str, ...]:
-        """Those that mean nothing in this privacy mode."""
-        if self.task != "train":
-            return "privacy.clip", "privacy.sample_rate", *["privacy.spare_attempts"] * (not self.shares_noise)
-        if self.shares_noise:
-            return "training.batch_size", "training.local_steps", "training.local_epochs"
-        return "privacy.sample_rate", "privacy.spare_attempts"
+    def unused_keys(self) -> list[str]:
+        """The keys that mean nothing for this task and privacy mode."""
+        unused = Role.NOT_WITH_SHARED_NOISE if self.shares_noise else Role.SHARED_NOISE_ONLY
+        return keys_with(unused if self.task == "train" else unused | Role.TRAINING_ONLY)
 
     @property
     def masked(self) -> bool:
@@ -177,3 +176,14 @@ class Settings(Table):
                 f"of which {self.privacy.colluders} may collude"
             )
         return self
+
+
+@cache
+def keys_with(roles: Role) -> list[str]:
+    """Returns the keys that have any of these roles, each as `table.key`."""
+    return [
+        f"{table}.{field.alias or name}"
+        for table, holder in Settings.model_fields.items()
+        for name, field in getattr(holder.annotation, "model_fields", {}).items()
+        if any(isinstance(own, Role) and own & roles for own in field.metadata)
+    ]

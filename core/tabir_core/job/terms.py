@@ -7,34 +7,20 @@ from typing import Any
 
 from tabir_core.job.code import identify
 from tabir_core.job.job import Job
+from tabir_core.job.roles import Role
+from tabir_core.job.settings import keys_with
 
 Terms = Mapping[str, str]
 
-# Each party may set these as it likes. The schema and the starting weights count by their content instead.
-NOT_TERMS = {
-    "data.schema",
-    "data.reviewed",
-    "data.loader",
-    "data.augment",
-    "data.tokenizer",
-    "training.flower_client",
-    "model.weights",
-    "training.eval_every",
-    "training.early_stopping",
-    "training.early_stopping_metric",
-    "federation.pins",
-    "federation.round_timeout",
-    "federation.patience",
-}
-CODE = ("model.factory", "model.loss", "strategy.name", "aggregation.method")
 LONGEST_SHOWN = 200
 
 
 def terms_of(job: Job, resolved: Mapping[str, Any]) -> dict[str, str]:
     """`resolved` holds, by key, what only building the job reveals: plug-ins' defaults and the model's tensors."""
     settings = job.settings
-    values = dict(flattened(settings.in_use()))
-    values |= {key: identify(job, key, values[key]) for key in CODE if key in values}
+    left_out = {*keys_with(Role.PER_PARTY), *settings.unused_keys}
+    values = {key: value for key, value in flattened(settings.in_use()) if key not in left_out}
+    values |= {key: identify(job, key, values[key]) for key in keys_with(Role.FILE) if key in values}
     values |= {"federation.cohort": settings.cohort, "federation.quorum": settings.quorum}
     if settings.task == "train" and not settings.training.local_steps:
         values["training.local_epochs"] = settings.training.epochs
@@ -44,7 +30,7 @@ def terms_of(job: Job, resolved: Mapping[str, Any]) -> dict[str, str]:
     if settings.training.flower_client:
         values["who trains"] = "a Flower client"
     values |= resolved
-    return {key: _spell(value) for key, value in values.items() if key not in {*NOT_TERMS, *settings.unused_keys}}
+    return {key: _spell(value) for key, value in values.items() if key not in left_out}
 
 
 def digest_of(terms: Terms) -> str:

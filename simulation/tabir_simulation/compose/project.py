@@ -13,9 +13,10 @@ import yaml
 
 from tabir_core.data.records import Records, TensorRecords
 from tabir_core.errors import InputError
-from tabir_core.job.code import FILE_KEYS, is_reference, own_modules
+from tabir_core.job.code import is_reference, own_modules
 from tabir_core.job.job import Job
-from tabir_core.job.settings import Settings
+from tabir_core.job.roles import Role
+from tabir_core.job.settings import Settings, keys_with
 from tabir_core.storage import read_file, replacing, write_file, writing
 from tabir_ingest.comparing import refuse_private_test
 from tabir_ingest.loading import load_records
@@ -110,7 +111,7 @@ def _job_files(job: Job) -> dict[str, str | bytes]:
     """The job with all that it names beside it. Its own folder is not mounted, since records may lie there too."""
     content, paths = job.settings.in_use(), list[Path]()
     content["data"].pop("reviewed", None)  # a compose project is a simulation, which may run on drafted facts
-    for table, key in (key.split(".") for key in FILE_KEYS):
+    for table, key in (key.split(".") for key in keys_with(Role.FILE)):
         value = content.get(table, {}).get(key, "")
         if is_reference(value) or (value and key == "weights"):
             file, colon, name = value.rpartition(":") if is_reference(value) else (value, "", "")
