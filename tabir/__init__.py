@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from tabir_core.aggregation.hook import Aggregation, Attempt, AttemptError, Conversation, Payload, Sum
     from tabir_core.errors import InputError, ProtocolError, RunError, UnfitError
     from tabir_core.network.shared_key import SharedKey
+    from tabir_core.privacy.plan import Stage
     from tabir_core.privacy.randomness import SecureRandom
     from tabir_core.summary import Summary
     from tabir_core.tensors import Layout, Spec, Tensors
     from tabir_server.checkpoints import RoundRecord
     from tabir_strategies.strategy import Aggregate, LocalResult, LocalRound, Strategy, Vectors
+    from tabir_tasks.custom.interface import Task
 
 __all__ = [
     "Aggregate",
@@ -34,9 +36,11 @@ __all__ = [
     "SecureRandom",
     "SharedKey",
     "Spec",
+    "Stage",
     "Strategy",
     "Sum",
     "Summary",
+    "Task",
     "Tensors",
     "UnfitError",
     "Vectors",
@@ -54,6 +58,7 @@ _HOMES = (
     "tabir_core.privacy.randomness",
     "tabir_core.aggregation.hook",
     "tabir_strategies.strategy",
+    "tabir_tasks.custom.interface",
     "tabir.api",
     "tabir_audit.synthetic.gen_lra",
 )

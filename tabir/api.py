@@ -25,6 +25,7 @@ from tabir_ingest.arrays import from_numbers
 from tabir_ingest.loading import check_records, from_dataset, from_sheet, load_records
 from tabir_ingest.read_table import Sheet, read_sheet
 from tabir_server.checkpoints import RoundRecord
+from tabir_server.events import ignore, on_each_round
 from tabir_server.run_folder import RunFolder
 from tabir_simulation.resuming import earlier_facts, is_exact_run
 from tabir_simulation.scenario import Sources, check_count, with_images_described
@@ -41,7 +42,14 @@ Data = str | PathLike[str] | Dataset[Any] | pd.DataFrame | tuple[Array, Array]
 
 @dataclass(frozen=True)
 class Result:
-    # On the CPU and in eval mode. A module that was passed in is left as it was.
+    """What `simulate` returns.
+
+    Attributes:
+        model: The trained module, on the CPU and in eval mode. A module that was passed in is left as it was.
+        history: A record of each round.
+        summary: How the run ended, with its scores and its epsilon.
+    """
+
     model: nn.Module
     history: list[RoundRecord]
     summary: Summary
@@ -73,13 +81,29 @@ def simulate(
     device: Literal["auto", "cpu", "cuda"] = "auto",
     on_round: Callable[[RoundRecord], None] | None = None,
 ) -> Result:
-    """Trains as `tabir simulate` does.
+    """Trains a model on a simulated federation, as `tabir simulate` does.
 
-    `job` is a job file or its tables as a dict, and `overrides` sets keys such as "training.rounds". `data` is a list
-    with each site's records, or one set to split. `model`, `loss` and `strategy` take the place of the job's own. With
-    `out`, the run folder is kept, and a run in it is resumed if it had the same job and records. One that has ended is
-    refused if any of those three is given. `max_epsilon` is each site's cap, where scoring on `site_test` needs more
-    than the job's epsilon.
+    Args:
+        job: A job file, or its tables as a dict.
+        data: A list with each site's records, or one set to split. A set is a path, a dataset, a `DataFrame` or a
+            pair `(x, y)`.
+        model: A module, which is copied, or a factory. It takes the place of the job's `model.factory`.
+        loss: Takes the place of the job's `model.loss`.
+        strategy: An object, or a class whose options `overrides` can set. It takes the place of the job's.
+        test: Records for the coordinator to score the model on. Their scores have no noise.
+        site_test: The sites' own held-out records, given as `data` is.
+        split: How to divide one set among the sites, such as `iid`, `dirichlet:0.5` or `by:COLUMN`.
+        overrides: Job keys to set, such as `{"training.rounds": 5}`. None removes a key.
+        out: A run folder to keep. A run in it is resumed if it had the same job and records. One that has ended is
+            refused if `model`, `loss` or `strategy` is given.
+        max_epsilon: Each site's cap, where scoring on `site_test` needs more than the job's epsilon.
+        workers: How many processes train.
+        device: Where they train.
+        on_round: Is called with each round's record.
+
+    Raises:
+        InputError: The job or the records are wrong. Nothing has been spent.
+        RunError: The run failed.
     """
     if not isinstance(workers, int | np.integer) or workers < 1:
         raise InputError(f"workers is a number of processes, 1 or more, not {workers!r}.")
@@ -107,7 +131,7 @@ def simulate(
         scored = None if test is None else _records(loaded, test, Path(scratch, "test"), for_training=False)
         own_tests = read(held_out, "site_test") if held_out else None
         simulation = Simulation(loaded, sources, scored, own_tests, str(device), max_epsilon=max_epsilon)
-        summary = simulation.run(folder, workers=int(workers), on_round=on_round or (lambda record: None))
+        summary = simulation.run(folder, workers=int(workers), listener=on_each_round(on_round) if on_round else ignore)
         if summary.failed:
             raise RunError(summary.ending)
         module = Learner.of(loaded).module

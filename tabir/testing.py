@@ -15,6 +15,7 @@ from tabir_core.errors import TabirError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
 from tabir_server.coordinator import Coordinator
+from tabir_server.events import on_each_round
 from tabir_server.run_folder import RunFolder
 from tabir_simulation.direct import DirectTransport
 from tabir_strategies.strategy import Strategy
@@ -70,7 +71,7 @@ def _apart(job: Job, partitions: list[TensorRecords]) -> Mapping[str, Any]:
     authority = Authority.create()
     with tempfile.TemporaryDirectory(prefix="tabir-") as scratch:
         folder = RunFolder(Path(scratch, "run"))
-        for _ in range(job.settings.rounds):
+        for _ in range(job.settings.training.rounds):
             own = Training(job)
             coordinator = Coordinator(
                 own.agreement, own.coordinator_task(None), folder, authority.server(["127.0.0.1"])
@@ -83,7 +84,7 @@ def _apart(job: Job, partitions: list[TensorRecords]) -> Mapping[str, Any]:
                 )
                 coordinator.roster.admit(name, sites[name].hello())
             with suppress(_Restart):
-                coordinator.run(DirectTransport(sites), _restart)
+                coordinator.run(DirectTransport(sites), on_each_round(_restart))
         return folder.model()
 
 

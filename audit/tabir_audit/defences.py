@@ -26,9 +26,10 @@ from tabir_core.job.job import Job
 from tabir_core.job.settings import MIN_MASKED_QUORUM, Settings
 from tabir_core.privacy import accounting
 from tabir_core.privacy.accounting import Event
+from tabir_core.privacy.plan import PrivacyPlan
 from tabir_server.captures import Capture
 from tabir_simulation.subject import Runner, Subject, among, defences_of, undefended
-from tabir_tasks.training.site import private_steps
+from tabir_tasks.training.stage import dp_sgd_sampling, training_stage
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,9 @@ def _defences(settings: Settings) -> dict[str, Defence]:
 def audit_defences(subject: Subject, partitions: Sequence[Records], run: Runner, records: int, effort: Effort) -> Audit:
     job, settings = subject.job, subject.job.settings
     defences, method = _defences(settings), settings.aggregation.method
-    own = next((name for name, d in defences.items() if (d.private, d.method) == (settings.private, method)), None)
+    own = next(
+        (name for name, d in defences.items() if (d.private, d.method) == (settings.clips_records, method)), None
+    )
     if own is None:
         raise InputError("This audit knows plain, masked and ckks aggregation. Add --set aggregation.method=plain.")
     space_of(job, subject.learner, partitions[0])  # which refuses records that cannot be rebuilt
@@ -145,17 +148,16 @@ def _few(partitions: Sequence[Records], sites: int, records: int) -> list[Record
 def _thinned(job: Job, defence: Defence, sites: int, records: int, rows: int) -> Job:
     """The first round of `job` for sites of `records` each, with the noise that a site of `rows` adds."""
     settings, privacy = job.settings, job.settings.privacy
-    rate, steps = (
-        (privacy.sample_rate, 1) if settings.shares_noise else private_steps(rounded_count(rows), settings.training)
-    )
-    size = records if settings.shares_noise else min(records, settings.training.batch_size)
+    rate, steps = dp_sgd_sampling(settings, rounded_count(rows))
+    size = records if settings.steps_at_coordinator else min(records, settings.training.batch_size)
     few_steps = max(1, round(steps * rate * records / size))
     training = {"rounds": 1, "local_steps": few_steps, "local_epochs": None, "batch_size": size, "early_stopping": None}
     thinned = among(undefended(job), sites).changed(training=training, aggregation={"method": defence.method})
     if not defence.private:
         return thinned
-    noise = accounting.plan_for(settings, rate, steps).noise_multiplier
+    private = job.changed(privacy={"mode": "local"}).settings if settings.guarantee is None else settings
+    noise = PrivacyPlan.of(private, [training_stage(private)]).noise(rounded_count(rows)).noise_multiplier
     # Sites derive their noise from epsilon, so they are given the epsilon that this noise amounts to here.
     epsilon = accounting.compose([Event(noise, min(1, size / two_figures(records)), few_steps)], privacy.delta).epsilon
-    mode = "shared" if settings.shares_noise and defence.method == "masked" else "local"
+    mode = "shared" if settings.steps_at_coordinator and defence.method == "masked" else "local"
     return thinned.changed(privacy={"mode": mode, "epsilon": epsilon, "sample_rate": 1.0, "spare_attempts": 0})

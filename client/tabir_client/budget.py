@@ -13,26 +13,22 @@ from tabir_client.holdout import Holdout
 from tabir_client.ledger import HELD_OUT, Account, Ledger, Spending
 from tabir_core.agreement import Agreement
 from tabir_core.errors import BudgetError, InputError
-from tabir_core.job.settings import MOST_PRIVATE_ROWS, Settings
+from tabir_core.job.settings import MOST_PRIVATE_ROWS
 from tabir_core.privacy import accounting
-from tabir_core.privacy.accounting import Event
 from tabir_core.privacy.mechanism import NoiseMechanism
-from tabir_core.task import Releasing
+from tabir_core.privacy.plan import UNPROTECTED, PrivacyPlan
 from tabir_ingest.comparing import checksum_of
 
 log = logging.getLogger(__name__)
-
-# With DP off, a job is one release without noise, which no epsilon bounds.
-UNPROTECTED = Event(noise_multiplier=0.0, sample_rate=1.0, steps=1)
 
 
 class Budget:
     """What a job may spend on one set of records. It makes each round's noise mechanism, and charges its use."""
 
-    def __init__(self, ledger: Ledger, spent: Spending, records: str, steps_a_round: int, sharers: int) -> None:
-        self._ledger, self._steps_a_round, self._sharers = ledger, steps_a_round, sharers
+    def __init__(self, ledger: Ledger, spent: Spending, records: str, plan: PrivacyPlan) -> None:
+        self._ledger, self._spent, self.plan = ledger, spent, plan
         self.account, self.records, self.ledger_id = spent.account, records, ledger.id
-        self._spent = spent
+        self._steps_by_stage = [stage.steps(self.account.public_rows) for stage in plan.stages]
         # How many steps the site's cap allows, those already charged included.
         self.allowed = self.account.plan.steps
 
@@ -43,27 +39,32 @@ class Budget:
 
     @property
     def rounds_left(self) -> int:
-        return max(0, self.allowed - self.steps) // self._steps_a_round
+        """The most rounds that the cap has room for."""
+        return self._rounds_in(max(0, self.allowed - self.steps))
 
     @property
     def planned_rounds_left(self) -> int:
-        """Those that the job's own epsilon has room for, whatever the cap."""
-        return (self.account.plan.steps - self.steps) // self._steps_a_round
+        """The most rounds that the job's own epsilon has room for, whatever the cap."""
+        return self._rounds_in(self.account.plan.steps - self.steps)
+
+    def _rounds_in(self, steps: int) -> int:
+        """Counts in the cheapest stage's rounds, but reaches the plan's rounds only if the steps pay for them all."""
+        rounds = steps // min(self._steps_by_stage)
+        return rounds if steps >= self.plan.steps(self.account.public_rows) else min(rounds, self.plan.rounds - 1)
 
     def after(self, rounds: int) -> Spending:
-        """The job's spending once that many more rounds are charged, or as many as its plan has left."""
-        return self.up_to(min(self.account.plan.steps, self.steps + rounds * self._steps_a_round))
+        """Returns the most that the job will have spent after that many more rounds."""
+        return self.up_to(min(self.account.plan.steps, self.steps + rounds * max(self._steps_by_stage)))
 
     def up_to(self, steps: int) -> Spending:
         """The job's spending once it has reached that many steps."""
         return self._with(steps - self.steps, self.records) if steps > self.steps else self._spent
 
-    def mechanism(self) -> NoiseMechanism:
-        """For one round's releases."""
-        self._require(self._steps_a_round)
-        return NoiseMechanism(
-            replace(self.account.plan, steps=self._steps_a_round), self.account.public_rows, self._sharers
-        )
+    def mechanism(self, round_number: int) -> NoiseMechanism:
+        """Returns the mechanism for one round's releases, or raises BudgetError."""
+        stage, rows = self.plan.stage_of(round_number), self.account.public_rows
+        self._require(stage.steps(rows))
+        return NoiseMechanism(replace(self.account.plan, steps=stage.steps(rows)), rows, self.plan.sharers, stage.cost)
 
     def has_charged(self, release: str) -> bool:
         return self._ledger.has(release)
@@ -94,7 +95,8 @@ class JobBudget:
 
     Args:
         state: The site's state folder, which holds the ledgers.
-        task, scoring: What reads the training records and, if there are any, the held-out ones.
+        rows: How many records, or people, the site trains on.
+        scores: Whether it has held-out records too.
         holdout: Names for both sets of records. Without them, everything adds up.
         max_epsilon: A new cap on all jobs together.
         public_rows: A new count to make public, of training and `data.holdout` records together.
@@ -106,8 +108,8 @@ class JobBudget:
         self,
         state: Path,
         agreement: Agreement,
-        task: Releasing,
-        scoring: Releasing | None = None,
+        rows: int,
+        scores: bool = False,
         holdout: Holdout | None = None,
         max_epsilon: float | None = None,
         public_rows: int | None = None,
@@ -115,27 +117,28 @@ class JobBudget:
         dry_run: bool = False,
         only_chosen_cap: bool = False,
     ) -> None:
-        self._agreement, self.settings = agreement, agreement.settings
+        self._agreement, self.settings, self.plan = agreement, agreement.settings, agreement.plan
         self.ledger = Ledger(state, snapshot=dry_run)
-        held_out_ledger = Ledger(state / HELD_OUT, snapshot=dry_run) if scoring else None
+        held_out_ledger = Ledger(state / HELD_OUT, snapshot=dry_run) if scores else None
         if max_epsilon is not None:
             self.ledger.set_max_epsilon(max_epsilon)
-        if self.settings.private:
+        if self.plan.guarantee:
             self.ledger.freeze_unit(self.settings.privacy.person_column)
         if holdout:
             _note_sides(holdout, self.ledger, held_out_ledger)
         self._history = History.read(self.ledger, state, held_out_ledger)
 
         # The site's rows, of both sides where Tabir made the split, and the public count that stands for them.
-        self.rows = task.rows + (holdout.held_back if holdout else 0)
+        self.rows = rows + (holdout.held_back if holdout else 0)
         self._share = holdout.share if holdout else 0.0
         weight = partial(self._new_weight, public_rows)
-        self.training = self._open(self.ledger, agreement, task, weight, holdout.training_name if holdout else "")
+        name = holdout.training_name if holdout else ""
+        self.training = self._open(self.ledger, agreement.digest, self.plan, weight, name)
         self.scoring: Budget | None = None
-        if scoring and held_out_ledger:
+        if held_out_ledger and (plan := agreement.scoring_plan):
             name = holdout.held_out_name if holdout else ""
-            self.scoring = self._open(held_out_ledger, agreement.for_scoring, scoring, lambda: self.weight, name)
-        if self.settings.private:
+            self.scoring = self._open(held_out_ledger, agreement.scoring_digest, plan, lambda: self.weight, name)
+        if self.plan.guarantee:
             self._check_rows(public_rows)
         accounts = [*(spending.account for spending in self._history.all), self.training.account]
         self.cap = self.ledger.cap(accounts, only_if_chosen=only_chosen_cap)
@@ -154,17 +157,17 @@ class JobBudget:
     @property
     def has_stale_count(self) -> bool:
         """Whether the public count, which is frozen, is off by more than a factor of two."""
-        return self.settings.private and not 0.5 <= self._current_weight / self.weight <= 2
+        return not 0.5 <= self._current_weight / self.weight <= 2
 
     @property
     def has_outgrown_count(self) -> bool:
         """Whether the records would now give another public count than the frozen one."""
-        return self.settings.private and self._current_weight != self.weight
+        return self._current_weight != self.weight
 
     @property
     def _current_weight(self) -> int:
         """What `weight` would be if it were not frozen."""
-        return training_count(rounded_count(self.rows), self._share)
+        return training_count(rounded_count(self.rows), self._share) if self.plan.guarantee else self.weight
 
     @property
     def can_score(self) -> bool:
@@ -172,7 +175,7 @@ class JobBudget:
 
     def join(self) -> None:
         """Without DP the job is charged now, since even joining gives the exact row count away."""
-        if self.settings.private:
+        if self.plan.guarantee:
             return
         if not self.training.allowed:
             raise InputError(
@@ -197,7 +200,7 @@ class JobBudget:
 
     def _belongs_to_job(self, digest: str) -> bool:
         """Its training, its scoring, and the baselines that a simulation charges under its digest and a suffix."""
-        return digest.startswith((self._agreement.digest, self._agreement.for_scoring.digest))
+        return digest.startswith((self._agreement.digest, self._agreement.scoring_digest))
 
     def _history_with(self, training: Spending, *, scored: bool) -> History:
         history = self._history.updated(training)
@@ -219,20 +222,13 @@ class JobBudget:
         if self.scoring and passes_cap(training.allowed, scored=True):
             self.scoring.allowed = 0
 
-    def _open(
-        self, ledger: Ledger, agreement: Agreement, task: Releasing, weight: Callable[[], int], records: str
-    ) -> Budget:
-        """The job's account as its first release opened it, or else a new one."""
-        spent = self._history.of(agreement.digest)
-        if spent is None:
-            rows = weight()
-            account = new_account(agreement.digest, agreement.settings, rows, *task.releases(rows))
-            spent = Spending(account, 0, frozenset())
-        steps_a_round = task.releases(spent.account.public_rows)[1]
-        return Budget(ledger, spent, records, steps_a_round, agreement.settings.noise_sharers)
+    def _open(self, ledger: Ledger, digest: str, plan: PrivacyPlan, weight: Callable[[], int], records: str) -> Budget:
+        """Opens the job's account as its first release left it, or else a new one."""
+        spent = self._history.of(digest) or Spending(new_account(digest, plan, weight()), 0, frozenset())
+        return Budget(ledger, spent, records, plan)
 
     def _new_weight(self, public_rows: int | None) -> int:
-        if not self.settings.private:
+        if not self.plan.guarantee:
             return self.rows
         check_delta(self.settings.privacy.delta, max(self.rows, public_rows or 0))
         return training_count(self.ledger.public_rows(rounded_count(self.rows), public_rows), self._share)
@@ -256,17 +252,14 @@ def _note_sides(holdout: Holdout, ledger: Ledger, held_out_ledger: Ledger | None
             )
 
 
-def new_account(digest: str, settings: Settings, public_rows: int, sample_rate: float, steps_a_round: int) -> Account:
-    """A job's terms at a site with that public count, with the noise calibrated to the whole job."""
-    privacy = settings.privacy
-    if not settings.private:
-        return Account(digest, privacy.mode, math.inf, 0.0, public_rows, None, UNPROTECTED)
-    plan = accounting.plan_for(settings, sample_rate, steps_a_round)
-    if accounting.compose([plan], privacy.delta).accountant == "rdp":
+def new_account(digest: str, plan: PrivacyPlan, public_rows: int) -> Account:
+    """Returns a job's terms at a site with that public count, with the noise calibrated to the whole plan."""
+    guarantee, noise = plan.guarantee, plan.noise(public_rows)
+    if guarantee is None:
+        return Account(digest, "off", math.inf, 0.0, public_rows, None, noise)
+    if accounting.compose([noise], guarantee.delta).accountant == "rdp":
         log.info("These settings are beyond the PRV accountant, so the looser RDP bound sets the noise.")
-    trust = f"at most {privacy.colluders} of the sites in any sum over {settings.quorum} side with the coordinator"
-    assumption = trust if settings.shares_noise else None
-    return Account(digest, privacy.mode, privacy.epsilon, privacy.delta, public_rows, assumption, plan)
+    return Account(digest, guarantee.mode, guarantee.epsilon, guarantee.delta, public_rows, guarantee.assumption, noise)
 
 
 def rounded_count(rows: int) -> int:

@@ -10,17 +10,17 @@ def shortfalls(budget: JobBudget) -> list[str]:
 
 def training_shortfall(budget: JobBudget) -> str | None:
     training = budget.training
-    if not budget.settings.private or training.allowed >= training.account.plan.steps:
+    if not budget.plan.guarantee or training.allowed >= training.account.plan.steps:
         return None
     return (
         f"These records have spent epsilon {budget.total():.2f}, and their cap of {budget.cap.epsilon:g} leaves room "
-        f"for {min(training.rounds_left, budget.settings.rounds)} of this job's {budget.settings.rounds} rounds. "
+        f"for {min(training.rounds_left, budget.plan.rounds)} of this job's {budget.plan.rounds} rounds. "
         f"The whole job needs --max-epsilon {budget.cap_needed():g}."
     )
 
 
 def scoring_shortfall(budget: JobBudget) -> str | None:
-    if budget.scoring is None or budget.can_score or not budget.settings.private:
+    if budget.scoring is None or budget.can_score or not budget.plan.guarantee:
         return None
     needed = budget.cap_needed(scored=True)
     fix = f"To share scores, pass --max-epsilon {needed:g}; if a run has ended with none, start all its parties again."
@@ -32,8 +32,8 @@ def scoring_shortfall(budget: JobBudget) -> str | None:
 
 def repeat_notice(budget: JobBudget) -> str | None:
     """For a job that has run here before, and that no new run could finish."""
-    training, rounds = budget.training, budget.settings.rounds
-    if not (budget.settings.private and training.steps and training.planned_rounds_left < rounds):
+    training, rounds = budget.training, budget.plan.rounds
+    if not (budget.plan.guarantee and training.steps and training.planned_rounds_left < rounds):
         return None
     return (
         f"This job has already spent epsilon {budget.spent():.2f} on these records. Its run can be resumed from its "

@@ -82,11 +82,13 @@ class Site:
             )
         self.agreement, self.identity, self.folder = agreement, identity, folder
         self._task, self._scoring, self._results = task, scoring, results
-        self._open_budget = partial(JobBudget, folder, agreement, task, scoring, holdout, max_epsilon, public_rows)
-        self._trainer = UpdateProducer(agreement, task, folder, lambda: self.budget.training)
-        self._scorer = (
-            UpdateProducer(agreement.for_scoring, scoring, folder / HELD_OUT, self._scoring_budget) if scoring else None
-        )
+        limits = max_epsilon, public_rows
+        self._open_budget = partial(JobBudget, folder, agreement, task.rows, scoring is not None, holdout, *limits)
+        self._trainer = UpdateProducer(agreement.plan, agreement.digest, task, folder, lambda: self.budget.training)
+        self._scorer = None
+        if scoring and (plan := agreement.scoring_plan):
+            digest = agreement.scoring_digest
+            self._scorer = UpdateProducer(plan, digest, scoring, folder / HELD_OUT, self._scoring_budget)
         self._attempt: _OpenAttempt | None = None
         self._has_joined = False
         # The latest round that the site was asked to take part in, and the balance that it last reported.
@@ -101,7 +103,7 @@ class Site:
 
     @property
     def weight(self) -> int:
-        return self.budget.weight if self.agreement.settings.private else self._task.rows
+        return self.budget.weight if self.agreement.plan.guarantee else self._task.rows
 
     def hello(self) -> wire.Hello:
         """The first call opens the job's account. Later ones only read, so another thread may make them."""
@@ -121,17 +123,15 @@ class Site:
 
     def check(self, envelope: wire.Envelope, layout: Layout) -> None:
         """What can be refused from the envelope alone, before any tensor is received."""
-        shapes, aggregation = self.agreement.shapes, self.agreement.aggregation
+        agreement = self.agreement
         match envelope.WhichOneof("kind"):
             case "open":
-                check_layout(layout, shapes.result if envelope.open.scoring else shapes.broadcast)
+                check_layout(layout, agreement.plan_of(envelope.open).stage_of(envelope.open.round).broadcast)
             case "finish":
-                check_layout(layout, shapes.result if layout else {})
+                check_layout(layout, agreement.result if layout else {})
             case "roll_call":
                 check_layout(layout, {})
-            case "step" if layout_bytes(layout) <= max(
-                map(aggregation.largest_request, (shapes.contribution, shapes.scores))
-            ):
+            case "step" if layout_bytes(layout) <= agreement.largest_request:
                 pass
             case _:
                 raise ProtocolError("the request is of an unknown kind, or larger than this job allows")
@@ -172,8 +172,8 @@ class Site:
             raise ProtocolError("the cohort lacks this site, repeats a name, or is not of the size that the job allows")
         began, weight = time.monotonic(), self.weight
         producer = self._scorer if opening.scoring else self._trainer
-        if not 1 <= opening.round <= (1 if opening.scoring else settings.rounds) or opening.cohort_weight < weight:
-            raise ProtocolError("the round's number or the cohort's weight is impossible")
+        if opening.cohort_weight < weight:
+            raise ProtocolError("the cohort's weight is impossible")
         if producer is None:
             raise ProtocolError("this site has no held-out records to score the model on")
         self.round = max(self.round, opening.round) if opening.scoring else opening.round
@@ -195,9 +195,9 @@ class Site:
                 f"{name} is not finite in round {opening.round}. Lower the learning rate, or scale the data."
             )
         attempt = self.agreement.attempt(opening, broadcast, self.identity)
-        if attempt.weighted and (opening.scoring or not self.agreement.shapes.weighted):
-            contribution = contribution / weight  # a sum already, which is about to be weighted
-        protocol = self.agreement.aggregation.protect(attempt, contribution, weight)
+        protocol = self.agreement.aggregation.protect(
+            attempt, contribution, self.agreement.codec(opening).weight(weight)
+        )
         return _OpenAttempt(opening.attempt, receipt, protocol, update if paid_phase else None, paid_phase)
 
     def _step(self, request: Message) -> Message:
@@ -235,7 +235,7 @@ class Site:
             raise ProtocolError("the run's summary is malformed") from None
         if summary.job_digest != self.agreement.digest:
             raise ProtocolError("the run's summary is of another job")
-        if self.agreement.settings.private:
+        if self.agreement.plan.guarantee:
             summary = summary.with_epsilons({self.identity.name: self.budget.spent()})
 
         def save(folder: Path) -> None:
@@ -243,7 +243,7 @@ class Site:
             summary.write(folder)
 
         if summary.rounds_completed:
-            check_layout(request.layout, self.agreement.shapes.result)
+            check_layout(request.layout, self.agreement.result)
             if self._results:
                 self._results.keep(summary, save)
             else:
@@ -253,7 +253,7 @@ class Site:
         self._attempt, self.summary = None, summary
 
     def _note_balance(self) -> None:
-        if not self.agreement.settings.private:
+        if not self.agreement.plan.guarantee:
             return
         budget = self.budget
         rounds_left = budget.training.rounds_left

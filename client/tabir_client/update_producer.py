@@ -7,9 +7,10 @@ from typing import TypeVar
 
 from tabir_client.budget import Budget
 from tabir_client.updates import LostStateError, Update, Updates, receipt_for
-from tabir_core.agreement import Agreement, Broadcast
+from tabir_core.agreement import Broadcast
 from tabir_core.errors import ProtocolError, RunError
 from tabir_core.privacy.mechanism import NoiseMechanism
+from tabir_core.privacy.plan import PrivacyPlan
 from tabir_core.task import SiteTask
 from tabir_core.tensors import Tensors, layout_of
 from tabir_protos import federation_pb2 as wire
@@ -19,9 +20,9 @@ Made = TypeVar("Made")
 FEW_UNPAID, ROUNDS_FOR_ANOTHER_UNPAID = 4, 50
 
 
-def compute_release(budget: Budget, compute: Callable[[NoiseMechanism], Made]) -> tuple[Made, int]:
+def compute_release(budget: Budget, round_number: int, compute: Callable[[NoiseMechanism], Made]) -> tuple[Made, int]:
     """Runs `compute` with a round's noise mechanism. Returns its result, and the steps to charge before it is sent."""
-    mechanism = budget.mechanism()
+    mechanism = budget.mechanism(round_number)
     try:
         return compute(mechanism), mechanism.used.steps
     except Exception:
@@ -31,15 +32,16 @@ def compute_release(budget: Budget, compute: Callable[[NoiseMechanism], Made]) -
 
 
 class UpdateProducer:
-    """A site has one for its training records, and one for its held-out ones.
+    """Computes, stores and charges the updates of one plan. A site has one for training and one for scoring.
 
-    `budget` opens the job's account on first use. A large simulation without DP never needs it, and so keeps nothing on
-    disk for most sites.
+    `budget` opens the account named `digest` on first use. A large simulation without DP never needs it, and so keeps
+    nothing on disk for most sites.
     """
 
-    def __init__(self, agreement: Agreement, task: SiteTask, folder: Path, budget: Callable[[], Budget]) -> None:
-        self._agreement, self._task, self._folder, self._budget = agreement, task, folder, budget
-        self._private = agreement.settings.private
+    def __init__(
+        self, plan: PrivacyPlan, digest: str, task: SiteTask, folder: Path, budget: Callable[[], Budget]
+    ) -> None:
+        self._plan, self._digest, self._task, self._folder, self._budget = plan, digest, task, folder, budget
         # With shared noise: the last update, by the request that it answers, for as long as none of it has left.
         self._unsent: dict[tuple[str, int, str], Update] = {}
         # The releases that this process has computed and not charged.
@@ -47,10 +49,10 @@ class UpdateProducer:
 
     def update(self, opening: wire.Open, broadcast: Broadcast) -> tuple[str, Update]:
         """The update for this request, and its receipt. Pass it to `charge` before anything of it leaves."""
-        if self._agreement.settings.shares_noise:
+        if not self._plan.retries_are_free:
             update = self._unsent_update(opening, broadcast)
             return update.release, update
-        if self._private or self._task.keeps_state:
+        if self._plan.guarantee or self._task.keeps_state:
             return self._stored_update(opening, broadcast)
         return "", self._compute(opening, broadcast, None)
 
@@ -71,7 +73,7 @@ class UpdateProducer:
 
         How long each took is all that the coordinator saw of them, but it must not get to watch without end.
         """
-        return len(self._unpaid) <= FEW_UNPAID + self._agreement.settings.rounds // ROUNDS_FOR_ANOTHER_UNPAID
+        return len(self._unpaid) <= FEW_UNPAID + self._plan.rounds // ROUNDS_FOR_ANOTHER_UNPAID
 
     def _is_stale(self, update: Update) -> bool:
         """Whether it was never paid for, and was made on other terms than the site's cap has been checked for."""
@@ -93,7 +95,7 @@ class UpdateProducer:
 
     def _stored_update(self, opening: wire.Open, broadcast: Broadcast) -> tuple[str, Update]:
         """A retry gets the same one for nothing. It is stored before it is charged, so a crash wastes no budget."""
-        updates = Updates(self._folder, self._budget().ledger_id, self._agreement.digest, opening.run)
+        updates = Updates(self._folder, self._budget().ledger_id, self._digest, opening.run)
         counted = updates.counted(opening.last_counted, opening.round)
         if counted:
             # A coordinator that lies may name an update that was never sent, to learn of its state for nothing.
@@ -109,14 +111,14 @@ class UpdateProducer:
     def _compute(self, opening: wire.Open, broadcast: Broadcast, state: Tensors | None) -> Update:
         def contribute(mechanism: NoiseMechanism | None) -> tuple[Tensors, Tensors]:
             contribution, next_state = self._task.contribute(broadcast, state, opening.round, mechanism)
-            if layout_of(contribution) != self._agreement.shapes.contribution:
+            if layout_of(contribution) != self._plan.stage_of(opening.round).contribution:
                 raise RunError("The strategy's contribution must have the same names, shapes and types every round.")
             return contribution, next_state
 
         release = secrets.token_hex(16)
-        if not self._private:
+        if not self._plan.guarantee:
             return Update(*contribute(None), release, 0, opening.last_counted)
         budget = self._budget()
-        made, steps = compute_release(budget, contribute)
+        made, steps = compute_release(budget, opening.round, contribute)
         self._unpaid.add(release)
         return Update(*made, release, steps, opening.last_counted, budget.records, budget.account.plan.noise_multiplier)

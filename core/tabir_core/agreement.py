@@ -2,60 +2,104 @@
 
 import hashlib
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Self
 
 from tabir_core.aggregation import masked
+from tabir_core.aggregation.codec import Codec
 from tabir_core.aggregation.hook import Aggregation, Attempt
+from tabir_core.errors import ProtocolError
+from tabir_core.job.job import Job
 from tabir_core.job.settings import Settings
-from tabir_core.job.terms import Terms, digest_of
+from tabir_core.job.terms import Terms, digest_of, terms_of
 from tabir_core.network.identity import Identity
-from tabir_core.task import Shapes
-from tabir_core.tensors import Tensors, first_non_finite, tensors_hash
+from tabir_core.privacy.plan import PrivacyPlan, Stage
+from tabir_core.tensors import Layout, Tensors, first_non_finite, tensors_hash
 from tabir_protos.federation_pb2 import Open
 
 
 @dataclass(frozen=True)
 class Agreement:
+    """A job as the engine sees it.
+
+    Attributes:
+        terms: All that the parties' copies must have in common.
+        plan: The stages that read the training records.
+        result: The tensors that the sites receive at the end.
+        scoring_plan: The stage that scores the result on the sites' held-out records, if the task has one.
+    """
+
     settings: Settings
     terms: Terms
-    shapes: Shapes
+    plan: PrivacyPlan
+    result: Layout
     aggregation: Aggregation
+    scoring_plan: PrivacyPlan | None = None
+
+    @classmethod
+    def of(
+        cls,
+        job: Job,
+        stages: Sequence[Stage],
+        result: Layout,
+        aggregation: Aggregation,
+        resolved: Mapping[str, Any],
+        scoring: Stage | None = None,
+    ) -> Self:
+        """Makes the plans and the terms. `resolved` is as for `terms_of`."""
+        plan = PrivacyPlan.of(job.settings, stages)
+        terms = terms_of(job, {"privacy.spare_attempts": plan.spare_attempts, **resolved})
+        return cls(job.settings, terms, plan, result, aggregation, plan.for_held_out(scoring) if scoring else None)
 
     @cached_property
     def digest(self) -> str:
         return digest_of(self.terms)
 
     @cached_property
-    def for_scoring(self) -> "Agreement":
-        return Agreement(
-            self.settings.for_scoring,
-            {**self.terms, "records": "held out"},
-            Shapes(self.shapes.result, self.shapes.scores, self.shapes.result, weighted=False),
-            self.aggregation,
-        )
+    def scoring_digest(self) -> str:
+        """The name of the job's account in the ledger of the held-out records."""
+        return digest_of({**self.terms, "records": "held out"})
+
+    @cached_property
+    def largest_request(self) -> int:
+        """The most bytes of tensors that the aggregation method may send to a site in any stage."""
+        stages = [*self.plan.stages, *(self.scoring_plan.stages if self.scoring_plan else ())]
+        return max(self.aggregation.largest_request(stage.contribution) for stage in stages)
+
+    def plan_of(self, opening: Open) -> PrivacyPlan:
+        """Returns the plan that an attempt belongs to."""
+        plan = self.scoring_plan if opening.scoring else self.plan
+        if plan is None:
+            raise ProtocolError("this job has nothing to score")
+        return plan
+
+    def codec(self, opening: Open) -> Codec:
+        plan = self.plan_of(opening)
+        return Codec(plan.stage_of(opening.round), plan.needs_exact_sums, len(opening.cohort), opening.cohort_weight)
 
     def paid_phase(self, opening: Open) -> int:
-        """The phase of an attempt, from 0, whose answer a site's ledger is charged for.
+        """Returns the phase of an attempt, from 0, whose answer a site's ledger is charged for.
 
         A share of noise is paid for in every attempt. So where an attempt can fail for a late site, the charge waits
         until the contribution leaves, by when a quorum has answered twice. Any other update is paid for once, at the
         start, since whether it can be summed tells of its values.
         """
-        waits = self.settings.shares_noise and opening.timeout > 0 and not opening.scoring
+        waits = not self.plan_of(opening).retries_are_free and opening.timeout > 0
         return masked.CONTRIBUTION_PHASE if waits else 0
 
     def attempt(self, opening: Open, broadcast: "Broadcast", identity: Identity) -> Attempt:
+        """Returns what the aggregation method is told of an attempt."""
         cohort = tuple(opening.cohort)
+        digest = self.scoring_digest if opening.scoring else self.digest
+        codec = self.codec(opening)
 
         def binding() -> bytes:
-            facts = [agreed.digest, opening.run, opening.round, opening.attempt, cohort, opening.cohort_weight]
+            facts = [digest, opening.run, opening.round, opening.attempt, cohort, opening.cohort_weight]
             return hashlib.sha256(json.dumps([*facts, broadcast.hash]).encode()).digest()
 
-        agreed = self.for_scoring if opening.scoring else self
-        # Shares of noise are added exactly as they are. Anything else is weighted, as every method expects.
-        layout, weighted = agreed.shapes.contribution, not agreed.settings.shares_noise
-        return Attempt(cohort, opening.cohort_weight, self.settings.quorum, layout, identity, binding, weighted)
+        return Attempt(cohort, codec.cohort_weight, self.settings.quorum, codec.layout, identity, binding)
 
 
 class Broadcast(Tensors):

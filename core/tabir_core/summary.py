@@ -12,7 +12,7 @@ StopReason = Literal["completed", "early_stopping", "budget", "quorum", "diverge
 
 SUMMARY = "summary.json"
 # What the tasks leave beside it.
-RESULT_FILES = ("model.safetensors", "statistics.json", "generator.safetensors", "synthetic.csv")
+RESULT_FILES = ("model.safetensors", "statistics.json", "generator.safetensors", "synthetic.csv", "result.json")
 
 # By metric, the ends of a 95% interval.
 Intervals = dict[str, tuple[float, float]]
@@ -37,6 +37,14 @@ class PrivacySummary(BaseModel):
     epsilon: float | None
     delta: float | None
     epsilon_by_site: dict[str, float]
+
+
+class StageSummary(BaseModel):
+    """A stage of the privacy plan, and its share of the budget."""
+
+    name: str
+    rounds: int
+    budget_share: float
 
 
 def _widest_interval(metric: str, value: float) -> float:
@@ -79,20 +87,36 @@ class SiteScores(BaseModel):
 
 
 class Summary(BaseModel):
+    """How a run ended.
+
+    Attributes:
+        run: The run's id.
+        job_digest: The hash of the job's terms.
+        rounds_completed: How many rounds were committed.
+        model_round: The round whose model is kept: the last, or with early stopping the best.
+        stop_reason: `completed`, `early_stopping`, `budget`, `quorum`, `diverged` or `interrupted`.
+        metrics: The kept model's scores, by name.
+        metric_sources: For each metric, the records that it was measured on.
+        privacy: The `mode`, and the `epsilon` and `delta` that were spent, with `epsilon_by_site`.
+        aggregation: The aggregation method's name.
+        sites: Each site's public row count under DP, and its exact one otherwise.
+        site_scores: The scores on the sites' held-out records, if they have any.
+        stages: Each stage's `name`, `rounds` and `budget_share`.
+    """
+
     format: Literal[1] = 1
     run: str
     job_digest: str
     rounds_completed: int
-    # The round whose model is kept: the last, or with early stopping the best.
     model_round: int
     stop_reason: StopReason
     metrics: dict[str, float]
     metric_sources: dict[str, str]
     privacy: PrivacySummary
     aggregation: str
-    # Each site's weight: its public row count under DP, its exact one otherwise.
     sites: dict[str, int]
     site_scores: SiteScores | None = None
+    stages: list[StageSummary] = []
 
     @classmethod
     def read(cls, folder: Path) -> "Summary | None":

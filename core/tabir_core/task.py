@@ -1,76 +1,76 @@
-"""A task is what rounds are for: the coordinator broadcasts tensors, sites answer with tensors, and their sum moves it.
+"""The two sides of a task, as the engine calls them.
 
-Anything of this shape gets secure aggregation, resuming and every transport from the engine.
+In each round the coordinator broadcasts tensors, the sites answer with tensors, and their sum moves the coordinator's
+state. Any task of this form gets secure aggregation, the ledger, resuming and every transport from the engine.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
-from tabir_core.aggregation.hook import Sum
-from tabir_core.job.settings import MOST_PRIVATE_ROWS, Settings
+from tabir_core.aggregation.codec import Total
 from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.summary import SiteScores
-from tabir_core.tensors import Layout, Spec, Tensors
+from tabir_core.tensors import Tensors
 
 
-@dataclass(frozen=True)
-class Shapes:
-    """Every tensor that may travel. Each side works these out from its own copy of the job."""
+class EarlyStopping(NamedTuple):
+    """Ends a run once `patience` evaluations in a row have not improved on the best value of `metric`."""
 
-    broadcast: Layout
-    contribution: Layout
-    result: Layout
-    # False where contributions are sums over records already. The mean is then their total over the sites' rows.
-    weighted: bool = True
-    # Of the result, on a site's held-out records.
-    scores: Layout = field(default_factory=dict)
-
-
-def summed(shape: tuple[int, ...], settings: Settings) -> Spec:
-    """For a sum to which a record adds about one at most. It is divided by the rows unless noise is shared."""
-    return Spec(shape, torch.float64, 8.0 * MOST_PRIVATE_ROWS) if settings.shares_noise else Spec(shape, torch.float64)
+    metric: str
+    patience: int
+    higher_is_better: bool
 
 
 class CoordinatorTask(Protocol):
+    """The coordinator's side. All that it must remember is in `state`, which the engine checkpoints.
+
+    Attributes:
+        needs_single_updates: Whether `step` reads `Total.singles`.
+        metrics_source: Where `evaluate` gets its figures from, in words for the summary.
+        eval_every: The rounds between evaluations. The last round is always evaluated.
+    """
+
     needs_single_updates: bool = False
-    # Where `evaluate` gets its figures from, in words for the summary.
     metrics_source: str = ""
+    eval_every: int = 1
+    early_stopping: EarlyStopping | None = None
 
     def initial_state(self) -> Tensors: ...
 
-    def broadcast(self, state: Tensors, total_weight: int) -> Tensors: ...
+    def broadcast(self, state: Tensors, round_number: int, total_rows: int) -> Tensors:
+        """Returns what the sites receive in a round. `total_rows` is of all the run's sites."""
 
-    def step(self, state: Tensors, total: Sum, round_number: int, total_weight: int) -> Tensors: ...
+    def step(self, state: Tensors, total: Total, round_number: int, total_rows: int) -> Tensors:
+        """Returns the state after a round."""
 
     def evaluate(self, state: Tensors) -> dict[str, float]:
+        """Returns metrics that the coordinator can compute by itself."""
         return {}
 
-    def site_scores(self, total: Sum, model_round: int) -> SiteScores:
-        """From the sum of `Shapes.scores`. A task that has none is never asked."""
+    def site_scores(self, total: Total, model_round: int, deviation: float) -> SiteScores:
+        """Reads the scoring stage's sums, which have noise of this deviation. Only a task with that stage is asked."""
         return SiteScores(model_round=model_round, sites=list(total.sites))
 
     def result(self, state: Tensors) -> Tensors:
-        """What the sites receive at the end."""
+        """Returns what the sites receive at the end."""
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
         """Writes the result as users load it."""
 
 
-class Releasing(Protocol):
-    # Under DP, of the unit that is protected: records, or people.
+class SiteTask(Protocol):
+    """A site's side, for one set of records.
+
+    Attributes:
+        rows: How many records there are. Under DP it counts the unit that is protected, which may be a person.
+        keeps_state: Whether `contribute` returns state for the next round.
+    """
+
     rows: int
-
-    def releases(self, public_rows: int) -> tuple[float, int]:
-        """The sample rate of this task's private releases, and how many it makes in a round."""
-
-
-class SiteTask(Releasing, Protocol):
-    keeps_state: bool
+    keeps_state: bool = False
 
     def contribute(
         self,
@@ -79,6 +79,7 @@ class SiteTask(Releasing, Protocol):
         round_number: int,
         mechanism: NoiseMechanism | None,
     ) -> tuple[Tensors, Tensors]:
-        """The site's contribution and its next state. Under DP, records reach either only through `mechanism`."""
+        """Returns the contribution and the next state. Under DP, records reach either only through `mechanism`."""
 
-    def save(self, result: Mapping[str, Tensor], folder: Path) -> None: ...
+    def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
+        """Writes the run's result into the site's folder."""

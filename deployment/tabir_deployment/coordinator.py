@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from tabir_core.agreement import Agreement
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
-from tabir_core.job.settings import Settings
 from tabir_core.job.toml import read_toml
 from tabir_core.network.channel import split_address
 from tabir_core.network.identity import Identity
@@ -24,20 +24,23 @@ from tabir_deployment.monitoring.status import CoordinatorStatus, publishing
 from tabir_ingest.loading import load_records
 from tabir_server.authorization import Authorizer
 from tabir_server.captures import spans
-from tabir_server.checkpoints import Progress, RoundRecord
+from tabir_server.checkpoints import Progress
 from tabir_server.coordinator import Coordinator
+from tabir_server.events import AttemptFailed, Listener, RoundCompleted, RunEvent
 from tabir_server.listener import serving
 from tabir_server.run_folder import RunFolder
 from tabir_server.service import Service
 from tabir_server.sessions import Sessions
 from tabir_server.spool import SpoolFiles
 from tabir_server.transport import Transport
-from tabir_tasks.registry import TaskBuilder, builder_for
+from tabir_tasks.builder import TaskBuilder
+from tabir_tasks.registry import builder_for
 from tabir_web.report import write_report
 
 log = logging.getLogger(__name__)
 
-OnRound = Callable[[RoundRecord], None]
+# The rounds of which to keep what the coordinator saw. True is all of them.
+Captured = Collection[int] | bool
 
 PACE_ROUNDS = 20
 RUN_FILES = ("job.toml", "schema.toml", "report.html", "baselines.json", SUMMARY, *RESULT_FILES)
@@ -50,8 +53,8 @@ def run_server(
     test: Path | None,
     out: Path,
     metrics: str | None,
-    on_round: OnRound,
-    capture: Collection[int] = (),
+    listener: Listener,
+    capture: Captured = False,
 ) -> Summary:
     host, _ = split_address(listen, "--listen")
     identity = Identity.load(identity_folder, "server", job.settings.federation.pins)
@@ -65,7 +68,7 @@ def run_server(
     ):
         _collect_garbage_often()
         log.info("Listening on %s:%d.", host, port)
-        return watched.run(on_round)
+        return watched.run(listener)
 
 
 def _collect_garbage_often() -> None:
@@ -88,13 +91,17 @@ def coordinating(
     task: CoordinatorTask,
     identity: Identity,
     out: Path,
-    capture: Collection[int] = (),
+    capture: Captured = False,
     check: Callable[[Progress], None] = lambda progress: None,
 ) -> Iterator[Coordinator]:
     """Locks the run folder and resumes or starts the run in it. Whatever the run comes to, it gets a report.
 
     `check` may refuse to go on, before the folder's copy of the job is replaced.
     """
+    rounds = range(1, builder.agreement.plan.rounds + 1)
+    capture = rounds if capture is True else set(capture or ())
+    if capture and max(capture) not in rounds:
+        raise InputError(f"--capture-round {max(capture)} is past the job's last round, {len(rounds)}.")
     if not (out / "checkpoints").exists() and (taken := [name for name in RUN_FILES if (out / name).exists()]):
         raise InputError(f"{out} holds a {taken[0]}, which the run's own would replace. Choose another --out.")
     with locked(out):
@@ -102,7 +109,7 @@ def coordinating(
         check(coordinator.progress)
         for name, content in (_as_run(builder.job, out) if coordinator.ending() else builder.job).files().items():
             write_file(out / name, content)
-        log.info("%s", describe(builder.job.settings))
+        log.info("%s", describe(builder.agreement))
         for key in builder.job.ignored_keys():
             log.warning('%s has no effect with privacy.mode = "%s".', key, builder.job.settings.privacy.mode)
         if capture:
@@ -162,27 +169,33 @@ class WatchedRun:
         self._seconds = deque[float](maxlen=PACE_ROUNDS)
         self._pace: float | None = None
         self._metrics: dict[str, float] = {}
+        self._failed_attempts = 0
 
-    def run(self, on_round: OnRound) -> Summary:
-        def note(record: RoundRecord) -> None:
-            self._seconds.append(record.seconds)
-            self._pace, self._metrics = statistics.median(self._seconds), record.metrics or self._metrics
-            on_round(record)
+    def run(self, listener: Listener) -> Summary:
+        """Runs the coordinator. Its events update the status, and then go on to `listener`."""
+
+        def note(event: RunEvent) -> None:
+            if isinstance(event, RoundCompleted):
+                self._seconds.append(event.record.seconds)
+                self._pace = statistics.median(self._seconds)
+                self._metrics = event.record.metrics or self._metrics
+            self._failed_attempts += isinstance(event, AttemptFailed)
+            listener(event)
 
         with publishing(self._coordinator.folder.path, self.status):
             return self._coordinator.run(self._transport, note)
 
     def status(self) -> CoordinatorStatus:
         coordinator, sessions = self._coordinator, self._transport
-        settings, progress = coordinator.settings, coordinator.progress
+        settings, plan, progress = coordinator.settings, coordinator.plan, coordinator.progress
         status = CoordinatorStatus(
-            rounds=settings.rounds,
+            rounds=plan.rounds,
             rounds_completed=progress.round,
-            epsilon=coordinator.roster.largest_epsilon if settings.private else None,
+            epsilon=coordinator.roster.largest_epsilon if plan.guarantee else None,
             metrics=self._metrics,
             last_round_seconds=progress.last.seconds if progress.last else None,
-            remaining_seconds=self._pace and self._pace * (settings.rounds - progress.round),
-            failed_attempts=coordinator.failed_attempts,
+            remaining_seconds=self._pace and self._pace * (plan.rounds - progress.round),
+            failed_attempts=self._failed_attempts,
             sites=settings.federation.sites,
             quorum=settings.quorum,
         )
@@ -196,18 +209,17 @@ class WatchedRun:
         return status
 
 
-def describe(settings: Settings) -> str:
-    privacy, spare = settings.privacy, settings.cohort - settings.quorum
-    noise = (
-        f"DP{'-SGD' * (settings.task == 'train')} at epsilon {privacy.epsilon:g}, delta {privacy.delta:g}"
-        if settings.private
-        else "No DP"
-    )
-    if settings.private and privacy.person_column:
-        noise += f", for each {privacy.person_column}"
-    if settings.shares_noise:
-        noise += f", with the noise shared among {settings.noise_sharers} honest sites and "
-        noise += f"budget for {settings.spare_attempts} retries"
+def describe(agreement: Agreement) -> str:
+    """Returns a job's defences and quorum in two sentences."""
+    settings, plan = agreement.settings, agreement.plan
+    noise, spare = "No DP", settings.cohort - settings.quorum
+    if guarantee := plan.guarantee:
+        noise = f"DP{'-SGD' * (settings.task == 'train')} at epsilon {guarantee.epsilon:g}, delta {guarantee.delta:g}"
+        if settings.privacy.person_column:
+            noise += f", for each {settings.privacy.person_column}"
+    if plan.sharers > 1:
+        noise += f", with the noise shared among {plan.sharers} honest sites and "
+        noise += f"budget for {plan.spare_attempts} retries"
     return (
         f"{noise}; {settings.aggregation.method} aggregation. "
         f"A round needs {settings.quorum} of {settings.cohort} sites, "

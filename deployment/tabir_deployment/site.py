@@ -18,7 +18,8 @@ from tabir_core.summary import Summary
 from tabir_core.task import SiteTask
 from tabir_deployment.monitoring.metrics import exporting
 from tabir_deployment.monitoring.status import SiteStatus, publishing
-from tabir_tasks.registry import TaskBuilder, builder_for
+from tabir_tasks.builder import TaskBuilder
+from tabir_tasks.registry import builder_for
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def run_site(job: Job, server: str, identity: Identity, records: Records, state:
             server=server,
             connected=connection.is_admitted,
             round=site.round,
-            rounds=settings.rounds,
+            rounds=builder.agreement.plan.rounds,
             epsilon=site.balance and site.balance.epsilon,
         )
 

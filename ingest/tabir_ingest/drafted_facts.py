@@ -35,7 +35,7 @@ def as_draft(facts: DataSettings) -> DataSettings:
 
 def refuse_unreviewed(job: Job) -> None:
     """For a deployment, whose job file goes to other parties."""
-    if job.settings.private and job.settings.data.reviewed is False:
+    if job.settings.guarantee and job.settings.data.reviewed is False:
         raise InputError(
             f"{job.path}: the facts under [data] were drafted from records. Check that its shape, classes and range "
             "are public knowledge, then remove the line `reviewed = false`."

@@ -58,7 +58,7 @@ def from_sheet(job: Job, sheet: "Sheet", *, for_training: bool) -> Records:
 
     assert job.schema is not None
     settings, person = job.settings, job.settings.privacy.person_column
-    check_ids = for_training and settings.private and settings.privacy.unit != "row"
+    check_ids = for_training and settings.clips_records and settings.privacy.unit != "row"
     labels = settings.data.labels if settings.task == "train" else []
     rows = encode_table.rows_of(sheet, job.schema, labels, person=person, check_ids=check_ids)
     return encode_table.for_learning(rows, job.schema, labels) if labels else encode_table.for_counting(rows)

@@ -5,7 +5,8 @@ import secrets
 from collections import Counter
 from collections.abc import Mapping
 
-from tabir_core.aggregation.hook import AttemptError, Payload, Receiver, Sum
+from tabir_core.aggregation.codec import Total
+from tabir_core.aggregation.hook import AttemptError, Payload, Receiver
 from tabir_core.agreement import Agreement, Broadcast
 from tabir_core.errors import ProtocolError
 from tabir_core.network.identity import Identity
@@ -30,6 +31,8 @@ REASONS = {
 
 
 class CohortAttempt:
+    """One attempt with one cohort. To the aggregation method it is the `Conversation`."""
+
     def __init__(
         self,
         transport: Transport,
@@ -45,16 +48,18 @@ class CohortAttempt:
     ) -> None:
         self._transport, self._agreement, self._settings = transport, agreement, agreement.settings
         self._roster, self._broadcast = roster, broadcast
-        self.weights = {site: roster[site].weight for site in cohort}
+        self._rows = {site: roster[site].weight for site in cohort}
         self._opening = wire.Open(
             run=run,
             round=round_number,
             attempt=secrets.token_hex(8),
             cohort=cohort,
-            cohort_weight=sum(self.weights.values()),
+            cohort_weight=sum(self._rows.values()),
             scoring=scoring,
             timeout=self._settings.federation.round_timeout if transport.has_deadlines else 0,
         )
+        self._codec = agreement.codec(self._opening)
+        self.weights = {site: self._codec.weight(rows) for site, rows in self._rows.items()}
         self._paid_phase = agreement.paid_phase(self._opening)
         # How often each site has been asked since the broadcast.
         self._phases = Counter[str]()
@@ -67,10 +72,11 @@ class CohortAttempt:
         # Bytes of tensors and of the aggregation method's messages.
         self.sent = self.received = 0
 
-    def sum(self, identity: Identity) -> Sum:
+    def sum(self, identity: Identity) -> Total:
         """Makes the attempt, or raises AttemptError."""
         attempt = self._agreement.attempt(self._opening, self._broadcast, identity)
-        return self._agreement.aggregation.recover(attempt, self)
+        recovered = self._agreement.aggregation.recover(attempt, self)
+        return self._codec.total(recovered, sum(self._rows[site] for site in recovered.sites))
 
     def open(self, receive: Receiver, expect: Layout | None = None) -> list[str]:
         requests = {}

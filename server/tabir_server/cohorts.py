@@ -45,16 +45,16 @@ class Cohorts:
             transport.wait(min(reminder, deadline) - transport.now())
         self.waiting_until = None
 
-    def require_budget(self, transport: Transport) -> None:
+    def require_budget(self, transport: Transport, rounds: int) -> None:
         """Waits for a quorum of sites that can each afford every round, or stops the run if there can be none."""
         settings, roster = self._settings, self._roster
         deadline = transport.now() + settings.federation.patience
         while True:
-            short = sorted(site for site in roster.balances.copy() if not roster.can_afford(site, settings.rounds))
+            short = sorted(site for site in roster.balances.copy() if not roster.can_afford(site, rounds))
             if settings.federation.sites - len(short) < settings.quorum:
                 raise Stop(
                     "budget",
-                    f"{some_of(short)} cannot afford all {settings.rounds} rounds, and a quorum of {settings.quorum} "
+                    f"{some_of(short)} cannot afford all {rounds} rounds, and a quorum of {settings.quorum} "
                     "must. No site has spent anything on this run. Each of those names the fix in its own log.",
                 )
             if len(set(transport.present()).difference(short)) >= settings.quorum:

@@ -3,15 +3,16 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import replace
 from itertools import count
 
-from tabir_core.aggregation.hook import AttemptError, Sum
+from tabir_core.aggregation.codec import Total
+from tabir_core.aggregation.hook import AttemptError
 from tabir_core.agreement import Agreement, Broadcast
 from tabir_core.network.identity import Identity
 from tabir_core.seeds import derive_seed
-from tabir_core.summary import PrivacySummary, StopReason, Summary
+from tabir_core.summary import PrivacySummary, StageSummary, StopReason, Summary
 from tabir_core.task import CoordinatorTask
 from tabir_core.tensors import Tensors, first_non_finite
 from tabir_server import early_stopping
@@ -20,6 +21,7 @@ from tabir_server.captures import Capture
 from tabir_server.checkpoints import Progress, RoundRecord
 from tabir_server.cohorts import Cohorts, Stop
 from tabir_server.delivery import deliver
+from tabir_server.events import AttemptFailed, Listener, RoundCompleted, RunStarted, ignore
 from tabir_server.lateness import SHORT_CALL_SECONDS
 from tabir_server.roster import Roster
 from tabir_server.run_folder import RunFolder
@@ -33,6 +35,8 @@ MOST_PAID_FAILURES = 2
 
 
 class Coordinator:
+    """Runs a task's rounds in a run folder. `capture` holds the rounds of which to keep what the coordinator saw."""
+
     def __init__(
         self,
         agreement: Agreement,
@@ -41,32 +45,31 @@ class Coordinator:
         identity: Identity,
         capture: Container[int] = (),
     ) -> None:
-        """`capture` holds the rounds of which to keep what the coordinator saw."""
-        self._agreement, self.settings = agreement, agreement.settings
+        self._agreement, self.settings, self.plan = agreement, agreement.settings, agreement.plan
         self._task, self.folder, self._identity, self._capture = task, folder, identity, capture
         if resumed := folder.resume(agreement.terms):
             self.progress, self._state, standings = resumed
         else:
             self._state, standings, sites = task.initial_state(), {}, self.settings.federation.sites
             start = Progress(run=secrets.token_hex(16), terms=dict(agreement.terms), attending=sites)
-            if self.settings.private:
+            if self.plan.guarantee:
                 folder.checkpoints.note_not_begun()
             self.progress = folder.commit(start, self._state)
         self.roster, self._resumed_after = Roster(agreement, standings), self.progress.round
         self.cohorts = Cohorts(self.settings, self.roster)
-        self.failed_attempts = 0
 
-    def run(self, transport: Transport, on_round: Callable[[RoundRecord], None] = lambda record: None) -> Summary:
+    def run(self, transport: Transport, listener: Listener = ignore) -> Summary:
         """Goes on from the last commit until the run ends, and publishes its result."""
+        listener(RunStarted(self.plan.rounds))
         try:
             if not self.ending():
                 self.cohorts.gather(transport, self.progress.attending)
             if not self.folder.checkpoints.has_begun:
-                self.cohorts.require_budget(transport)
+                self.cohorts.require_budget(transport, self.plan.rounds)
                 self.folder.checkpoints.note_begun()
             self._committed_at = time.monotonic()
             while not (reason := self.ending()):
-                on_round(self._round(transport, self.progress.round + 1))
+                listener(RoundCompleted(self._round(transport, self.progress.round + 1, listener)))
         except Stop as stop:
             when = f"after round {self.progress.round}" if self.progress.round else "before its first round"
             log.warning("The run stops %s: %s", when, stop)
@@ -77,7 +80,7 @@ class Coordinator:
         self._ask_what_was_spent(transport)
         summary, result = self._publish(reason)
         # A run that has used up its spare attempts can go no further, so its model is scored too.
-        if summary.is_final or (reason == "budget" and self.settings.shares_noise and not summary.failed):
+        if summary.is_final or (reason == "budget" and not self.plan.retries_are_free and not summary.failed):
             summary = self._scored(transport, summary, result)
         if transport.delivers_result:
             timeout = self.settings.federation.round_timeout
@@ -85,48 +88,48 @@ class Coordinator:
         return summary
 
     def ending(self) -> StopReason | None:
-        """Why no round is left, if none is."""
-        training = self.settings.training
-        if self.progress.round >= self.settings.rounds:
+        """Returns why no round is left, if none is."""
+        if self.progress.round >= self.plan.rounds:
             return "completed"
-        return "early_stopping" if training.early_stopping and self.progress.worse >= training.early_stopping else None
+        rule = self._task.early_stopping
+        return "early_stopping" if rule and self.progress.worse >= rule.patience else None
 
     def _ask_what_was_spent(self, transport: Transport) -> None:
-        """Of the sites that were late. Until one answers, it is taken to have paid for all that it was asked."""
+        """Asks the sites that were late. Until one answers, it is taken to have paid for all that it was asked."""
         lateness = self.cohorts.lateness
-        silent = list(filter(transport.is_present, lateness.silent)) if self.settings.private else []
+        silent = list(filter(transport.is_present, lateness.silent)) if self.plan.guarantee else []
         lateness.roll_call(silent, transport, min(SHORT_CALL_SECONDS, self.settings.federation.round_timeout))
 
     def _scored(self, transport: Transport, summary: Summary, result: Tensors) -> Summary:
-        """The summary with the sites' scores of the result, and with what those cost, whether or not they came."""
+        """Returns the summary with the sites' scores of the result, and what those cost, whether or not they came."""
         scorer = SiteScorer(self._agreement, self._task, self.roster, self._identity, self.folder.path)
         scored = summary
         try:
             if scores := scorer.scores(transport, summary.run, summary.model_round, Broadcast(result)):
                 scored = summary.with_site_scores(scores)
         finally:
-            if self.settings.private:
+            if self.plan.guarantee:
                 scored = scored.with_epsilons(self._epsilons(summary))
             if scored != summary:
                 scored.write(self.folder.path)
         return scored
 
     def _epsilons(self, before: Summary | None) -> dict[str, float]:
-        """Each site's. For one that has not been heard from since a restart, the last summary may know of more."""
+        """Returns each site's epsilon. For one that is silent since a restart, the last summary may know of more."""
         known = before.privacy.epsilon_by_site if before and before.run == self.progress.run else {}
         return {
             site: own.epsilon if site in self.roster.balances else max(own.epsilon, known.get(site, 0.0))
             for site, own in self.roster.standings().items()
         }
 
-    def _round(self, transport: Transport, number: int) -> RoundRecord:
-        total, conversation, attempts = self._sum(transport, number)
+    def _round(self, transport: Transport, number: int, listener: Listener) -> RoundRecord:
+        """Gets a round's sum, takes the task's step, and commits."""
+        total, attempt, attempts = self._sum(transport, number, listener)
         state, sites = self._task.step(self._state, total, number, self.roster.total_weight), list(total.sites)
         del total
         if name := first_non_finite(state):
             raise Stop("diverged", f"{name} is no longer finite. Lower the learning rates.")
-        training = self.settings.training
-        is_scored = number % training.eval_every == 0 or number == self.settings.rounds
+        is_scored = number % self._task.eval_every == 0 or number == self.plan.rounds
         metrics = self._task.evaluate(state) if is_scored else {}
         now = time.monotonic()
         record = RoundRecord(
@@ -134,36 +137,36 @@ class Coordinator:
             seconds=now - self._committed_at,
             sites=sites,
             metrics=metrics,
-            epsilon=self.roster.largest_epsilon if self.settings.private else None,
+            epsilon=self.roster.largest_epsilon if self.plan.guarantee else None,
             attempts=attempts,
-            epsilon_by_site={site: self.roster[site].epsilon for site in sites if self.settings.private},
-            bytes_sent=conversation.sent,
-            bytes_received=conversation.received,
+            epsilon_by_site={site: self.roster[site].epsilon for site in sites if self.plan.guarantee},
+            bytes_sent=attempt.sent,
+            bytes_received=attempt.received,
         )
         for site in sites:
-            self.roster.note_counted(site, conversation.receipts[site])
+            self.roster.note_counted(site, attempt.receipts[site])
         self.cohorts.lateness.note_counted(sites)
         self.roster.withdraw_spent_out()
         progress = self.progress.model_copy(update={"last": record, "attending": len(transport.present())})
         progress.standings = progress.standings | self.roster.take_changes()
-        if training.early_stopping and is_scored:
-            progress.best, progress.worse = early_stopping.rank(record, self.progress, training)
+        if self._task.early_stopping and is_scored:
+            progress.best, progress.worse = early_stopping.rank(record, self.progress, self._task.early_stopping)
         self.progress, self._state, self._committed_at = self.folder.commit(progress, state), state, now
         return record
 
-    def _sum(self, transport: Transport, number: int) -> tuple[Sum, CohortAttempt, int]:
-        """Tries the round until an attempt yields a sum. Returns it, its conversation, and the attempts made."""
+    def _sum(self, transport: Transport, number: int, listener: Listener) -> tuple[Total, CohortAttempt, int]:
+        """Tries the round until an attempt yields a sum. Returns the sum, that attempt, and how many were made."""
         settings, roster, cohorts = self.settings, self.roster, self.cohorts
         unfit, paid_failures, broadcast, deadline = set[str](), 0, None, None
         run, keep_singles = self.progress.run, self._task.needs_single_updates or number in self._capture
         for tried in count():
-            if settings.shares_noise:
+            if not self.plan.retries_are_free:
                 roster.withdraw_spent_out()
             seed = derive_seed(settings.training.seed, "cohort", number, tried)
             until = deadline or transport.now() + settings.federation.patience
             cohort = cohorts.draw(transport, number, seed, unfit, until)
             # Made once, so that a site can answer a retry with the update that it has already paid for.
-            broadcast = broadcast or Broadcast(self._task.broadcast(self._state, roster.total_weight))
+            broadcast = broadcast or Broadcast(self._task.broadcast(self._state, number, roster.total_weight))
             sites = CohortAttempt(
                 transport, self._agreement, roster, run, number, cohort, broadcast, keep_singles=keep_singles
             )
@@ -174,11 +177,11 @@ class Coordinator:
                 return total, sites, tried + 1
             except AttemptError as error:
                 log.warning("Round %d, attempt %d failed: %s.", number, tried + 1, error)
+                listener(AttemptFailed(number, str(error)))
             finally:
                 cohorts.lateness.note_missed(sorted(sites.missing), number, transport)
-            self.failed_attempts += 1
             unfit |= sites.unfit
-            paid_failures += settings.shares_noise and sites.is_paid and not sites.unfit
+            paid_failures += not self.plan.retries_are_free and sites.is_paid and not sites.unfit
             if paid_failures >= MOST_PAID_FAILURES:
                 raise Stop(
                     "quorum",
@@ -191,23 +194,25 @@ class Coordinator:
                 transport.wait(min(0.25 * 2 ** min(tried, 10), REMINDER_SECONDS, max(0, deadline - transport.now())))
         raise AssertionError("count() has no end")
 
-    def _captured(self, number: int, broadcast: Broadcast, total: Sum) -> Sum:
-        """Returns the sum as the task would have had it anyway."""
+    def _captured(self, number: int, broadcast: Broadcast, total: Total) -> Total:
+        """Stores what the coordinator saw, and returns the total as the task would have had it anyway."""
         weights = {site: self.roster[site].weight for site in total.sites}
         singles = {site: single for site, (_, single) in total.singles.items()}
-        self.folder.captures.save(Capture(number, broadcast, total.mean, weights, singles))
+        mean = total.values if self.plan.stage_of(number).averaged else total.values / total.rows
+        self.folder.captures.save(Capture(number, broadcast, mean, weights, singles))
         return total if self._task.needs_single_updates else replace(total, singles={})
 
     def _publish(self, reason: StopReason) -> tuple[Summary, Tensors]:
-        settings, standings = self.settings, self.roster.standings()
-        best = self.progress.best if settings.training.early_stopping else None
+        """Writes the result and the summary into the run folder, and returns both."""
+        settings, plan, standings = self.settings, self.plan, self.roster.standings()
+        best = self.progress.best if self._task.early_stopping else None
         chosen, state = (best, self.folder.checkpoints.best(best)) if best else (self.progress.last, self._state)
         metrics = chosen.metrics if chosen else {}
         # Scores from before a restart may be of another test set.
         if chosen and not (metrics and chosen.round > self._resumed_after):
             metrics = self._task.evaluate(state) or metrics
         source = self._task.metrics_source + ", which also chose the round" * bool(best)
-        delta = settings.privacy.delta if settings.private else None
+        delta = plan.guarantee.delta if plan.guarantee else None
         summary = Summary(
             run=self.progress.run,
             job_digest=self._agreement.digest,
@@ -219,8 +224,9 @@ class Coordinator:
             privacy=PrivacySummary(mode=settings.privacy.mode, epsilon=None, delta=delta, epsilon_by_site={}),
             aggregation=settings.aggregation.method,
             sites={site: own.weight for site, own in standings.items()},
+            stages=[StageSummary(name=s.name, rounds=s.rounds, budget_share=plan.budget_share(s)) for s in plan.stages],
         )
-        if settings.private:
+        if plan.guarantee:
             summary = summary.with_epsilons(self._epsilons(Summary.read(self.folder.path)))
         # Before the first round there is no result, only the starting weights.
         result = self._task.result(state) if self.progress.round else Tensors()

@@ -1,4 +1,4 @@
-"""After the last round: the model's scores on the sites' held-out records, summed as any contribution is."""
+"""After the last round: runs the stage that scores the result on the sites' held-out records."""
 
 import logging
 from collections.abc import Sequence
@@ -30,7 +30,9 @@ class SiteScorer:
         self._path = run / "checkpoints" / "site-scores.json"
 
     def scores(self, transport: Transport, run: str, model_round: int, model: Broadcast) -> SiteScores | None:
-        """They are asked for once, and kept."""
+        """Returns the sites' scores of a model, if there are any to be had. They are asked for once, and kept."""
+        if (plan := self._agreement.scoring_plan) is None:
+            return None
         if (kept := self._kept()) and kept.model_round == model_round:
             return kept
         settings, roster = self._agreement.settings, self._roster
@@ -54,7 +56,7 @@ class SiteScorer:
             except AttemptError as error:
                 log.warning("Summing the sites' scores failed: %s.", error)
                 continue
-            scores = self._task.site_scores(total, model_round)
+            scores = self._task.site_scores(total, model_round, plan.deviation(plan.stages[0], len(total.sites)))
             write_file(self._path, scores.model_dump_json())
             return scores
         log.warning("The model is not scored on the sites' held-out records. Run this command again to ask once more.")

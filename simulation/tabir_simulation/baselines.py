@@ -18,6 +18,7 @@ from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
 from tabir_core.privacy.accounting import calibrate, compose
+from tabir_core.privacy.plan import PrivacyPlan
 from tabir_core.storage import write_file
 from tabir_core.tensors import pack
 from tabir_server.run_folder import RunFolder
@@ -29,7 +30,7 @@ from tabir_simulation.trials import run_trial
 from tabir_tasks.plugins import load_strategy
 from tabir_tasks.registry import builder_for
 from tabir_tasks.training.builder import Training
-from tabir_tasks.training.site import private_steps
+from tabir_tasks.training.stage import training_stage
 from tabir_web.report.stored import Baselines
 
 log = logging.getLogger(__name__)
@@ -80,12 +81,12 @@ class _Plan:
 def _plan(simulation: Simulation, population: Population, sites: Sequence[int], kind: str, run: Path) -> _Plan:
     records = _together([population.holdout(index).training for index in sites])
     job = _for_one_site(simulation.job, records, simulation.job.settings.cohort if kind == "pooled" else 1)
-    if not job.settings.private:
+    if not job.settings.guarantee:
         return _Plan(kind, sites, job, records, None)
     # Under the job's own digest and a suffix, so that it counts towards the job's epsilon.
     digest = f"{RunFolder(run).summary().job_digest} {kind} baseline {secrets.token_hex(4)}"
     rows = rounded_count(len(Units(records)))
-    account = new_account(digest, job.settings, rows, *private_steps(rows, job.settings.training))
+    account = new_account(digest, PrivacyPlan.of(job.settings, [training_stage(job.settings)]), rows)
     return _Plan(kind, sites, job, records, account)
 
 
@@ -159,7 +160,7 @@ def _for_one_site(job: Job, records: Records, stands_for: int) -> Job:
     """It takes the steps that the federation took, on as many records as `stands_for` sites would."""
     settings, training = job.settings, job.settings.training
     changes: dict[str, object] = {"early_stopping": None}
-    if settings.shares_noise:  # a round is one step, and a site's optimiser lasts only a round
+    if settings.steps_at_coordinator:  # a round is one step, and a site's optimiser lasts only a round
         rounds = min(training.rounds, 10)
         size = max(1, round(settings.privacy.sample_rate * rounded_count(len(Units(records)))))
         changes |= {
@@ -172,5 +173,5 @@ def _for_one_site(job: Job, records: Records, stands_for: int) -> Job:
         changes["batch_size"] = training.batch_size * stands_for
     if load_strategy(job)[0].needs_single_updates:  # which are for choosing among several
         job = job.changed(strategy={"name": "fedavg"} | dict.fromkeys(settings.strategy.options))
-    mode = "local" if settings.private else "off"
+    mode = "local" if settings.guarantee else "off"
     return among(without_masking(job.changed(training=changes, privacy={"mode": mode}, data={"holdout": None})), 1)

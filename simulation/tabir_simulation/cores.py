@@ -34,14 +34,14 @@ FORK_SECONDS = 30
 
 
 def useful_workers(population: Population) -> int:
-    settings, shapes = population.builder.job.settings, population.builder.agreement.shapes
+    settings, agreement = population.builder.job.settings, population.builder.agreement
     cores = torch.get_num_threads()
-    if population.builder.device.type != "cpu" or settings.cohort * settings.rounds < LEAST_WORK[START_METHOD]:
+    if population.builder.device.type != "cpu" or settings.cohort * agreement.plan.rounds < LEAST_WORK[START_METHOD]:
         return 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    each = MODEL_COPIES * layout_bytes(shapes.result) + WORKING_BYTES
+    each = MODEL_COPIES * layout_bytes(agreement.result) + WORKING_BYTES
     count = min(cores, settings.cohort, memory // 2 // each)
-    if count > 1 and settings.cohort * settings.rounds < LEAST_WORK[_start_method(population)]:
+    if count > 1 and settings.cohort * agreement.plan.rounds < LEAST_WORK[_start_method(population)]:
         return 1
     # A worker has one thread. Where that would leave most cores idle, one process with all of them does better.
     return count if 2 * count > cores else 1

@@ -25,7 +25,7 @@ from tabir_core.network.pem import certificates_pem, key_pem
 from tabir_core.network.shared_key import SharedKey
 from tabir_server.roster import Roster
 from tabir_simulation.scenario import holdout_key, site_index, site_name
-from tabir_tasks.registry import TaskBuilder
+from tabir_tasks.builder import TaskBuilder
 
 log = logging.getLogger(__name__)
 
@@ -89,14 +89,14 @@ class Population:
         """Puts every site on the roster. Those of a large population are not built for that."""
         settings = self.builder.job.settings
         scores = self.holdout(0).held_out is not None
-        if scores and settings.private:  # all have the same cap, so the first speaks for the others
+        if scores and settings.guarantee:  # all have the same cap, so the first speaks for the others
             if shortfall := scoring_shortfall(self._site(site_name(0), scores=True).budget):
                 log.warning("%s", shortfall)
             scores = not shortfall
         for index, rows in enumerate(self._rows):
             if self.is_small:
                 roster.admit(site_name(index), self._site(site_name(index), scores=True).hello())
-            elif settings.private:
+            elif settings.guarantee:
                 roster.enrol(site_name(index), training_count(self._public_rows(index), settings.data.holdout), scores)
             else:
                 roster.enrol(
@@ -119,7 +119,7 @@ class Population:
         task = builder.site_task(name, holdout.training)
         scoring = builder.scoring_task(holdout.held_out) if scores and holdout.held_out is not None else None
         identity = _Unissued(name, self._authority, self._shared_key)
-        public_rows = self._public_rows(index) if self._exact and builder.job.settings.private else None
+        public_rows = self._public_rows(index) if self._exact and builder.job.settings.guarantee else None
         return Site(
             builder.agreement, task, identity, self.folder / name, self._max_epsilon, public_rows, scoring, holdout
         )

@@ -71,11 +71,11 @@ class Sources:
             facts = rounded(facts, job, self.sets)
         for name, records in zip(self.names, self.sets, strict=True) if len(self.sets) > 1 else ():
             check_records(records, job.with_data(facts), name)
-        return job.with_data(as_draft(facts) if job.settings.private else facts)
+        return job.with_data(as_draft(facts) if job.settings.guarantee else facts)
 
     def _is_guarded(self, job: Job) -> bool:
         """Whether nothing that is worked out here may give a record away."""
-        return job.settings.private and not self.exact
+        return bool(job.settings.guarantee) and not self.exact
 
 
 def check_count(job: Job, count: int, option: str, how: str | None) -> None:
@@ -99,7 +99,7 @@ def with_images_described(job: Job, paths: Sequence[Path]) -> Job:
     ):
         return job
     facts = described(paths, data)
-    return job.with_data(as_draft(facts) if job.settings.private else facts)
+    return job.with_data(as_draft(facts) if job.settings.guarantee else facts)
 
 
 class Scenario(BaseModel, ser_json_inf_nan="constants"):

@@ -1,6 +1,6 @@
 """A whole federation on one machine, with the engine and the site code of a deployment."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,11 +11,12 @@ from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
 from tabir_core.private_folders import make_private
 from tabir_core.summary import Summary
-from tabir_deployment.coordinator import OnRound, WatchedRun, coordinating, listening
+from tabir_deployment.coordinator import Captured, WatchedRun, coordinating, listening
 from tabir_ingest.comparing import refuse_private_test
 from tabir_ingest.loading import load_records
 from tabir_server.checkpoints import Progress
 from tabir_server.coordinator import Coordinator
+from tabir_server.events import Listener, ignore
 from tabir_simulation.cluster import ray_workers
 from tabir_simulation.cores import local_workers, useful_workers
 from tabir_simulation.memory import MemoryTransport
@@ -24,7 +25,8 @@ from tabir_simulation.processes import site_processes
 from tabir_simulation.resuming import hold_to_inputs
 from tabir_simulation.scenario import Scenario, Sources
 from tabir_simulation.workers import WorkerTransport
-from tabir_tasks.registry import TaskBuilder, builder_for
+from tabir_tasks.builder import TaskBuilder
+from tabir_tasks.registry import builder_for
 
 LOOPBACK = "127.0.0.1"
 
@@ -53,13 +55,13 @@ class Simulation:
         out: Path,
         transport: str = "memory",
         workers: int | None = None,
-        on_round: OnRound = lambda record: None,
-        capture: Collection[int] = (),
+        listener: Listener = ignore,
+        capture: Captured = False,
     ) -> Summary:
         if workers and transport == "grpc":
             raise InputError("--transport grpc starts a process for each site, so leave out --workers.")
-        privacy = self.job.settings.privacy
-        if self.job.settings.private and self.max_epsilon is not None and not self.max_epsilon >= privacy.epsilon:
+        privacy = self.job.settings.guarantee
+        if privacy and self.max_epsilon is not None and not self.max_epsilon >= privacy.epsilon:
             raise InputError(
                 f"--max-epsilon is {self.max_epsilon:g}, so no site could finish a job of epsilon {privacy.epsilon:g}. "
                 "Raise it, or lower privacy.epsilon."
@@ -71,7 +73,7 @@ class Simulation:
         builder, identity = builder_for(job, device), authority.server([LOOPBACK])
         builder.agreement.aggregation.check_site()
         task = builder.coordinator_task(self.test, alone=alone)
-        if self.test and job.settings.private:
+        if self.test and job.settings.guarantee:
             refuse_private_test([*sources.sets, *(self.held_out.sets if self.held_out else ())], self.test)
         if self.held_out and job.settings.data.holdout:
             raise InputError("The job's data.holdout keeps records back for scoring, so leave out --site-test.")
@@ -83,7 +85,7 @@ class Simulation:
         def check(progress: Progress) -> None:
             test = Sources([self.test], ["--test"]) if self.test else None
             given = {"--data or --split": sources, "--test": test, "--site-test": self.held_out}
-            if job.settings.private and progress.round and not any(out.glob("sites/*/ledger.sqlite")):
+            if job.settings.guarantee and progress.round and not any(out.glob("sites/*/ledger.sqlite")):
                 raise InputError(
                     f"{out / 'sites'} no longer holds the sites' ledgers, without which this run cannot go on. "
                     "Put them back, or choose another folder. `tabir report` and `tabir predict` do not need them."
@@ -102,7 +104,7 @@ class Simulation:
                 listening(coordinator, f"{LOOPBACK}:0", identity) as (sessions, port),
                 site_processes(self.scenario, job, authority, f"{LOOPBACK}:{port}", out, sessions),
             ):
-                return WatchedRun(coordinator, sessions).run(on_round)
+                return WatchedRun(coordinator, sessions).run(listener)
 
         for name, records in zip(sources.names, sources.sets, strict=True):
             builder.try_out(records, name)
@@ -112,7 +114,7 @@ class Simulation:
                 population.enrol(coordinator.roster)
             except ProtocolError as error:
                 raise InputError(f"{out}: {error}.") from error
-            return WatchedRun(coordinator, hosted).run(on_round)
+            return WatchedRun(coordinator, hosted).run(listener)
 
     def population(self, builder: TaskBuilder, authority: Authority, out: Path) -> Population:
         """The sites of the run in `out`, with their records on the device that trains."""

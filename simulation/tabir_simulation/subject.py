@@ -34,7 +34,7 @@ def without_masking(job: Job) -> Job:
 
 def undefended(job: Job) -> Job:
     """With neither DP nor masking. A job with shared noise takes one step a round, and still does."""
-    training = {"local_steps": 1} if job.settings.shares_noise else {}
+    training = {"local_steps": 1} if job.settings.steps_at_coordinator else {}
     return without_masking(job.changed(privacy={"mode": "off"}, training=training))
 
 
@@ -47,5 +47,5 @@ def among(job: Job, sites: int) -> Job:
 
 
 def defences_of(settings: Settings) -> str:
-    noise = f"DP at epsilon {settings.privacy.epsilon:g}" if settings.private else "no DP"
+    noise = f"DP at epsilon {settings.privacy.epsilon:g}" if settings.guarantee else "no DP"
     return f"{noise} and {settings.aggregation.method} aggregation"

@@ -14,6 +14,7 @@ from tabir_core.network.authority import Authority
 from tabir_server.captures import Capture
 from tabir_server.checkpoints import RoundRecord
 from tabir_server.coordinator import Coordinator
+from tabir_server.events import on_each_round
 from tabir_server.run_folder import RunFolder
 from tabir_server.transport import REMINDER_SECONDS
 from tabir_simulation.memory import MemoryTransport
@@ -33,12 +34,10 @@ def run_trial(
     exact: bool = True,
 ) -> Subject:
     """Trains on these sites. With `exact`, small ones make their true count public, which favours an attack."""
-    training, authority = (
-        Training(job.changed(training={"early_stopping": None}, data={"holdout": None}), device),
-        Authority.create(),
-    )
+    training = Training(job.changed(training={"early_stopping": None}, data={"holdout": None}), device)
+    authority = Authority.create()
     training.try_out(partitions[0], "a trial run")
-    rounds, reminded = job.settings.rounds, time.monotonic()
+    rounds, reminded = job.settings.training.rounds, time.monotonic()
 
     def on_round(record: RoundRecord) -> None:
         nonlocal reminded
@@ -50,16 +49,14 @@ def run_trial(
             reminded = time.monotonic()
 
     with tempfile.TemporaryDirectory(prefix="tabir-") as scratch:
-        folder, population = (
-            RunFolder(Path(scratch)),
-            Population(training, partitions, authority, Path(scratch, "sites"), exact=exact),
-        )
+        folder = RunFolder(Path(scratch))
+        population = Population(training, partitions, authority, Path(scratch, "sites"), exact=exact)
         task, identity = training.coordinator_task(None), authority.server(["127.0.0.1"])
         coordinator = Coordinator(training.agreement, task, folder, identity, range(1, rounds + 1) if watch else ())
         population.enrol(coordinator.roster)
         transport = MemoryTransport(population)
         transport.delivers_result = False
-        if not (summary := coordinator.run(transport, on_round)).is_final:
+        if not (summary := coordinator.run(transport, on_each_round(on_round))).is_final:
             raise RunError(f"A trial run of the job has failed. {summary.ending}")
         training.learner.module.load_state_dict(folder.model())
     return Subject(job, training.learner, training.strategy)

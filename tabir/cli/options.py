@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Collection
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -34,12 +33,6 @@ def _use_log_format(chosen: LogFormat) -> str:
     os.environ[FORMAT_VARIABLE] = chosen
     logging.captureWarnings(is_json())
     return chosen
-
-
-def rounds_to_capture(every: bool, chosen: list[int] | None, rounds: int) -> Collection[int]:
-    if chosen and max(chosen) > rounds:
-        raise InputError(f"--capture-round {max(chosen)} is past the job's last round, {rounds}.")
-    return set(chosen) if chosen else range(1, rounds + 1) if every else ()
 
 
 def _at_least_zero(epsilon: float | None) -> float | None:

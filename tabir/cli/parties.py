@@ -9,12 +9,11 @@ from typer import Option
 from tabir.cli import options
 from tabir.cli.ending import conclude
 from tabir.cli.options import DeployedJob, Device, DeviceChoice, IdentityFolder, LogFormat, Logs, Metrics, setting
-from tabir.cli.terminal import showing_rounds, stoppable
+from tabir.cli.progress import showing_progress
+from tabir.cli.terminal import stoppable
 from tabir_core.errors import FinalRunError, RunError
 
 log = logging.getLogger(__name__)
-
-RESULTS = {"train": "model.safetensors", "statistics": "statistics.json", "synthesize": "synthetic.csv"}
 
 
 @stoppable
@@ -37,9 +36,8 @@ def server(
 
     loaded = Job.load(job)
     refuse_unreviewed(loaded)
-    captured = options.rounds_to_capture(capture, capture_round, loaded.settings.rounds)
-    with showing_rounds(loaded.settings.rounds, out if tensorboard else None) as show:
-        summary = run_server(loaded, listen, identity, test, out, metrics, show, captured)
+    with showing_progress(out if tensorboard else None) as show:
+        summary = run_server(loaded, listen, identity, test, out, metrics, show, capture_round or capture)
     conclude(summary, out / "report.html")
 
 
@@ -67,6 +65,7 @@ def client(
     from tabir_deployment.site import SiteOptions, run_site
     from tabir_ingest.drafted_facts import refuse_unreviewed
     from tabir_ingest.loading import load_records
+    from tabir_tasks.registry import task_of
     from tabir_tasks.scoring.site import OwnScores
 
     loaded = Job.load(job)
@@ -75,7 +74,7 @@ def client(
     records, held_out = load_records(loaded, data), load_records(loaded, test) if test else None
     known = KnownRecords(data, records, is_table=loaded.schema is not None)
     known_test = KnownRecords(test, held_out, is_table=loaded.schema is not None) if test and held_out else None
-    known.require_ledger(state, known_test, afresh=start_afresh, private=loaded.settings.private)
+    known.require_ledger(state, known_test, afresh=start_afresh, private=bool(loaded.settings.guarantee))
     chosen = SiteOptions(device.value, max_epsilon, public_rows, metrics, held_out)
     with known.using(state, known_test):
         summary = run_site(loaded, server, own, records, state, chosen)
@@ -86,4 +85,4 @@ def client(
     # A site that is started again finds the same divergence, and no more budget.
     failure = RunError if summary.stop_reason == "quorum" else FinalRunError
     kept = folder_of(state, summary)
-    conclude(summary, (kept if kept.exists() else state) / RESULTS[loaded.settings.task], failure)
+    conclude(summary, (kept if kept.exists() else state) / task_of(loaded).result_file, failure)

@@ -11,7 +11,8 @@ from typer import Option
 from tabir.cli import audits, options
 from tabir.cli.ending import conclude
 from tabir.cli.options import Device, DeviceChoice, JobFile, LogFormat, Logs, Overrides, SiteData, Split, Test
-from tabir.cli.terminal import showing_rounds, stoppable
+from tabir.cli.progress import showing_progress
+from tabir.cli.terminal import stoppable
 from tabir_core.errors import InputError
 
 if TYPE_CHECKING:
@@ -102,18 +103,16 @@ def simulate(
         max_epsilon=max_epsilon,
         exact=is_exact_run(out),
     )
-    rounds = written.settings.rounds
-    captured = options.rounds_to_capture(capture, capture_round, rounds)
-    with showing_rounds(rounds, out if tensorboard else None) as show:
+    with showing_progress(out if tensorboard else None) as show:
         simulation = Simulation.of(scenario, test)
         if baseline and simulation.test is None:
             raise InputError("--baseline compares models on the same records, so it needs --test.")
-        if baseline and simulation.job.settings.private:
+        if baseline and simulation.job.settings.guarantee:
             from tabir_simulation.baselines import forecast
 
             total = forecast(simulation.job, set(baseline))
             log.info("A baseline trains on the same records again, so epsilon will come to about %.1f in all.", total)
-        summary = simulation.run(out, transport.value, workers, show, captured)
+        summary = simulation.run(out, transport.value, workers, show, capture_round or capture)
     if baseline and not summary.failed:
         summary = _compare(simulation, [kind.value for kind in baseline], out)
     conclude(summary, out / "report.html")

@@ -2,17 +2,15 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from tabir.cli.logs import err, is_json
 from tabir.cli.logs import out as console
 from tabir.cli.options import Device, DeviceChoice, MaxEpsilon, Overwrite, OwnState, PublicRows, StartAfresh, check_out
+from tabir.cli.progress import showing_progress
 from tabir.cli.terminal import stoppable
 from tabir_core.errors import InputError
 
@@ -98,7 +96,7 @@ def synthesize(
     else:
         image_writing.check_destination(out, rows)
         check_out(image_writing.sheet_beside(out), overwrite)
-    with _progress() as show:
+    with showing_progress(each_round=False) as show:
         fitting = Fitting(file, privacy, LedgerOptions(state, max_epsilon, public_rows, start_afresh), save, show)
         if job is None:
             fitted = fitting.gan(_shape(shape) if shape else None, steps, seed or 0, device.value)
@@ -142,21 +140,3 @@ def _shape(text: str) -> tuple[int, int, int]:
     if not (found := re.fullmatch(r"\D*(\d{1,9})\D+(\d{1,9})\D+(\d{1,9})\D*", text)):
         raise InputError(f"--shape is channels, height and width, such as 3x32x32; not {text!r}.")
     return int(found[1]), int(found[2]), int(found[3])
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, and elsewhere a line for each tenth."""
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn, TimeRemainingColumn
-
-    columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TimeRemainingColumn())
-    live = err.is_terminal and not is_json()
-    with Progress(*columns, console=err, transient=True, disable=not live) as bar:
-        task = bar.add_task("", total=None)
-
-        def show(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
-            if not live and 10 * done // total > 10 * (done - 1) // total:
-                log.info("Fitting: %d of %d.", done, total)
-
-        yield show

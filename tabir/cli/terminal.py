@@ -1,4 +1,4 @@
-"""What a person sees: live progress, and one message when something is wrong."""
+"""Ends a command with one message when something is wrong, or when a signal stops it."""
 
 import _thread
 import atexit
@@ -8,20 +8,16 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from typer.core import TyperGroup
 
-from tabir.cli.logs import err, is_json, out, start_logging
+from tabir.cli.logs import err, is_json, start_logging
 from tabir_core.errors import TabirError
 from tabir_core.text import escape_controls
-
-if TYPE_CHECKING:
-    from tabir_server.checkpoints import RoundRecord
 
 log = logging.getLogger(__name__)
 
@@ -120,34 +116,3 @@ def _stopping() -> Iterator[None]:
 
 # For commands that a signal may stop. They exit with 128 plus its number.
 stoppable = _stopping()
-
-
-@contextmanager
-def showing_rounds(rounds: int, scalars: Path | None = None) -> Iterator[Callable[["RoundRecord"], None]]:
-    """A line for each round and, on a terminal, a bar beneath them. `scalars` is a run folder, for TensorBoard."""
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
-
-    from tabir_deployment.monitoring.inspection import figures
-    from tabir_deployment.monitoring.tensorboard import writing_scalars
-
-    columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    live = out.is_terminal and err.is_terminal and not is_json()
-    with (
-        Progress(*columns, console=err, transient=True, disable=not live, redirect_stdout=False) as bar,
-        writing_scalars(scalars) as write,
-    ):
-        task = bar.add_task("", total=rounds)
-
-        def show(record: "RoundRecord") -> None:
-            done = f"round {record.round:>{len(str(rounds))}}/{rounds}"
-            line = (
-                f"{done}  {figures(record.metrics, record.epsilon)}  sites {len(record.sites)}  {record.seconds:.2f} s"
-            )
-            if is_json():
-                log.info("%s", line, extra={"fields": {"event": "round"} | record.model_dump(exclude={"format"})})
-            else:
-                (err if live else out).print(line)
-            write(record)
-            bar.update(task, completed=record.round)
-
-        yield show

@@ -68,26 +68,29 @@ def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], l
     if builder is None or records is None:
         return found
     found.plan += _drafted_facts(job.settings.data, written.settings.data)
-    aggregation, layout = builder.agreement.aggregation, builder.agreement.shapes.contribution
+    aggregation = builder.agreement.aggregation
+    layout = max((stage.contribution for stage in builder.agreement.plan.stages), key=layout_bytes)
     with found.step():
         aggregation.check_site()
     with found.step():
         if ledger.state:
             know = partial(KnownRecords, is_table=job.schema is not None)
             known_test = know(test, held_out) if test and held_out else None
-            know(data, records).require_ledger(ledger.state, known_test, afresh=False, private=job.settings.private)
+            know(data, records).require_ledger(
+                ledger.state, known_test, afresh=False, private=bool(job.settings.guarantee)
+            )
         state = ledger.state or Path(os.devnull)  # a folder that does not exist stands for a new ledger
         holdout = Holdout.of(job, records, held_out, lambda: Ledger(state, snapshot=True).holdout_key())
         task, scoring = site_tasks(builder, str(data), records, holdout)
         found.plan += [
             f"{data}: {len(records):,} records. A round's contribution is {decimal(layout_bytes(layout))}.",
-            describe(job.settings),
+            describe(builder.agreement),
             *filter(None, [aggregation.describe(layout)]),
         ]
         if aggregation.needs_shared_key:
             found.plan.append(f"This site's identity folder will need {SHARED_KEY}; see `tabir certs share --help`.")
         limits = ledger.max_epsilon, ledger.public_rows
-        budget = JobBudget(state, builder.agreement, task, scoring, holdout, *limits, dry_run=True)
+        budget = JobBudget(state, builder.agreement, task.rows, bool(scoring), holdout, *limits, dry_run=True)
         found.plan += _privacy_plan(budget)
         _check_ledger(found, budget, state)
     return found
@@ -103,22 +106,25 @@ def _drafted_facts(facts: DataSettings, written: DataSettings) -> list[str]:
 
 
 def _privacy_plan(budget: JobBudget) -> list[str]:
-    settings = budget.settings
-    if not settings.private:
+    """Returns the plan in words, with the noise that this site would add."""
+    settings, plan, rows = budget.settings, budget.plan, budget.weight
+    if plan.guarantee is None:
         return ["Nothing bounds what this job reveals about a record."]
-    privacy, rows, plan, spare = settings.privacy, budget.weight, budget.training.account.plan, settings.spare_attempts
-    epsilon = budget.spent(plan.steps, scored=budget.can_score)
-    accountant = accounting.compose([plan], privacy.delta).accountant
+    privacy, noise = settings.privacy, budget.training.account.plan
+    epsilon = budget.spent(noise.steps, scored=budget.can_score)
+    accountant = accounting.compose([noise], privacy.delta).accountant
+    rounds = ", ".join(f"{stage.steps(rows):,} in each of {stage.rounds:,} rounds" for stage in plan.stages)
     lines = {
         f"public {'people' if privacy.person_column else 'rows'}": f"{rows:,}",
-        "sample rate": f"{plan.sample_rate:.4g}, or about {plan.sample_rate * rows:,.0f} a step",
-        "steps": f"{plan.steps:,}: {plan.steps // (settings.rounds + spare):,} in each of {settings.rounds:,} rounds"
-        + f" and {spare} retries" * bool(spare),
-        "noise multiplier": f"{plan.noise_multiplier:.3f}"
+        "sample rate": f"{noise.sample_rate:.4g}, or about {noise.sample_rate * rows:,.0f} a step",
+        "steps": f"{noise.steps:,}: {rounds}" + f" and {plan.spare_attempts} retries" * bool(plan.spare_attempts),
+        "noise multiplier": f"{noise.noise_multiplier:.3f}"
         + f", on a clip of {privacy.clip:g}" * (settings.task == "train"),
         "epsilon": f"{epsilon:.3f} at delta {privacy.delta:g} ({accountant})" + ", scoring included" * budget.can_score,
         "dropouts survived": f"{settings.cohort - settings.quorum} of {settings.cohort} sites",
     }
+    if len(plan.stages) > 1:
+        lines["budget by stage"] = ", ".join(f"{plan.budget_share(stage):.0%} {stage.name}" for stage in plan.stages)
     return ["The privacy plan, for this file as one site:", *(f"  {name:<18} {value}" for name, value in lines.items())]
 
 
@@ -127,7 +133,7 @@ def _check_ledger(found: Check, budget: JobBudget, state: Path) -> None:
     budget.join()
     found.problems += filter(None, [training_shortfall(budget)])
     found.plan += filter(None, [scoring_shortfall(budget)])
-    if not (state / FILE).exists() or not budget.settings.private:
+    if not (state / FILE).exists() or not budget.settings.guarantee:
         return
     (found.problems if budget.has_stale_count else found.plan).extend(filter(None, [count_notice(budget)]))
     found.problems += filter(None, [repeat_notice(budget)])

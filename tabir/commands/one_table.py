@@ -22,17 +22,19 @@ from tabir_client.sketches import identified_digests
 from tabir_client.statement import statement
 from tabir_core.agreement import Agreement
 from tabir_core.data.records import Records
+from tabir_core.data.units import Units
 from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
+from tabir_core.job.settings import Settings
+from tabir_core.job.toml import validate
 from tabir_core.network.authority import Authority
 from tabir_core.storage import read_file, write_file, writing
 from tabir_core.summary import Summary
-from tabir_core.task import Releasing
-from tabir_deployment.coordinator import OnRound
 from tabir_server.coordinator import Coordinator
+from tabir_server.events import Listener, ignore
 from tabir_server.run_folder import RunFolder
 from tabir_simulation.direct import DirectTransport
-from tabir_tasks.registry import TaskBuilder
+from tabir_tasks.builder import TaskBuilder
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +44,11 @@ REPEAT = "repeat.txt"
 
 
 def job_for_one(task: str, **tables: dict[str, Any]) -> Job:
-    """Keys that are None keep their defaults."""
+    """Returns a job for one site. Keys that are None keep their defaults. A job on images has no `data`."""
     given = {name: {key: value for key, value in table.items() if value is not None} for name, table in tables.items()}
     alone = {"task": task, "federation": {"sites": 1}, "aggregation": {"method": "plain"}}
-    return Job.of(alone | given, Path("the options"))
+    path = Path("the options")
+    return Job.of(alone | given, path) if "data" in given else Job(path, validate(Settings, alone | given, path))
 
 
 @dataclass(frozen=True)
@@ -68,16 +71,17 @@ class LocalRun:
     folder: Path
     public_rows: int | None
 
-    def budget(self, task: Releasing) -> JobBudget:
-        """Nobody has agreed to a cap on a ledger that Tabir made, so only one that was set holds there."""
+    def budget(self) -> JobBudget:
+        """Opens the job's budget. Nobody has agreed to a cap on a ledger that Tabir made, so only a set one holds."""
+        rows = len(Units(self.records, by_person=self.agreement.settings.clips_records))
         holdout, is_own = Holdout.of_files(self.records, None), is_default(self.state)
         return JobBudget(
-            self.state, self.agreement, task, None, holdout, None, self.public_rows, only_chosen_cap=is_own
+            self.state, self.agreement, rows, False, holdout, None, self.public_rows, only_chosen_cap=is_own
         )
 
     def require(self, budget: JobBudget, rounds: int) -> None:
         """Refuses, before anything is spent, a job that the ledger has no room for or that its count would spoil."""
-        if not budget.settings.private:
+        if not budget.plan.guarantee:
             budget.join()
         elif budget.training.rounds_left < rounds:
             raise InputError(
@@ -88,19 +92,19 @@ class LocalRun:
         elif budget.has_stale_count and not (self.public_rows or budget.training.steps):
             raise InputError(f"{count_notice(budget)} For other people's records, pass --start-afresh.")
 
-    def run_rounds(self, builder: TaskBuilder, on_round: OnRound = lambda record: None) -> None:
+    def run_rounds(self, builder: TaskBuilder, listener: Listener = ignore) -> None:
         """Runs the job's task, or the rest of it, and leaves its result in `folder`."""
         authority, task = Authority.create(), builder.site_task(NAME, self.records)
         site = Site(self.agreement, task, authority.site(NAME), self.state)
-        site.budget = self.budget(task)
+        site.budget = self.budget()
         if not site.budget.training.steps:
-            self.require(site.budget, self.agreement.settings.rounds)
+            self.require(site.budget, self.agreement.plan.rounds)
         identity = authority.server(["127.0.0.1"])
         coordinator = Coordinator(self.agreement, builder.coordinator_task(None), RunFolder(self.folder), identity)
         # A run that was interrupted may have paid for its next round already.
-        self.require(site.budget, self.agreement.settings.rounds - coordinator.progress.round - 1)
+        self.require(site.budget, self.agreement.plan.rounds - coordinator.progress.round - 1)
         coordinator.roster.admit(NAME, site.hello())
-        if not (summary := coordinator.run(DirectTransport({NAME: site}), on_round)).is_final:
+        if not (summary := coordinator.run(DirectTransport({NAME: site}), listener)).is_final:
             raise RunError(summary.ending)
 
     def total(self) -> str:
@@ -132,7 +136,7 @@ def local_run(
         ledger = Ledger(state)
         if options.max_epsilon is not None:
             ledger.set_max_epsilon(options.max_epsilon)
-        if not agreement.settings.private:
+        if not agreement.plan.guarantee:
             yield LocalRun(agreement, records, state, Path(scratch), options.public_rows)
             return
         version = hashlib.sha256(

@@ -23,6 +23,7 @@ from tabir_tasks.training.builder import Training
 from tabir_web.report.stored import StoredRun
 
 BUILT_IN: dict[str, Collection[str]] = {
+    "task": ["train"],
     "model.factory": MODELS,
     "strategy.name": STRATEGIES,
     "aggregation.method": AGGREGATIONS,

@@ -1,40 +1,34 @@
 """A generator for one table or one set of images, with no federation."""
 
 import logging
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from tabir.commands.one_table import NAME, LedgerOptions, LocalRun, job_for_one, local_run
+from tabir.commands.one_table import LedgerOptions, LocalRun, job_for_one, local_run
 from tabir_client.results import copy_files
 from tabir_client.update_producer import compute_release
-from tabir_core.aggregation.plain import Plain
 from tabir_core.agreement import Agreement
 from tabir_core.data.records import Records
-from tabir_core.data.units import Units
-from tabir_core.devices import choose_device
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
-from tabir_core.job.terms import terms_of
-from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.storage import locked, read_file
 from tabir_core.summary import SUMMARY, Summary
-from tabir_core.task import Shapes
 from tabir_ingest.loading import load_records
+from tabir_server.events import Listener
 from tabir_tasks.registry import builder_for
-from tabir_tasks.synthesis.ctgan.training import train as train_ctgan
+from tabir_tasks.synthesis.ctgan.task import CtganTask
 from tabir_tasks.synthesis.gan.generator import Gan
 from tabir_tasks.synthesis.gan.networks import Shape
-from tabir_tasks.synthesis.gan.reading import read_real
-from tabir_tasks.synthesis.gan.recipe import STEPS, Sampling
-from tabir_tasks.synthesis.gan.training import train as train_gan
+from tabir_tasks.synthesis.gan.recipe import STEPS
+from tabir_tasks.synthesis.gan.task import GanTask
 from tabir_tasks.synthesis.generator import TABLE, Generator
 from tabir_tasks.synthesis.loading import load_generator
 from tabir_tasks.synthesis.saving import FILE
+from tabir_tasks.synthesis.single_site import SingleSiteTask
 
 log = logging.getLogger(__name__)
 
@@ -63,77 +57,55 @@ class Fitting:
     ledger: LedgerOptions
     # A folder for a copy of the generator.
     save: Path | None
-    # Is told how much is done, and of how much.
-    on_progress: Callable[[int, int], None]
+    listener: Listener
 
     def marginals(self, job: Job) -> Fitted:
-        builder, rounds = builder_for(job), job.settings.rounds
-
-        def fit(run: LocalRun) -> None:
-            run.run_rounds(builder, lambda record: self.on_progress(record.round, rounds))
-
-        return self._fitted(builder.agreement, load_records(job, self.data), _precisions(job), fit)
+        builder = builder_for(job)
+        with self._opened(builder.agreement, load_records(job, self.data), _precisions(job)) as run:
+            if not _is_fitted(run):
+                run.run_rounds(builder, self.listener)
+            return self._finished(run)
 
     def ctgan(self, job: Job, steps: int | None, device: str) -> Fitted:
-        schema = job.schema
-        assert schema is not None and not job.settings.private
-        builder, where, records = builder_for(job), choose_device(device), load_records(job, self.data)
-
-        def fit(run: LocalRun) -> None:
-            # The ledger must learn that its total is now unbounded, and may refuse.
-            run.budget(builder.site_task(NAME, records)).join()
-            values = records.take(torch.arange(len(records))).inputs.numpy()
-            train_ctgan(schema, values, where, steps, on_step=self.on_progress).save(run.folder)
-
-        return self._fitted(builder.agreement, records, _precisions(job), fit)
+        return self._single_site(CtganTask(job, self.data, steps, device), _precisions(job))
 
     def gan(self, shape: Shape | None, steps: int | None, seed: int, device: str) -> Fitted:
-        """To the ledger it is one round of local steps, charged before the generator leaves the state folder."""
-        steps = steps or STEPS
-        training = {"rounds": 1, "local_steps": steps, "seed": seed}
-        job = job_for_one("train", model={"factory": Gan.method}, training=training, privacy=self.privacy)
-        where, real = choose_device(device), read_real(self.data, shape, job.settings.privacy.person_column)
-        sampling = Sampling(len(Units(real.records, by_person=job.settings.private)), steps)
+        task = GanTask(job_for_one("synthesize", privacy=self.privacy), self.data, shape, steps or STEPS, seed, device)
+        return self._single_site(task, repr((task.real.names, task.real.form)))
 
-        def train(mechanism: NoiseMechanism | None) -> Gan:
-            return train_gan(real, mechanism, job.settings.privacy.delta, steps, where, seed, self.on_progress)
+    def _single_site(self, task: SingleSiteTask, about: str) -> Fitted:
+        """Stores the generator, and then charges for it before it leaves the state folder."""
+        fit = partial(task.fit, listener=self.listener)
+        with self._opened(task.agreement, task.records, about) as run:
+            budget = run.budget()
+            training, is_private = budget.training, budget.plan.guarantee is not None
+            if not _is_fitted(run):
+                run.require(budget, 1)
+                (compute_release(training, 1, fit)[0] if is_private else fit(None)).save(run.folder)
+            if is_private:
+                training.charge(run.folder.name, training.account.plan.steps, training.records)
+            return self._finished(run)
 
-        def fit(run: LocalRun) -> None:
-            budget = run.budget(sampling)
-            run.require(budget, 1)
-            (compute_release(budget.training, train)[0] if job.settings.private else train(None)).save(run.folder)
-
-        def charge(run: LocalRun) -> None:
-            if job.settings.private:
-                budget = run.budget(sampling).training
-                budget.charge(run.folder.name, steps, budget.records)
-
-        agreement = Agreement(job.settings, terms_of(job, {}), Shapes({}, {}, {}), Plain())
-        return self._fitted(agreement, real.records, repr((real.names, real.form)), fit, charge)
-
-    def _fitted(
-        self,
-        agreement: Agreement,
-        records: Records,
-        about: str,
-        fit: Callable[[LocalRun], None],
-        charge: Callable[[LocalRun], None] = lambda run: None,
-    ) -> Fitted:
-        """`fit` leaves a generator in the run's folder. `charge` pays for a stored one, unless that has been done."""
+    @contextmanager
+    def _opened(self, agreement: Agreement, records: Records, about: str) -> Iterator[LocalRun]:
         with (
             locked(self.save) if self.save else nullcontext(),
             local_run(agreement, self.data, records, self.ledger, about, self.save) as run,
         ):
             if self.save:
                 _check_save(self.save, run)
-            if _holds_finished_generator(run.folder):
-                log.info("This job has run on these records before. Its generator is used again, which costs nothing.")
-            else:
-                fit(run)
-            charge(run)
-            if self.save:
-                copy_files(run.folder, self.save, SAVED)
-            return Fitted(load_generator(run.folder), run.total())
+            yield run
+
+    def _finished(self, run: LocalRun) -> Fitted:
+        if self.save:
+            copy_files(run.folder, self.save, SAVED)
+        return Fitted(load_generator(run.folder), run.total())
+
+
+def _is_fitted(run: LocalRun) -> bool:
+    if is_fitted := _holds_finished_generator(run.folder):
+        log.info("This job has run on these records before. Its generator is used again, which costs nothing.")
+    return is_fitted
 
 
 def _precisions(job: Job) -> str:

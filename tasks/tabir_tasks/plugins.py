@@ -1,4 +1,4 @@
-"""Finds the strategy and the aggregation method that a job names: built in, its own, installed, or Flower's."""
+"""Finds the task, strategy and aggregation method that a job names: built in, its own, installed, or Flower's."""
 
 import copy
 import inspect
@@ -16,6 +16,7 @@ from tabir_core.job.code import blaming, describe_source, is_reference, load_obj
 from tabir_core.job.job import Job
 from tabir_strategies import STRATEGIES
 from tabir_strategies.strategy import Strategy
+from tabir_tasks.custom.interface import Task
 
 AGGREGATIONS: dict[str, type[Aggregation]] = {"masked": Masked, "plain": Plain, "ckks": Ckks}
 FLOWER = "flower:"
@@ -35,6 +36,11 @@ def load_strategy(job: Job) -> tuple[Strategy, Terms]:
     if table.name.startswith(FLOWER):
         kind, terms = import_strategy(job, table.name.removeprefix(FLOWER)), {}
     return FlowerStrategy(job, kind, table.options), terms
+
+
+def load_task(job: Job) -> tuple[Task, Terms]:
+    kind = load_object(job, "task", job.settings.task)
+    return _build(job, "task", kind, job.settings.options, Task, {})
 
 
 def load_aggregation(job: Job) -> tuple[Aggregation, Terms]:
@@ -67,7 +73,8 @@ def _find(job: Job, key: str, name: str, built_in: Mapping[str, type], group: st
 
 
 def _build(job: Job, key: str, kind: Any, given: Mapping[str, Any], base: type, terms: Terms) -> tuple[Any, Terms]:
-    table = key.partition(".")[0]
+    """Builds a plug-in from the options that the job gives. Returns it, and `terms` with all its options."""
+    table = key.rpartition(".")[0] or "options"
     if isinstance(kind, base):  # a program's own, whose name stands for its values too
         if given:
             name = type(kind).__name__

@@ -1,82 +1,36 @@
-"""Finds a job's task, and builds what the coordinator and the sites run for it."""
+"""The tasks that a job can name. A new one needs a folder, a line here, and its tables in `job/settings.py`."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from pkgutil import resolve_name
+from typing import NamedTuple
 
-import torch
-
-from tabir_core.agreement import Agreement
-from tabir_core.data.records import Records
-from tabir_core.errors import InputError
 from tabir_core.job.job import Job
-from tabir_core.job.terms import terms_of
-from tabir_core.task import CoordinatorTask, Shapes, SiteTask
-from tabir_tasks.plugins import load_aggregation
-from tabir_tasks.statistics.task import Statistics
-from tabir_tasks.synthesis.task import synthesis
-from tabir_tasks.training.builder import Training
+from tabir_core.job.settings import OWN_TASK
+from tabir_tasks.builder import TaskBuilder
 
 
-class TaskBuilder(Protocol):
-    job: Job
-    agreement: Agreement
+class TaskEntry(NamedTuple):
+    """A task's builder, the file with its main result, and the template of its part of the report.
 
-    @property
-    def device(self) -> torch.device: ...
+    The builder is imported only for a job that needs it, since some load pandas or SciPy.
+    """
 
-    def coordinator_task(self, test: Records | None, *, alone: bool = False) -> CoordinatorTask:
-        """The coordinator's side of the task. `alone` says that no site's side will be built."""
-
-    def try_out(self, records: Records, source: object) -> None:
-        """Finds now, and not in a round, what cannot be done with these records. Call it before `site_task`."""
-
-    def site_task(self, site: str, records: Records) -> SiteTask: ...
-
-    def try_held_out(self, held_out: Sequence[Records], records: Sequence[Records]) -> None:
-        """Likewise, before `scoring_task`. `records` are those that are trained on."""
-
-    def scoring_task(self, held_out: Records) -> SiteTask: ...
+    builder: str
+    result_file: str
+    report: str
 
 
-class TableTask(CoordinatorTask, Protocol):
-    """A task that only counts a table's rows. It is its own coordinator's side."""
-
-    shapes: Shapes
-
-    def site_task(self, records: Records) -> SiteTask: ...
-
-
-TABLE_TASKS: dict[str, Callable[[Job], TableTask]] = {"statistics": Statistics, "synthesize": synthesis}
+TASKS = {
+    "train": TaskEntry("tabir_tasks.training.builder:Training", "model.safetensors", "training.html"),
+    "statistics": TaskEntry("tabir_tasks.statistics.task:Statistics", "statistics.json", "statistics.html"),
+    "synthesize": TaskEntry("tabir_tasks.synthesis.marginals.task:Synthesis", "synthetic.csv", "synthesis.html"),
+    OWN_TASK: TaskEntry("tabir_tasks.custom.task:CustomTask", "result.json", "custom.html"),
+}
 
 
-class Counting(TaskBuilder):
-    device = torch.device("cpu")
-
-    def __init__(self, job: Job) -> None:
-        self.job, self.task = job, TABLE_TASKS[job.settings.task](job)
-        aggregation, terms = load_aggregation(job)
-        self.agreement = Agreement(job.settings, terms_of(job, terms), self.task.shapes, aggregation)
-
-    def coordinator_task(self, test: Records | None, *, alone: bool = False) -> CoordinatorTask:
-        if test is not None:
-            raise self._no_model()
-        return self.task
-
-    def try_out(self, records: Records, source: object) -> None:
-        """Whatever fits the schema can be counted."""
-
-    def site_task(self, site: str, records: Records) -> SiteTask:
-        return self.task.site_task(records)
-
-    def try_held_out(self, held_out: Sequence[Records], records: Sequence[Records]) -> None:
-        raise self._no_model()
-
-    def scoring_task(self, held_out: Records) -> SiteTask:
-        raise self._no_model()
-
-    def _no_model(self) -> InputError:
-        return InputError(f'task = "{self.job.settings.task}" has no model to score, so leave out the test records.')
+def task_of(job: Job) -> TaskEntry:
+    return TASKS[job.settings.task_kind]
 
 
 def builder_for(job: Job, device: str = "cpu") -> TaskBuilder:
-    return Training(job, device) if job.settings.task == "train" else Counting(job)
+    builder: TaskBuilder = resolve_name(task_of(job).builder)(job, device)
+    return builder

@@ -8,6 +8,7 @@ from support.jobs import PRIVATE, blobs, save, write_job
 from tabir_client.site import Site
 from tabir_client.statement import statement
 from tabir_server import checkpoints
+from tabir_server.events import on_each_round
 from tabir_simulation.scenario import Scenario
 from tabir_simulation.simulation import Simulation
 
@@ -43,7 +44,9 @@ def test_standings_that_have_left_the_checkpoint_are_resumed_too(tmp_path, monke
     given = scenario(tmp_path, 20, strategy={"name": "scaffold"}, training={"rounds": 9})
     Simulation.of(given, None).run(tmp_path / "unbroken", workers=1)
     with pytest.raises(ZeroDivisionError):
-        Simulation.of(given, None).run(tmp_path / "run", workers=1, on_round=lambda record: 1 / (record.round - 6))
+        Simulation.of(given, None).run(
+            tmp_path / "run", workers=1, listener=on_each_round(lambda record: 1 / (record.round - 6))
+        )
     assert len(list(tmp_path.glob("run/checkpoints/sites/*"))) > 1
     Simulation.of(given, None).run(tmp_path / "run", workers=1)
 

@@ -14,9 +14,10 @@ from tabir_core.network.shared_key import SharedKey
 from tabir_core.tensor_files import load_tensors
 from tabir_core.tensors import unpack
 from tabir_server.coordinator import Coordinator
+from tabir_server.events import on_each_round
 from tabir_server.run_folder import RunFolder
 from tabir_server.transport import Transport
-from tabir_tasks.training.builder import Training
+from tabir_tasks.registry import builder_for
 
 AUTHORITY = Authority.create()
 SERVER = AUTHORITY.server(["127.0.0.1"])
@@ -40,7 +41,7 @@ class Federation(Transport):
     """It is its own transport. `link(name, request)` returns a site's answer, or None if there is to be none."""
 
     def __init__(self, job, partitions, folder, test=None, device="cpu"):
-        self.folder, self.test, self.training = folder, test, Training(job, device)
+        self.folder, self.test, self.training = folder, test, builder_for(job, device)
         self.partitions = {f"site-{index}": partition for index, partition in enumerate(partitions)}
         self.sites, self.absent, self.clock, self.round = {}, set(), 0.0, 0
         # The sites that leave even a roll call unanswered. Roll calls do not pass through `link`.
@@ -63,7 +64,7 @@ class Federation(Transport):
         self.coordinator.roster.admit(name, self.sites[name].hello())
 
     def run(self, on_round=lambda record: None):
-        return self.coordinator.run(self, on_round)
+        return self.coordinator.run(self, on_each_round(on_round))
 
     def deliver(self, name, request):
         return self.sites[name].answer(request)

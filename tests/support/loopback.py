@@ -12,6 +12,7 @@ from tabir_client.connection import Connection
 from tabir_client.site import Site
 from tabir_deployment.coordinator import listening
 from tabir_server.coordinator import Coordinator
+from tabir_server.events import on_each_round
 from tabir_server.run_folder import RunFolder
 from tabir_tasks.training.builder import Training
 
@@ -50,7 +51,7 @@ class Loopback:
             yield self
 
     def run(self, on_round=lambda record: None):
-        return self.coordinator.run(self.sessions, on_round)
+        return self.coordinator.run(self.sessions, on_each_round(on_round))
 
     def site(self, name, records, job=None, own=None, state=None):
         with TRAINING:

@@ -28,12 +28,12 @@ class Cohort:
 
     keep_singles = False
 
-    def __init__(self, contributions, quorum, weights=None, drops=None, layout=None, method=None, weighted=True):
+    def __init__(self, contributions, quorum, weights=None, drops=None, layout=None, method=None, whole=None):
         self.contributions, self.drops, self.method = contributions, drops or {}, method or Masked()
         self.weights = weights or dict.fromkeys(contributions, 1)
         layout = layout or layout_of(next(iter(contributions.values())))
         self.attempt = Attempt(
-            tuple(contributions), sum(self.weights.values()), quorum, layout, SERVER, lambda: b"round", weighted
+            tuple(contributions), whole or sum(self.weights.values()), quorum, layout, SERVER, lambda: b"round"
         )
         self.builder = {site: self.half(site) for site in contributions}
         self.phase, self.heard = 0, {}

@@ -31,10 +31,10 @@ def audit_epsilon(job: Job, run: Runner, rows: int) -> Audit:
     settings, claim = job.settings, job.settings.privacy.epsilon
     if settings.task != "train":
         raise InputError(f'This audit is of DP-SGD, and {job.path} has task = "{settings.task}".')
-    if not settings.private:
+    if not settings.guarantee:
         raise InputError(f'{job.path} has privacy.mode = "off", so it claims no epsilon to audit.')
     # Local noise must hold for a site alone; shared noise, in the smallest sum that can be unmasked.
-    sites = min(settings.quorum, MOST_SITES) if settings.shares_noise else 1
+    sites = min(settings.quorum, MOST_SITES) if settings.guarantee.sharers > 1 else 1
     probing = _probing(job, sites, canaries := sites * rows)
 
     def trial(job: Job, *, planted: bool = True) -> Figures:
@@ -95,4 +95,4 @@ def _probing(job: Job, sites: int, canaries: int) -> Job:
     }
     training |= dict.fromkeys(["schedule", "warmup_rounds", "class_weights"])
     job = job.changed(training=training, privacy={"unit": None})
-    return among(job if job.settings.shares_noise else without_masking(job), sites)
+    return among(job if job.settings.steps_at_coordinator else without_masking(job), sites)

@@ -10,7 +10,7 @@ from torch import nn
 from tabir_client.budget import rounded_count
 from tabir_core.job.settings import Settings
 from tabir_server.captures import Capture
-from tabir_tasks.training.site import private_steps
+from tabir_tasks.training.stage import dp_sgd_sampling
 
 # Weights that no record moves, which show the noise. One more takes the blanks that stand in for canaries left out.
 IDLE = 500
@@ -28,11 +28,10 @@ class Watcher:
     def __init__(self, settings: Settings, rows: int) -> None:
         self.scores = np.zeros(settings.federation.sites * rows)
         public, clip = rounded_count(rows), settings.privacy.clip
-        if settings.shares_noise:
-            rate, steps = settings.privacy.sample_rate, 1
+        rate, steps = dp_sgd_sampling(settings, public)
+        if settings.steps_at_coordinator:
             self._one_clip = -clip / (settings.federation.sites * public)
         else:
-            rate, steps = private_steps(public, settings.training)
             self._one_clip = settings.training.learning_rate * clip / (rate * public)
         self._times = np.unique([min(1, steps), *stats.binom.ppf(np.linspace(1e-4, 1 - 1e-4, 200), steps, rate)])
         self._log_chances = stats.binom.logpmf(self._times, steps, rate)

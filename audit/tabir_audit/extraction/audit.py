@@ -50,14 +50,14 @@ def audit_extraction(job: Job, shares: Sequence[Records], run: Runner, repeats: 
 
     model = trained(job)
     found, never_seen = attacked(model, planted), attacked(model, unplanted)
-    exposed = attacked(trained(undefended(job)), planted) if job.settings.private else found
-    runs = {"job": found} | ({"without_dp": exposed} if job.settings.private else {})
+    exposed = attacked(trained(undefended(job)), planted) if job.settings.guarantee else found
+    runs = {"job": found} | ({"without_dp": exposed} if job.settings.guarantee else {})
     findings = Findings(
         audit="extraction",
         leak_found=leaks(found),
         headline=f"The model gave away {found['extracted']} of {counted(len(planted), 'planted secret')} when asked"
         + (", but ranks one far above chance." if leaks(found) and not found["extracted"] else ".")
-        + f" Trained without DP, it gave away {exposed['extracted']}." * job.settings.private,
+        + f" Trained without DP, it gave away {exposed['extracted']}." * bool(job.settings.guarantee),
         attacker_knows=["the final model", f"the words before each secret, and that a secret is {DIGITS} digits"],
         attacks=runs,
         baseline={"exposure": 1 / math.log(2)},

@@ -48,7 +48,7 @@ def audit_inversion(subject: Subject, truth: Records, round_number: int, site: s
     rebuilt = counted(int(worst.rebuilt.sum()), "record") if worst.leaks else "No record"
     spared = [name for name in capture.singles if name != site]
     caveat = ""
-    if not (worst.leaks or subject.job.settings.private):
+    if not (worst.leaks or subject.job.settings.guarantee):
         caveat = (
             doubt_about_crowd(evidence, effort)
             or doubt_about_truth(subject, capture, site, evidence, truth, guesses)

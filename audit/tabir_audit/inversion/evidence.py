@@ -16,7 +16,8 @@ from tabir_core.tensors import Tensors, unpack
 from tabir_server.captures import Capture
 from tabir_simulation.subject import Subject
 from tabir_strategies.strategy import LocalResult, LocalRound, Vectors
-from tabir_tasks.training.site import batches, private_steps
+from tabir_tasks.training.site import batches
+from tabir_tasks.training.stage import dp_sgd_sampling
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def read_evidence(subject: Subject, round_number: int, site: str | None) -> Evid
     work = [work_of(settings, count) for count in rows]
     steps = round(sum(count * each.steps for count, each in zip(rows, work, strict=True)) / sum(rows))
     records, uses = max(1, round(sum(each.records for each in work))), max(1, *(round(each.uses) for each in work))
-    if settings.shares_noise:
+    if settings.steps_at_coordinator:
         gradient, travel = capture.mean / settings.privacy.sample_rate, None
     else:
         gradient, travel, _ = _undo(subject, capture, site, steps, _site_state(subject, capture, site, steps))
@@ -66,9 +67,11 @@ def read_evidence(subject: Subject, round_number: int, site: str | None) -> Evid
     def placed(tensors: Tensors) -> Tensors:
         return Tensors({name: tensors[name].to(weight) for name, weight in learner.weights().items()})
 
-    is_exact = settings.training.optimizer == "sgd" or settings.shares_noise or subject.strategy.needs_mean_gradient
+    is_exact = (
+        settings.training.optimizer == "sgd" or settings.steps_at_coordinator or subject.strategy.needs_mean_gradient
+    )
     weights_of_records = {count / each.records for count, each in zip(rows, work, strict=True)}
-    is_even = steps == len(weights_of_records) == 1 and not (settings.private or settings.training.class_weights)
+    is_even = steps == len(weights_of_records) == 1 and not (settings.clips_records or settings.training.class_weights)
     moved = placed(travel) if travel and steps > 1 else None
     return Evidence(
         learner, placed(gradient), records, steps, moved, signs_only=not is_exact, is_even=is_even, uses=uses
@@ -103,10 +106,8 @@ def attackable(learner: Learner) -> Learner:
 
 
 def work_of(settings: Settings, rows: int) -> Work:
-    if settings.private:
-        rate, steps = (
-            (settings.privacy.sample_rate, 1) if settings.shares_noise else private_steps(rows, settings.training)
-        )
+    if settings.clips_records:
+        rate, steps = dp_sgd_sampling(settings, rows)
         return Work(rows * (1 - (1 - rate) ** steps), steps, rate * steps)
     sizes = [len(batch) for batch in batches(rows, settings.training, torch.Generator())]
     return Work(min(rows, sum(sizes)), len(sizes), sum(sizes) / rows)

@@ -32,7 +32,7 @@ def most_exposed(subject: Subject, round_number: int, truth: Records) -> str:
 
     def size(records: Records) -> int:
         """As a site with these records would declare it."""
-        if not settings.private:
+        if not settings.guarantee:
             return len(records)
         units = len(Units(records))
         return two_figures(units) if two_figures(units) in rows.values() else rounded_count(units)
@@ -42,7 +42,7 @@ def most_exposed(subject: Subject, round_number: int, truth: Records) -> str:
     own = min(files, key=size) if is_by_site else truth
     if is_by_site:
         covered = [site for site in rows if rows[site] == size(own)]
-    elif size(truth) >= sum(rows.values()) * (ROUNDING if settings.private else 1):
+    elif size(truth) >= sum(rows.values()) * (ROUNDING if settings.guarantee else 1):
         covered = list(rows)
     else:
         covered = [site for site in rows if could_hold(size(truth), rows, [site])]

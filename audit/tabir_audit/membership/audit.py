@@ -42,7 +42,7 @@ def audit_membership(
         raise InputError(f"{counted(copies, 'record')} of --non-members are in --members too. Remove those.")
     job = (
         subject.job.changed(training={"rounds": max(1, summary.model_round)})
-        if not subject.job.settings.private
+        if not subject.job.settings.guarantee
         else subject.job
     )
     sizes = [*summary.sites.values()]

@@ -1,7 +1,7 @@
-"""The secure aggregation hook: a site half that protects a contribution, and a coordinator half that recovers the sum.
+"""The interface of an aggregation method: a site protects its contribution, and the coordinator recovers the sum.
 
-The halves hold a conversation. The site speaks first, in answer to the round's broadcast; after that the coordinator
-asks and the site answers, for as many phases as the method needs.
+The site speaks first, in answer to the round's broadcast. After that the coordinator asks and the site answers, for as
+many phases as the method needs.
 """
 
 from abc import ABC, abstractmethod
@@ -21,79 +21,141 @@ class AttemptError(Exception):
 
 @dataclass(frozen=True)
 class Payload:
+    """One request or answer of an aggregation method.
+
+    Attributes:
+        body: Small data in the method's own format, such as keys.
+        tensors: Large data, which travels in frames.
+    """
+
     body: bytes = b""
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """One try at a round, as one party sees it."""
+    """One try at a round, as one party sees it.
+
+    Attributes:
+        cohort: The names of the sites that are asked.
+        cohort_weight: At least the sum of their weights.
+        quorum: The fewest sites that a sum may be over.
+        layout: The shape, type and largest magnitude of each tensor of a contribution.
+        identity: This party's name and signing key, and at a site its `shared_key`.
+        binding: Returns a hash of the job, run, round, attempt, cohort and broadcast. It is equal only among parties
+            that were shown the same.
+    """
 
     cohort: tuple[str, ...]
     cohort_weight: int
     quorum: int
-    # Of a contribution.
     layout: Layout
     identity: Identity
-    # A hash of the job, run, round, attempt, cohort and broadcast: equal only among parties that were shown the same.
     binding: Callable[[], bytes]
-    # Whether a contribution is multiplied by its site's weight. It is not with shared noise, which only masking has.
-    weighted: bool = True
 
 
 @dataclass(frozen=True)
 class Sum:
-    # The sum over `sites`, divided by `weight`.
+    """What an aggregation method recovers.
+
+    Attributes:
+        mean: The sum of each site's contribution times its weight, divided by `weight`.
+        weight: The sum of the weights of `sites`.
+        sites: The sites in the sum.
+        singles: Each site's weight and contribution, if `Conversation.keep_singles` is set and the method has them.
+    """
+
     mean: Tensors
     weight: int
     sites: tuple[str, ...]
-    # Each site's weight and contribution, where the task asked for them and the method can reveal them.
     singles: Mapping[str, tuple[int, Tensors]] = field(default_factory=dict)
 
 
-# Takes a site's answer. If it raises ProtocolError, the site is told why and counts as dropped.
 Receiver = Callable[[str, Payload], None]
+"""Takes a site's name and answer. If it raises ProtocolError, the site is told why and counts as dropped."""
 
 
 class Conversation(Protocol):
-    """The coordinator's line to the cohort. Each phase returns who answered, or raises AttemptError below quorum."""
+    """The coordinator's connection to the cohort during one attempt."""
 
     @property
-    def weights(self) -> Mapping[str, int]: ...
+    def weights(self) -> Mapping[str, int]:
+        """Each site's weight: its row count where updates are averaged, and 1 where sums are added."""
 
     @property
-    def keep_singles(self) -> bool: ...
+    def keep_singles(self) -> bool:
+        """Whether to fill in `Sum.singles`."""
 
     def open(self, receive: Receiver, expect: Layout | None = None) -> list[str]:
-        """Sends the broadcast. `expect` is the tensors that an answer must hold; by default none."""
+        """Runs the first phase, which sends the broadcast.
+
+        Args:
+            receive: Is called with each site's name and answer.
+            expect: The tensors that an answer must hold. By default none.
+
+        Returns:
+            The sites that answered.
+
+        Raises:
+            AttemptError: Fewer than the quorum answered.
+        """
 
     def ask(
         self, requests: Mapping[str, Payload], receive: Receiver, expect: Layout | None = None, least: int | None = None
     ) -> list[str]:
-        """`least` takes the quorum's place, for a phase that needs only some of the sites."""
+        """Runs a later phase, and returns or raises as `open` does.
+
+        Args:
+            requests: What to send to each site.
+            receive: Is called with each site's name and answer.
+            expect: The tensors that an answer must hold. By default none.
+            least: Takes the quorum's place, for a phase that needs only some of the sites.
+        """
 
 
 class Aggregation(ABC):
+    """A way to add up the sites' contributions. Other keys of a job's `[aggregation]` go to the constructor.
+
+    Attributes:
+        reveals_single_updates: Whether the coordinator sees each contribution, as a median needs.
+        least_quorum: A job with a lower quorum is refused.
+        needs_shared_key: Whether a site may take part only with `attempt.identity.shared_key`.
+    """
+
     reveals_single_updates: ClassVar[bool] = False
-    # A job with a lower quorum is refused.
     least_quorum: ClassVar[int] = 1
-    # Whether a site may take part only with `attempt.identity.shared_key`.
     needs_shared_key: ClassVar[bool] = False
 
     @abstractmethod
     def protect(self, attempt: Attempt, contribution: Tensors, weight: int) -> Generator[Payload, Payload, None]:
-        """Yields each answer and receives the next request. Raising ProtocolError leaves the attempt."""
+        """Runs at a site. Yields each answer, and receives the next request.
+
+        Args:
+            attempt: The cohort, and this site's identity.
+            contribution: The site's tensors, with their noise.
+            weight: What they are multiplied by in the sum.
+
+        Raises:
+            ProtocolError: To leave the attempt.
+            UnfitError: The method cannot carry these values.
+        """
 
     @abstractmethod
-    def recover(self, attempt: Attempt, sites: Conversation) -> Sum: ...
+    def recover(self, attempt: Attempt, sites: Conversation) -> Sum:
+        """Runs the phases at the coordinator, and returns the weighted mean.
+
+        Args:
+            attempt: The cohort, and the coordinator's identity.
+            sites: Sends each phase's requests and collects the answers.
+        """
 
     def largest_request(self, layout: Layout) -> int:
-        """The most bytes of tensors that `recover` sends to a site at once."""
+        """Returns the most bytes of tensors that `recover` sends to a site at once, for contributions of `layout`."""
         return layout_bytes(layout)
 
     def check_site(self) -> None:  # noqa: B027 (it is optional)
         """Raises InputError at start-up if this machine lacks something that `protect` needs."""
 
     def describe(self, layout: Layout) -> str:
-        """What `tabir check` should tell a site's operator about this method, if anything."""
+        """Returns what `tabir check` should say of this method, for contributions of `layout`. By default nothing."""
         return ""

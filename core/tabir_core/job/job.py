@@ -37,6 +37,8 @@ class Job:
             _override(content, override)
         settings = validate(Settings, content, path)
         if settings.data.schema_file is None:
+            if settings.task != "train":
+                raise InputError(f'{path}: task = "{settings.task}" is for a table, so it needs data.schema.')
             return cls(path, settings)
         schema_path = path.parent / settings.data.schema_file
         job = cls(path, settings, validate(Schema, read_toml(schema_path), schema_path))._fitted()
@@ -45,7 +47,7 @@ class Job:
         return job
 
     def refuse_draft(self) -> None:
-        if self.settings.private and self.schema and not self.schema.reviewed:
+        if self.settings.guarantee and self.schema and not self.schema.reviewed:
             raise InputError(
                 f"{self.locate(self.settings.data.schema_file or '')} is a draft made from records. Check that its "
                 "bounds and categories are public knowledge, then remove the line `reviewed = false`."

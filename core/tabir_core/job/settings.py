@@ -1,11 +1,9 @@
 """A job file's tables together, and the rules among them."""
 
 from functools import cache
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import (
-    model_validator,
-)
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from tabir_core.job.keys import (
     AggregationSettings,
@@ -22,14 +20,33 @@ from tabir_core.job.keys import (
 from tabir_core.job.roles import Role
 from tabir_core.job.synthesis import SynthesisSettings
 from tabir_core.job.toml import Table
+from tabir_core.privacy.guarantee import Guarantee
 
 MIN_MASKED_QUORUM = 3
 MOST_PRIVATE_ROWS = 1 << 31
-TASK_TABLES = {"train": ("model", "training", "strategy"), "statistics": ("statistics",), "synthesize": ("synthesis",)}
+OWN_TASK = "file.py:Class"
+# The tables that belong to each task.
+TASK_TABLES = {
+    "train": ("model", "training", "strategy"),
+    "statistics": ("statistics",),
+    "synthesize": ("synthesis",),
+    OWN_TASK: ("options",),
+}
+
+
+def _known_task(name: str) -> str:
+    if name not in TASK_TABLES and ".py:" not in name:
+        raise ValueError(f"should be one of {', '.join(TASK_TABLES)}; not {name!r:.60}")
+    return name
 
 
 class Settings(Table):
-    task: Annotated[Literal["train", "statistics", "synthesize"], AnyCase] = "train"
+    """All the tables of a job file."""
+
+    task: Annotated[str, AnyCase, AfterValidator(_known_task), Role.FILE] = "train"
+    """What the job is for: `train`, `statistics`, `synthesize`, or `file.py:Class` for a task of your own."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """The arguments for a task of your own."""
     model: ModelSettings = ModelSettings(factory="")
     data: DataSettings = DataSettings()
     training: TrainingSettings = TrainingSettings(rounds=1)
@@ -54,13 +71,11 @@ class Settings(Table):
             raise ValueError(f'[{stray[0]}] belongs to task = "{owner}", and this job\'s is "{self.task}"')
         if self.task == "train" and self.data.schema_file and not self.data.label:
             raise ValueError("data: label is required with a schema: name the column to predict")
-        if self.task != "train" and not self.data.schema_file:
-            raise ValueError(f'task = "{self.task}" is for a table, so it needs data.schema')
         if self.task != "train" and self.data.holdout:
             raise ValueError(f'data.holdout is for scoring a model, and task = "{self.task}" has none. Remove it')
-        if self.mechanism == "laplace" and self.shares_noise:
+        if self.statistics.mechanism == "laplace" and self._shares_noise:
             raise ValueError('Laplace noise cannot be shared, so use privacy.mode = "local" or the gaussian mechanism')
-        if self.training.flower_client and self.private:
+        if self.training.flower_client and self.clips_records:
             raise ValueError(
                 "a Flower client trains by itself, so Tabir cannot clip and noise each record's gradient: "
                 'set privacy.mode = "off", or remove training.flower_client and let Tabir train the model'
@@ -76,45 +91,43 @@ class Settings(Table):
 
     @property
     def _unused_tables(self) -> set[str]:
-        return {table for task, tables in TASK_TABLES.items() if task != self.task for table in tables}
+        return {table for task, tables in TASK_TABLES.items() if task != self.task_kind for table in tables}
 
     @property
-    def rounds(self) -> int:
-        return {"train": self.training.rounds, "statistics": 1, "synthesize": self.synthesis.rounds}[self.task]
+    def task_kind(self) -> str:
+        """The name of a built-in task, or else `OWN_TASK`."""
+        return self.task if self.task in TASK_TABLES else OWN_TASK
 
     @property
-    def for_scoring(self) -> "Settings":
-        """For the sites' held-out records: a job of one round, with each site's own noise."""
-        privacy = self.privacy.model_copy(update={"mode": "local"} if self.private else {})
-        return self.model_copy(update={"privacy": privacy, "training": self.training.model_copy(update={"rounds": 1})})
+    def guarantee(self) -> Guarantee | None:
+        """The DP that the job promises. None with DP off."""
+        privacy = self.privacy
+        if privacy.mode == "off":
+            return None
+        promise = privacy.mode, privacy.epsilon, privacy.delta, self.statistics.mechanism
+        if not self._shares_noise:
+            return Guarantee(*promise)
+        trust = f"at most {privacy.colluders} of the sites in any sum over {self.quorum} side with the coordinator"
+        return Guarantee(*promise, sharers=self.quorum - privacy.colluders, assumption=trust)
 
     @property
-    def mechanism(self) -> Literal["gaussian", "laplace"]:
-        return self.statistics.mechanism
-
-    @property
-    def private(self) -> bool:
+    def clips_records(self) -> bool:
+        """Whether each record's part in a release is bounded, so that no record may affect another's."""
         return self.privacy.mode != "off"
 
     @property
-    def shares_noise(self) -> bool:
+    def steps_at_coordinator(self) -> bool:
+        """Whether sites answer with one noised gradient, and the coordinator takes the optimiser's step."""
+        return self._shares_noise
+
+    @property
+    def _shares_noise(self) -> bool:
         return self.privacy.mode == "shared"
-
-    @property
-    def noise_sharers(self) -> int:
-        """The fewest honest sites whose noise is in anything that the coordinator sees."""
-        return self.quorum - self.privacy.colluders if self.shares_noise else 1
-
-    @property
-    def spare_attempts(self) -> int:
-        """With shared noise a retry is a release of its own. With local noise it repeats the stored update."""
-        given = self.privacy.spare_attempts
-        return 0 if not self.shares_noise else -(-self.rounds // 20) if given is None else given
 
     @property
     def unused_keys(self) -> list[str]:
         """The keys that mean nothing for this task and privacy mode."""
-        unused = Role.NOT_WITH_SHARED_NOISE if self.shares_noise else Role.SHARED_NOISE_ONLY
+        unused = Role.NOT_WITH_SHARED_NOISE if self._shares_noise else Role.SHARED_NOISE_ONLY
         return keys_with(unused if self.task == "train" else unused | Role.TRAINING_ONLY)
 
     @property
@@ -142,12 +155,12 @@ class Settings(Table):
 
     @model_validator(mode="after")
     def _noise_can_be_shared(self) -> Self:
-        if self.shares_noise and not self.masked:
+        if self._shares_noise and not self.masked:
             raise ValueError(
                 'privacy.mode = "shared" leaves each site with too little noise of its own, '
                 'so it needs aggregation.method = "masked"'
             )
-        if self.shares_noise and (self.training.local_epochs or (self.training.local_steps or 1) > 1):
+        if self._shares_noise and (self.training.local_epochs or (self.training.local_steps or 1) > 1):
             raise ValueError(
                 'with privacy.mode = "shared" a round is one step of the whole federation: '
                 "remove training.local_steps and local_epochs, and raise training.rounds instead"
@@ -180,10 +193,11 @@ class Settings(Table):
 
 @cache
 def keys_with(roles: Role) -> list[str]:
-    """Returns the keys that have any of these roles, each as `table.key`."""
+    """Returns the keys that have any of these roles, each spelt as for `--set`."""
+    fields = dict(Settings.model_fields)
+    for table, holder in Settings.model_fields.items():
+        inner = getattr(holder.annotation, "model_fields", {})
+        fields |= {f"{table}.{field.alias or name}": field for name, field in inner.items()}
     return [
-        f"{table}.{field.alias or name}"
-        for table, holder in Settings.model_fields.items()
-        for name, field in getattr(holder.annotation, "model_fields", {}).items()
-        if any(isinstance(own, Role) and own & roles for own in field.metadata)
+        key for key, field in fields.items() if any(isinstance(own, Role) and own & roles for own in field.metadata)
     ]

@@ -16,19 +16,17 @@ LONGEST_SHOWN = 200
 
 
 def terms_of(job: Job, resolved: Mapping[str, Any]) -> dict[str, str]:
-    """`resolved` holds, by key, what only building the job reveals: plug-ins' defaults and the model's tensors."""
+    """Returns the job's terms.
+
+    `resolved` holds, by key, what only building the job reveals: plug-ins' defaults and the model's tensors.
+    """
     settings = job.settings
     left_out = {*keys_with(Role.PER_PARTY), *settings.unused_keys}
     values = {key: value for key, value in flattened(settings.in_use()) if key not in left_out}
     values |= {key: identify(job, key, values[key]) for key in keys_with(Role.FILE) if key in values}
     values |= {"federation.cohort": settings.cohort, "federation.quorum": settings.quorum}
-    if settings.task == "train" and not settings.training.local_steps:
-        values["training.local_epochs"] = settings.training.epochs
-    values["privacy.spare_attempts"] = settings.spare_attempts
     if job.schema:
         values |= job.schema.terms()
-    if settings.training.flower_client:
-        values["who trains"] = "a Flower client"
     values |= resolved
     return {key: _spell(value) for key, value in values.items() if key not in left_out}
 

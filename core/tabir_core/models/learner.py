@@ -87,7 +87,7 @@ class Learner:
         return cls(
             module,
             load_loss(job),
-            private=job.settings.private,
+            private=job.settings.clips_records,
             autocast=autocast,
             class_weights=_class_weights(job),
         )

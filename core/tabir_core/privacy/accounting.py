@@ -15,7 +15,6 @@ from typing import Any, Literal
 import numpy as np
 
 from tabir_core.errors import InputError
-from tabir_core.job.settings import Settings
 
 ORDERS = (1.05, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256, 512, 1024)
 LARGEST_GRID = 1 << 21
@@ -34,6 +33,11 @@ class Event:
     steps: int
     # Laplace noise has a scale of that many times the L1 sensitivity, and gains nothing from sampling here.
     mechanism: str = "gaussian"
+
+    def multiplier_for(self, steps: int) -> float:
+        """Returns the noise multiplier of one release that costs exactly as much as this many of these."""
+        assert steps == 1 or self.sample_rate == 1, "releases on samples do not merge"
+        return self.noise_multiplier / (steps if self.mechanism == "laplace" else math.sqrt(steps))
 
 
 @dataclass(frozen=True)
@@ -89,14 +93,6 @@ def calibrate(epsilon: float, delta: float, sample_rate: float, steps: int) -> E
         slope = min(-0.5, (gap - previous) / move)
         best = min(best, noise) if gap <= 0 else best
     return Event(best, sample_rate, steps)
-
-
-def plan_for(settings: Settings, sample_rate: float, steps_a_round: int) -> Event:
-    """The noise of a whole job, which follows from public figures alone."""
-    privacy, steps = settings.privacy, steps_a_round * (settings.rounds + settings.spare_attempts)
-    if settings.mechanism == "laplace":
-        return Event(math.nextafter(steps / privacy.epsilon, math.inf), sample_rate, steps, "laplace")
-    return calibrate(privacy.epsilon, privacy.delta, sample_rate, steps)
 
 
 @lru_cache(maxsize=65536)

@@ -1,29 +1,17 @@
 """How far the noise may have moved what is worked out from noised sums."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import numpy as np
 import torch
 
-from tabir_core.job.settings import Settings
-from tabir_core.privacy import accounting
 from tabir_core.seeds import seeded_torch
 from tabir_core.tensors import Tensors
 
 Key = TypeVar("Key")
 
 DRAWS, LEAST_DEFINED = 200, 0.95
-
-
-def deviation(settings: Settings, sensitivity: float, sites: int, steps_a_round: int = 1) -> float:
-    """Of the noise in a sum over that many sites, of a release on all their records."""
-    if not settings.private:
-        return 0.0
-    scale = accounting.plan_for(settings, 1.0, steps_a_round).noise_multiplier * sensitivity
-    # Laplace noise has a variance of 2, but its 95% interval is that of a normal one with 2.34.
-    return scale * math.sqrt(sites / settings.noise_sharers * (2.34 if settings.mechanism == "laplace" else 1))
 
 
 def intervals(

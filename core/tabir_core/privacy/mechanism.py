@@ -21,11 +21,13 @@ class NoiseMechanism:
 
     The site charges its ledger with `used` before it sends anything. Where masking ensures that a release is seen only
     in a sum with those of other honest sites, `sharers` in all, each adds that share of the noise's variance.
+    Each release takes `cost` steps of the allowance.
     """
 
-    def __init__(self, allowance: Event, public_rows: int, sharers: int = 1) -> None:
+    def __init__(self, allowance: Event, public_rows: int, sharers: int = 1, cost: int = 1) -> None:
         self._allowance = allowance
         self._sharers = sharers
+        self._cost = cost
         self._random = SecureRandom()
         self._steps = 0
         self._sample_is_fresh = False
@@ -34,6 +36,11 @@ class NoiseMechanism:
     @property
     def used(self) -> Event:
         return replace(self._allowance, steps=self._steps)
+
+    @property
+    def releases(self) -> int:
+        """How many releases the allowance has room for in all."""
+        return self._allowance.steps // self._cost
 
     @property
     def expected_sample_size(self) -> float:
@@ -56,18 +63,19 @@ class NoiseMechanism:
 
         That is an L2 norm, or with Laplace noise an L1 norm.
         """
-        if self._steps >= self._allowance.steps:
+        if self._steps + self._cost > self._allowance.steps:
             raise BudgetError("The task made more releases than it planned.")
         if not self._sample_is_fresh and self._allowance.sample_rate < 1:
             raise RuntimeError("each release needs a sample of its own")
-        self._steps += 1
+        self._steps += self._cost
         self._sample_is_fresh = False
         kinds = [torch.promote_types(tensor.dtype, torch.float32) for tensor in values.values()]
         flat = torch.cat([as_type(tensor.flatten(), kind) for tensor, kind in zip(values.values(), kinds, strict=True)])
+        scale = self._allowance.multiplier_for(self._cost) * sensitivity
         if self._allowance.mechanism == "laplace":
-            flat = with_laplace_noise(flat, self._allowance.noise_multiplier * sensitivity)
+            flat = with_laplace_noise(flat, scale)
         else:
-            self._add_noise(flat, self._allowance.noise_multiplier * sensitivity / math.sqrt(self._sharers))
+            self._add_noise(flat, scale / math.sqrt(self._sharers))
         parts = zip(values.items(), flat.split([tensor.numel() for tensor in values.values()]), kinds, strict=True)
         return Tensors({name: as_type(part.view(tensor.shape), kind) for (name, tensor), part, kind in parts})
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import yaml
 from tabir_core.data.records import Records, TensorRecords
 from tabir_core.errors import InputError
 from tabir_core.job.code import is_reference, own_modules
-from tabir_core.job.job import Job
+from tabir_core.job.job import Job, set_key
 from tabir_core.job.roles import Role
 from tabir_core.job.settings import Settings, keys_with
 from tabir_core.storage import read_file, replacing, write_file, writing
@@ -43,7 +44,7 @@ def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
     builder = builder_for(job)
     test_records = load_records(job, test, for_training=False) if test else None
     builder.coordinator_task(test_records)
-    if test_records and job.settings.private:
+    if test_records and job.settings.guarantee:
         refuse_private_test(sources.sets, test_records)
     for path, records in zip(scenario.data, sources.sets, strict=True):
         builder.try_out(records, path)
@@ -111,12 +112,12 @@ def _job_files(job: Job) -> dict[str, str | bytes]:
     """The job with all that it names beside it. Its own folder is not mounted, since records may lie there too."""
     content, paths = job.settings.in_use(), list[Path]()
     content["data"].pop("reviewed", None)  # a compose project is a simulation, which may run on drafted facts
-    for table, key in (key.split(".") for key in keys_with(Role.FILE)):
-        value = content.get(table, {}).get(key, "")
-        if is_reference(value) or (value and key == "weights"):
+    for key in keys_with(Role.FILE):
+        value = attrgetter(key)(job.settings) or ""
+        if is_reference(value) or (value and key == "model.weights"):
             file, colon, name = value.rpartition(":") if is_reference(value) else (value, "", "")
             paths.append(job.locate(file).resolve())
-            content[table][key] = paths[-1].name + colon + name
+            set_key(content, key, paths[-1].name + colon + name)
     files = [(path.name, path) for path in paths]
     for module in own_modules({path.parent for path in paths}):
         path = Path(module.__file__ or "")

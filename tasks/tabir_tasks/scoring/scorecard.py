@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -27,30 +27,58 @@ UNBOUNDED = 2.0**36
 
 @dataclass(frozen=True)
 class Scorecard:
-    """One record adds at most 1 to the L2 norm of each sum, except to `scores`, where it adds the root of 2."""
+    """Turns evaluations into sums, and sums into metrics. The coordinator and the sites both score with it.
+
+    One record adds at most 1 to the L2 norm of each sum, except to `scores`, where it adds the root of 2.
+
+    Attributes:
+        private: Whether the sums will get noise. They are then bounded, and fewer.
+        bound: The largest error, or for a classifier the largest loss, that counts in full.
+        soft_labels: Whether a label of yes or no may be a probability, whose error is then scored too.
+        ranks: Whether to score AUC.
+    """
 
     facts: Facts
-    private: bool
-    # The largest error, or for a classifier the largest loss, that counts in full.
-    bound: float
+    private: bool = False
+    bound: float = 1.0
+    soft_labels: bool = False
+    ranks: bool = True
 
     @classmethod
     def of(cls, job: Job) -> "Scorecard":
         facts, privacy = Facts.of(job).for_loss(LossProbe(load_loss(job))), job.settings.privacy
         usual = max(4, 2 * math.log(len(facts.classes))) if facts.classes else 1.0
         given = privacy.error_bound and privacy.error_bound / facts.target_unit
-        return cls(facts, job.settings.private, given or usual)
+        return cls(facts, job.settings.clips_records, given or usual)
+
+    @classmethod
+    def for_outputs(cls, evaluation: Evaluation, facts: Facts, *, soft_labels: bool) -> "Scorecard":
+        """Returns an exact scorecard for outputs like these, even if the job declares no classes."""
+        if evaluation.predicted is None or not evaluation.meaning.classifies:
+            return cls(Facts(None, int(evaluation.meaning.estimates), None, facts.target_unit))
+        _, labels, classes = evaluation.predicted.shape
+        # Ranking every class at every position of a sequence or an image would take longer than a round.
+        ranks = facts.multilabel or (labels == 1 and classes <= MOST_CLASSES)
+        return cls(Facts(None, classes, [""] * classes), soft_labels=soft_labels, ranks=ranks)
 
     @property
     def _classes(self) -> int:
         """The sides of the confusion matrix. Several labels are each a yes or a no."""
         return 2 if self.facts.multilabel else len(self.facts.classes or ())
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
-        names = ("right", "loss") if self._classes else ("absolute", "squared") if self.facts.outputs else ("loss",)
-        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("count", "capped", *names), ())
+        has_errors = self.soft_labels or bool(self.facts.outputs and not self._classes)
+        shapes: dict[str, tuple[int, ...]] = {"count": (), "capped": ()}
         if self._classes:
+            shapes["right"] = ()
+        if has_errors:
+            shapes |= {"absolute": (), "squared": ()}
+        if not (has_errors and self.private):
+            shapes["loss"] = ()
+        if self._classes and not self.private:
+            shapes["labels"] = ()
+        if self._classes and self.ranks:
             shapes["scores"] = (2, PRIVATE_BINS if self.private else EXACT_BINS)
         if 0 < self._classes <= MOST_CLASSES:
             shapes["confusion"] = (self._classes, self._classes)
@@ -65,27 +93,24 @@ class Scorecard:
         return Tensors({name: torch.zeros(spec.shape, dtype=spec.dtype) for name, spec in self.layout.items()})
 
     def sums(self, evaluation: Evaluation, portions: Tensor) -> Tensors:
-        """What lies from 0 to 1 is spread over -1 to 1, where the same noise matters half as much.
+        """Returns the sums over these records.
 
+        What lies from 0 to 1 is spread over -1 to 1, where the same noise matters half as much.
         `portions` are the records' weights. A record whose labels the loss all ignores is left out.
         """
         sums, counted = self.zeros(), evaluation.counted.double()
         portions = portions * counted.amax(1)
         sums["count"] += portions.sum()
         # Each label's share of its record.
-        shares, whole = counted / counted.sum(1, keepdim=True).clamp(min=1), torch.ones(len(portions), 1).double()
-        if "absolute" not in sums:
-            means, parts = {"loss": evaluation.losses.double()[:, None] / self.bound}, whole
-        elif evaluation.meaning.estimates:
-            error = evaluation.errors.abs() / self.bound
-            means, parts = {"absolute": error, "squared": error.square()}, shares
-        else:  # only the job's own loss knows what they mean
-            means, parts = dict.fromkeys(("absolute", "squared"), whole * math.inf), whole
-        for name, values in means.items():
-            low, high = (0.0, 1.0) if self.private else (-UNBOUNDED / 4, UNBOUNDED / 4)
-            held = values.nan_to_num(high).clamp(low, high)
-            sums[name] += portions @ (2 * (held * parts).sum(1) - 1)
-            sums["capped"] = portions @ ((held != values) * parts).sum(1)
+        shares = counted / counted.sum(1, keepdim=True).clamp(min=1)
+        if "loss" in sums:
+            losses = evaluation.losses.double()[:, None] / self.bound
+            self._add_mean(sums, "loss", losses, portions[:, None])
+        if "absolute" in sums:
+            is_readable = evaluation.meaning.estimates or self.soft_labels  # or only the job's own loss can read them
+            errors = evaluation.errors.abs() / self.bound if is_readable else torch.full_like(shares, math.inf)
+            self._add_mean(sums, "absolute", errors, portions[:, None] * shares)
+            self._add_mean(sums, "squared", errors.square(), portions[:, None] * shares)
         if self._classes and evaluation.meaning.classifies:
             # Exact scores weigh all labels alike. Under noise each record has its whole portion, which is more telling.
             self._count_classes(
@@ -93,15 +118,27 @@ class Scorecard:
             )
         return sums
 
+    def _add_mean(self, sums: Tensors, name: str, values: Tensor, weights: Tensor) -> None:
+        """Adds values that are cut to their bound, and counts those that were cut."""
+        low, high = (0.0, 1.0) if self.private else (-UNBOUNDED / 4, UNBOUNDED / 4)
+        held = values.nan_to_num(high).clamp(low, high)
+        sums[name] += (weights * (2 * held - 1)).sum()
+        sums["capped"] = sums["capped"].maximum((weights * (held != values)).sum())
+
     def _count_classes(self, sums: Tensors, evaluation: Evaluation, portions: Tensor) -> None:
         """`portions` has a weight for each label, since a record may have many, as in a segmentation."""
         assert evaluation.predicted is not None
-        logits = evaluation.predicted.flatten(0, 1)[:, : self._classes].double().nan_to_num(0, 1e9, -1e9)
-        chances, true = logits.softmax(1), evaluation.classes.flatten().clamp(0, self._classes - 1)
-        guessed, portions = evaluation.guesses.flatten().clamp(max=self._classes - 1), portions.flatten()
+        true = evaluation.classes.flatten().clamp(0, self._classes - 1)
+        guessed = evaluation.guesses.flatten().clamp(max=self._classes - 1)
+        portions = portions.flatten()
+        if "labels" in sums:
+            sums["labels"] += portions.sum()
         sums["right"] += portions @ (2.0 * (guessed == true).double() - 1)
         if "confusion" in sums:
             sums["confusion"].index_put_((true, guessed), portions, accumulate=True)
+        if "scores" not in sums:
+            return
+        chances = evaluation.predicted.flatten(0, 1)[:, : self._classes].double().nan_to_num(0, 1e9, -1e9).softmax(1)
         # Each class against the rest. Of two, the second says it all.
         first, bins = int(self._classes == 2), sums["scores"].shape[1]
         is_own = (true[:, None] == torch.arange(first, chances.shape[1])).long()
@@ -127,21 +164,26 @@ class Scorecard:
 
         found, unit = {}, self.bound * self.facts.target_unit
         if has_guesses:
-            found = {"accuracy": mean("right") if self.private else self._exact_accuracy(sums)} | _auc(*sums["scores"])
+            found = {"accuracy": mean("right") if self.private else self._exact_accuracy(sums)}
+            found |= _auc(*sums["scores"]) if "scores" in sums else {}
         if float(sums["capped"]) > (MOST_CAPPED * count + 2 * math.sqrt(count) if self.private else 0.5):
             return found
         if "absolute" in sums:
-            return {"rmse": unit * max(0, mean("squared")) ** 0.5, "mae": unit * mean("absolute")}
-        return found | {"loss": self.bound * mean("loss")}
+            found |= {"rmse": unit * max(0, mean("squared")) ** 0.5, "mae": unit * mean("absolute")}
+        if "loss" in sums:
+            found["loss"] = self.bound * mean("loss")
+        return found
 
     def _labels_read(self, sums: Mapping[str, Tensor]) -> float:
-        """The total weight of the labels that were compared with a guess, from the sum with the least noise."""
-        if self.private and self._classes**2 < PRIVATE_BINS:
+        """Returns the total weight of the labels that were compared with a guess, from the sum with the least noise."""
+        if not self.private:
+            return float(sums["labels"])
+        if self._classes**2 < PRIVATE_BINS:
             return float(sums["confusion"].sum())
         return float(sums["scores"].sum() / math.sqrt(2) if self._classes == 2 else sums["scores"][1].sum())
 
     def _exact_accuracy(self, sums: Mapping[str, Tensor]) -> float:
-        """Over the labels that count."""
+        """Returns the accuracy over the labels that count."""
         return min(1.0, max(0.0, (float(sums["right"]) / self._labels_read(sums) + 1) / 2))
 
     def intervals(self, sums: Tensors, deviation: float) -> Intervals:

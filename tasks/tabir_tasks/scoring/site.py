@@ -13,15 +13,17 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from tabir_core.data.records import Records
+from tabir_core.data.units import Units
 from tabir_core.models.argument_checks import checking_arguments
 from tabir_core.models.learner import Learner
+from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.snapshot import Snapshot
 from tabir_core.storage import write_file
+from tabir_core.task import SiteTask
 from tabir_core.tensors import Tensors, tensors_hash, unpack
 from tabir_ingest.comparing import checksum_of
 from tabir_tasks.scoring.predictions import Evaluation, evaluate
 from tabir_tasks.scoring.scorecard import Scorecard
-from tabir_tasks.summing import Summing
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +49,8 @@ class OwnScores(BaseModel):
             return None
 
 
-class Scoring(Summing):
-    """One pass over the records gives both the sums to release and the exact ones.
+class Scoring(SiteTask):
+    """A site's side of the scoring stage. One pass over the records gives both the sums to release and the exact ones.
 
     `require_working` raises an error if the model fails whatever the record, as `Clipper.require_working` does.
     """
@@ -60,13 +62,25 @@ class Scoring(Summing):
         scorecard: Scorecard,
         require_working: Callable[[], None] = lambda: None,
     ) -> None:
-        super().__init__(records, scorecard.sensitivity, private=scorecard.private)
+        self._records, self._units = records, Units(records, by_person=scorecard.private)
+        self.rows = len(self._units)
         self._learner, self._require_working = learner, require_working
         self._scorecard, self._exact = scorecard, replace(scorecard, private=False, bound=1.0)
         # By the fingerprint of the model that was scored last.
         self._exact_sums: dict[str, Tensors] = {}
 
-    def sums(self, broadcast: Mapping[str, Tensor], portions: Tensor) -> Tensors:
+    def contribute(
+        self,
+        broadcast: Mapping[str, Tensor],
+        state: Tensors | None,
+        round_number: int,
+        mechanism: NoiseMechanism | None,
+    ) -> tuple[Tensors, Tensors]:
+        sums = self.sums(broadcast)
+        return mechanism.release(sums, self._scorecard.sensitivity) if mechanism else sums, Tensors()
+
+    def sums(self, broadcast: Mapping[str, Tensor]) -> Tensors:
+        """Scores the broadcast model, and returns the sums before their noise."""
         self._learner.write(unpack(broadcast))
         self._learner.module.eval()
         released, exact, snapshot = self._scorecard.zeros(), self._exact.zeros(), self._learner.snapshot()
@@ -79,7 +93,7 @@ class Scoring(Summing):
             for parts in alike.values():
                 positions = torch.cat([own for own, _ in parts])
                 evaluation = Evaluation.joined([own for _, own in parts])
-                released += self._scorecard.sums(evaluation, portions[positions])
+                released += self._scorecard.sums(evaluation, self._units.portions[positions])
                 exact += self._exact.sums(evaluation, torch.ones(len(positions)).double())
             if not alike:
                 self._require_working()
@@ -94,7 +108,7 @@ class Scoring(Summing):
         if kept and kept.scored == scored:
             return
         if model not in self._exact_sums:
-            self.sums(result, self._units.portions)
+            self.sums(result)
         sums = self._exact_sums[model]
         own = OwnScores(
             rows=int(sums["count"]),

@@ -16,27 +16,29 @@ from tabir_core.devices import choose_device, log_device, reuse_free_memory, try
 from tabir_core.errors import InputError
 from tabir_core.job.code import blaming, load_object
 from tabir_core.job.job import Job
-from tabir_core.job.terms import terms_of
 from tabir_core.models.argument_checks import checking_arguments
 from tabir_core.models.learner import Learner
+from tabir_core.privacy.plan import Stage
 from tabir_core.seeds import seeded_torch
 from tabir_core.task import SiteTask
-from tabir_core.tensors import pack
+from tabir_core.tensors import layout_of, pack
 from tabir_ingest.comparing import refuse_overlap
+from tabir_tasks.builder import TaskBuilder
 from tabir_tasks.plugins import load_aggregation, load_strategy
 from tabir_tasks.scoring.scorecard import Scorecard
 from tabir_tasks.scoring.site import CHUNK, Scoring
 from tabir_tasks.training import compatibility
 from tabir_tasks.training.augmentation import Augmented
 from tabir_tasks.training.coordinator import GlobalTraining
-from tabir_tasks.training.dry_run import dry_run, shared_shapes
+from tabir_tasks.training.dry_run import dry_run
 from tabir_tasks.training.shared_noise_coordinator import SharedTraining
 from tabir_tasks.training.shared_noise_site import SharedGradient
 from tabir_tasks.training.site import LocalTraining
+from tabir_tasks.training.stage import dp_sgd_sampling, training_stage
 
 
-class Training:
-    """Tasks built from one of these share a module, and each loads its own weights before it uses that."""
+class Training(TaskBuilder):
+    """Builds the sides of training. They share one module, and each loads its own weights before it uses that."""
 
     def __init__(self, job: Job, device: str = "cpu") -> None:
         self.job, settings = job, job.settings
@@ -52,14 +54,21 @@ class Training:
                 f'{settings.aggregation.method} aggregation hides. Set aggregation.method = "plain" to allow that.'
             )
         self.learner = learner = Learner.of(job)
-        terms = terms_of(job, strategy_terms | aggregation_terms | learner.manifest.terms(learner.module))
+        terms = strategy_terms | aggregation_terms | learner.manifest.terms(learner.module)
+        if not settings.training.local_steps:
+            terms["training.local_epochs"] = settings.training.epochs
+        if settings.training.flower_client:
+            terms["who trains"] = "a Flower client"
         with blaming(f"A trial of strategy {settings.strategy.name}"):
-            shapes, self.keeps_site_state = dry_run(self.strategy, learner.read(), settings.quorum)
-        if settings.shares_noise:
+            broadcast, contribution, self.keeps_site_state = dry_run(self.strategy, learner.read(), settings.quorum)
+        model = layout_of(pack(learner.read()))
+        if settings.steps_at_coordinator:  # a site answers the model with a gradient, whatever the strategy
             self._refuse_local_strategy()
-            shapes = shared_shapes(learner.read(), settings.privacy.clip)
-        self._scorecard = Scorecard.of(job)
-        self.agreement = Agreement(settings, terms, replace(shapes, scores=self._scorecard.layout), aggregation)
+            broadcast, contribution = model, layout_of(learner.read()["weights"])
+        stage = replace(training_stage(settings), broadcast=broadcast, contribution=contribution)
+        self._scorecard = card = Scorecard.of(job)
+        scoring = Stage("scoring", sensitivity=card.sensitivity, broadcast=model, contribution=card.layout)
+        self.agreement = Agreement.of(job, [stage], model, aggregation, terms, scoring)
         augment = settings.data.augment and load_object(job, "data.augment", settings.data.augment)
         self._augment = augment() if isinstance(augment, type) else augment
         client = settings.training.flower_client
@@ -76,8 +85,9 @@ class Training:
         reuse_free_memory()
 
     def coordinator_task(self, test: Records | None, *, alone: bool = False) -> GlobalTraining:
-        """The coordinator's side. With `alone`, no site's will be built, so the module need not stay in memory."""
-        settings, kind = self.job.settings, SharedTraining if self.job.settings.shares_noise else GlobalTraining
+        """Returns the coordinator's side. With `alone`, the module need not stay in memory."""
+        settings = self.job.settings
+        kind = SharedTraining if settings.steps_at_coordinator else GlobalTraining
         if test is not None:
             self._refuse_misfit(test, "--test")
             self._try_on(islice(in_order(test, 2), 1), "--test")
@@ -97,12 +107,12 @@ class Training:
     def try_held_out(self, held_out: Sequence[Records], records: Sequence[Records]) -> None:
         if not (held_out := [own for own in held_out if len(own)]):
             return
-        if self.job.settings.private and any(map(len, records)):
+        if self.job.settings.clips_records and any(map(len, records)):
             refuse_overlap(records, held_out)
         for own in held_out:  # all of them, since scoring leaves out a record that the model fails on
             self._refuse_misfit(own, "the held-out file")
             self._try_on(in_order(own, CHUNK), "the held-out file")
-        if self.job.settings.private:
+        if self.job.settings.clips_records:
             compatibility.refuse_varying_outputs(self.learner, self._scorecard.facts, held_out[0], "the held-out file")
         with blaming("Scoring the model on a held-out record"):
             Scoring(Subset(held_out[0], torch.arange(1)), self.learner, self._scorecard).contribute(
@@ -127,7 +137,7 @@ class Training:
             return  # how the model is called is the client's business
         first = records.take(torch.arange(1))
         self._refuse_misfit(records, source)  # before the preflight, which would blame the loss's reduction
-        if settings.private and self._clipper is None:
+        if settings.clips_records and self._clipper is None:
             self._clipper = preflight(learner, first, settings.privacy.clip)
             if form := compatibility.form_of(learner, records, source):
                 self._clipper.clip_shares = ClassShares.of(learner.probe, form)
@@ -135,7 +145,7 @@ class Training:
         compatibility.refuse_scaled_labels(learner, self.job, records, source)
         # DP-SGD leaves out a record that the model fails on. Better to hear of it now, so all are tried.
         batches = in_order(records) if self._clipper else islice(in_order(records, 2), 1)
-        self._try_on(batches, source, as_in_dp_sgd=settings.private)
+        self._try_on(batches, source, as_in_dp_sgd=settings.clips_records)
         if self._augment:
             self._try_on(islice(in_order(self._augmented(records), 8), 1), f"{source} after data.augment")
         if settings.training.class_weights:
@@ -143,7 +153,7 @@ class Training:
                 raise InputError(
                     "training.class_weights needs one class for each record. Weigh the others in model.loss."
                 )
-            if not settings.private:
+            if not settings.clips_records:
                 with blaming("Weighing the classes"), torch.no_grad(), learner.snapshot():
                     learner.weighted_loss(learner.prepare(next(in_order(records, 2))))
         if self._clipper:
@@ -163,8 +173,7 @@ class Training:
         with blaming(f"A trial step on the {self.device.type.upper()}"), seeded_torch(0, self.device):
             try_kernel(self.device)
             if clipper and records:
-                rate = settings.privacy.sample_rate
-                expected = rate * len(records) if settings.shares_noise else settings.training.batch_size
+                expected = dp_sgd_sampling(settings, len(records)).rate * len(records)
                 self.learner.train()
                 clipper.try_pass(
                     self._augmented(records), min(len(records), math.ceil(expected + 2 * math.sqrt(expected)))
@@ -172,10 +181,10 @@ class Training:
 
     def site_task(self, site: str, records: Records) -> SiteTask:
         settings, clipper = self.job.settings, self._clipper
-        assert bool(clipper) == settings.private
+        assert bool(clipper) == settings.clips_records
         records = self._augmented(records)
-        if settings.shares_noise and clipper:
-            return SharedGradient(records, clipper, settings.privacy.sample_rate)
+        if settings.steps_at_coordinator and clipper:
+            return SharedGradient(records, clipper)
         parts = site, records, self.learner, clipper, self.strategy, settings.training, self.keeps_site_state
         if not self._make_client:
             return LocalTraining(*parts)
@@ -186,7 +195,7 @@ class Training:
         return task
 
     def _augmented(self, records: Records) -> Records:
-        return Augmented(records, self._augment, private=self.job.settings.private) if self._augment else records
+        return Augmented(records, self._augment, private=self.job.settings.clips_records) if self._augment else records
 
     @torch.no_grad()
     def _try_on(self, batches: Iterable[Batch], source: object, *, as_in_dp_sgd: bool = False) -> None:

@@ -1,21 +1,27 @@
 """Calls each of a strategy's methods once before a run, to learn what it sends and to find its mistakes early."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from tabir_core.job.settings import MOST_PRIVATE_ROWS
-from tabir_core.task import Shapes
-from tabir_core.tensors import Spec, Tensors, layout_of, pack
+from tabir_core.tensors import Layout, Spec, Tensors, layout_of, pack
 from tabir_strategies.strategy import Aggregate, LocalResult, LocalRound, Strategy, Vectors
 
 # A running variance of unscaled inputs is far larger than any weight, and needs less precision.
 BUFFER_BOUND = 2.0**32
 
 
-def dry_run(strategy: Strategy, model: dict[str, Tensors], quorum: int) -> tuple[Shapes, bool]:
-    """What travels, and whether a site keeps state."""
+class DryRun(NamedTuple):
+    """The tensors that travel each way in a round, and whether a site keeps state."""
+
+    broadcast: Layout
+    contribution: Layout
+    keeps_site_state: bool
+
+
+def dry_run(strategy: Strategy, model: dict[str, Tensors], quorum: int) -> DryRun:
+    """Runs one round of the strategy on the model's own weights. Raises TypeError for a result of the wrong form."""
     weights = model["weights"].map(torch.clone)  # a strategy may work in place
     state = _vectors(strategy.initial_state(weights), "initial_state")
     sent = _vectors(strategy.broadcast(state, 1), "broadcast")
@@ -36,20 +42,11 @@ def dry_run(strategy: Strategy, model: dict[str, Tensors], quorum: int) -> tuple
     buffers = {
         f"buffers/{name}": Spec(tuple(b.shape), torch.float64, BUFFER_BOUND) for name, b in model["buffers"].items()
     }
-    shapes = Shapes(
+    return DryRun(
         broadcast=layout_of(pack(model | {"strategy": pack(sent)})),
         contribution=layout_of(pack({"strategy": pack(contribution)})) | buffers,
-        result=layout_of(pack(model)),
+        keeps_site_state=bool(local.state),
     )
-    return shapes, bool(local.state)
-
-
-def shared_shapes(model: dict[str, Tensors], clip: float) -> Shapes:
-    """With shared noise, a site answers the model with a sum of clipped gradients, whatever the strategy."""
-    # All of a site's records and the largest noise fit, so no sum ever shows by failing to.
-    bound = 2 * MOST_PRIVATE_ROWS * clip
-    gradient = {name: Spec(tuple(tensor.shape), tensor.dtype, bound) for name, tensor in model["weights"].items()}
-    return Shapes(layout_of(pack(model)), gradient, layout_of(pack(model)), weighted=False)
 
 
 def _pair(returned: Any, method: str) -> tuple[Any, Any]:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tabir_core.aggregation.hook import Sum
+from tabir_core.aggregation.codec import Total
 from tabir_core.models import optimizer
 from tabir_core.tensors import Tensors, pack, unpack
 from tabir_strategies.strategy import Aggregate, LocalResult, LocalRound
@@ -10,29 +10,32 @@ from tabir_tasks.training.coordinator import GlobalTraining
 
 
 class SharedTraining(GlobalTraining):
-    """Its state has a further group, the `optimizer`'s. To the strategy, the federation is one site of one step."""
+    """The coordinator's side of training with shared noise. To the strategy, the federation is one site of one step.
+
+    Its state has a further group, the `optimizer`'s.
+    """
 
     def initial_state(self) -> Tensors:
         state = super().initial_state()
         moments = optimizer.initial_state(unpack(state)["weights"], self._settings.training)
         return Tensors(state | pack({"optimizer": pack(moments)}))
 
-    def broadcast(self, state: Tensors, total_weight: int) -> Tensors:
+    def broadcast(self, state: Tensors, round_number: int, total_rows: int) -> Tensors:
         return self.result(state)
 
-    def step(self, state: Tensors, total: Sum, round_number: int, total_weight: int) -> Tensors:
+    def step(self, state: Tensors, total: Total, round_number: int, total_rows: int) -> Tensors:
         training, strategy = self._settings.training.in_round(round_number), self._strategy
         old = unpack(state, "strategy", "optimizer")
-        # The sum over the survivors' public rows, and then over the rate: a mean over the expected sample.
-        gradient = total.mean / self._settings.privacy.sample_rate
+        expected_sample_size = total.rows * self._settings.privacy.sample_rate
+        gradient = total.values / expected_sample_size
         moved, moments = old["weights"].map(Tensor.clone), unpack(old["optimizer"].map(Tensor.clone))
         optimizer.descend(moved, gradient, moments, training)
 
         held = unpack(old["strategy"])
-        sent = strategy.broadcast(held, total_weight)
+        sent = strategy.broadcast(held, total_rows)
         local = LocalRound(round_number, old["weights"], sent, {}, training.learning_rate)
         mean, _ = strategy.contribute(
             local, LocalResult(moved, 1, gradient if strategy.needs_mean_gradient else Tensors())
         )
-        applied = self._applied(old, Aggregate(round_number, mean, total.weight, total_weight))
+        applied = self._applied(old, Aggregate(round_number, mean, total.rows, total_rows))
         return pack(applied | {"optimizer": pack(moments)})

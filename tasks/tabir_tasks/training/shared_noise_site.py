@@ -16,15 +16,12 @@ from tabir_core.tensors import Tensors, unpack
 
 
 class SharedGradient(SiteTask):
-    keeps_state = False
+    """A site's side of training with shared noise."""
 
-    def __init__(self, records: Records, clipper: Clipper, sample_rate: float) -> None:
-        self._records, self._clipper, self._learner, self._sample_rate = records, clipper, clipper.learner, sample_rate
+    def __init__(self, records: Records, clipper: Clipper) -> None:
+        self._records, self._clipper, self._learner = records, clipper, clipper.learner
         self._units = Units(records)
         self.rows = len(self._units)
-
-    def releases(self, public_rows: int) -> tuple[float, int]:
-        return self._sample_rate, 1
 
     def contribute(
         self,

@@ -1,6 +1,5 @@
 """A round of local steps, from the broadcast model to the strategy's contribution."""
 
-import math
 import secrets
 from collections.abc import Iterator, Mapping
 from itertools import count, islice
@@ -25,6 +24,8 @@ from tabir_strategies.strategy import LocalResult, LocalRound, Strategy
 
 
 class LocalTraining(SiteTask):
+    """A site's side of training with local noise or none. With a `clipper`, its steps are DP-SGD."""
+
     def __init__(
         self,
         site: str,
@@ -39,9 +40,6 @@ class LocalTraining(SiteTask):
         self._learner, self._clipper, self._strategy, self._settings = learner, clipper, strategy, settings
         self._units = Units(records, by_person=clipper is not None)
         self.rows, self.keeps_state = len(self._units), keeps_state
-
-    def releases(self, public_rows: int) -> tuple[float, int]:
-        return private_steps(public_rows, self._settings)
 
     def contribute(
         self,
@@ -107,16 +105,10 @@ class LocalTraining(SiteTask):
     def _private_gradients(self, mechanism: NoiseMechanism) -> Iterator[Tensors]:
         """DP-SGD (Abadi et al., 2016). Nothing here depends on how many records a sample holds, not even none."""
         assert self._clipper is not None
-        for _ in range(self.releases(mechanism.public_rows)[1]):
+        for _ in range(mechanism.releases):
             yield self._clipper.release(self._records, self._units, mechanism).map(
                 lambda noised: noised.div_(mechanism.expected_sample_size)
             )
-
-
-def private_steps(public_rows: int, settings: TrainingSettings) -> tuple[float, int]:
-    """The rate at which a step samples under DP, and a round's steps."""
-    steps = settings.local_steps or settings.epochs * math.ceil(public_rows / settings.batch_size)
-    return min(1.0, settings.batch_size / public_rows), steps
 
 
 def local_seed(settings: TrainingSettings, round_number: int, site: str) -> int:

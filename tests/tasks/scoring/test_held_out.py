@@ -228,3 +228,19 @@ def test_aucs_interval_holds_the_true_auc_however_the_scores_fall_into_its_bins(
     low, high = card.intervals(sums, 1e-9)["auc"]
 
     assert low <= metrics.roc_auc_score(labels, logits) <= high
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_coordinators_test_set_has_scikit_learns_auc_even_if_the_job_declares_no_classes(tmp_path, classes):
+    code = f"def build(): return nn.Linear(4, {classes})"
+    job = make_job(tmp_path, code, model={"factory": "own.py:build"}, data={"classes": None})
+    training, test = Training(job), blobs(700, classes=classes)
+    found = training.coordinator_task(test).score()
+    chances = training.learner.module(test.inputs).softmax(1).detach()
+    one_hot = torch.eye(classes)[test.targets]
+
+    expected = (
+        roc_auc_score(test.targets, chances[:, 1]) if classes == 2 else roc_auc_score(one_hot, chances, average="micro")
+    )
+    assert found["auc"] == pytest.approx(expected, abs=1e-3)
+    assert found["accuracy"] == pytest.approx(float((chances.argmax(1) == test.targets).double().mean()))

@@ -9,7 +9,7 @@ import tomli_w
 
 from support.commands import repeated, tabir
 from tabir.commands.synthesize import job_for
-from tabir_core.aggregation.hook import Sum
+from tabir_core.aggregation.codec import Total
 from tabir_core.tensor_files import load_tensors
 from tabir_ingest.loading import load_records
 from tabir_tasks.synthesis.marginals.task import Synthesis
@@ -112,11 +112,11 @@ def test_budget_goes_to_the_pair_that_the_model_gets_wrong(clinic):
     write(clinic, {name: {"type": "category", "values": [0, 1, 2, 3]} for name in "abcdef"}, rows)
     job = job_for(clinic.schema, {"mode": "off"}).changed(synthesis={"rounds": 3})
     task = Synthesis(job)
-    site, state = task.site_task(load_records(job, clinic.data)), task.initial_state()
+    site, state = task.site_task("one", load_records(job, clinic.data)), task.initial_state()
     for number in (1, 2):
-        counts, _ = site.contribute(task.broadcast(state, 5000), None, number, None)
-        state = task.step(state, Sum(counts / 5000, 5000, ("one",)), number, 5000)
-    plan = task.broadcast(state, 5000)
+        counts, _ = site.contribute(task.broadcast(state, 1, 5000), None, number, None)
+        state = task.step(state, Total(counts, 5000, ("one",)), number, 5000)
+    plan = task.broadcast(state, 1, 5000)
     assert plan["queries"][plan["shares"].argmax(), 1:].tolist() == [1, 4] and plan["shares"].max() > 0.4
 
 
@@ -136,7 +136,7 @@ def test_sites_that_each_see_one_side_publish_the_whole(clinic, mode):
     assert (made.ill[made.age >= 55] == "yes").mean() > 0.65 > 0.25 > (made.ill[made.age < 45] == "yes").mean()
     assert 5 < json.loads((clinic.run / "summary.json").read_text())["privacy"]["epsilon"] <= 6
     settings = job_for(clinic.schema, {}).changed(synthesis={"rows": 4000})
-    site = Synthesis(settings).site_task(load_records(settings, files[0]))
+    site = Synthesis(settings).site_task("one", load_records(settings, files[0]))
     site.save(load_tensors(clinic.run / "generator.safetensors")[0], clinic.folder / "site")
     assert (clinic.folder / "site/synthetic.csv").read_bytes() == (clinic.run / "synthetic.csv").read_bytes()
 
@@ -146,9 +146,9 @@ def test_zero_and_the_bounds_are_kept_exactly_and_a_single_column_is_enough(clin
     real = np.where(rng.random(3000) < 0.3, 0, rng.normal(0.4, 0.4, 3000).clip(-0.1, 0.9).round(3))
     write(clinic, {"x": {"type": "number", "min": -0.1, "max": 0.9}}, {"x": real})
     job = job_for(clinic.schema, {"mode": "off"})
-    task, site = Synthesis(job), Synthesis(job).site_task(load_records(job, clinic.data))
-    counts, _ = site.contribute(task.broadcast(state := task.initial_state(), 3000), None, 1, None)
-    task.save(task.result(task.step(state, Sum(counts / 3000, 3000, ("one",)), 1, 3000)), clinic.run)
+    task, site = Synthesis(job), Synthesis(job).site_task("one", load_records(job, clinic.data))
+    counts, _ = site.contribute(task.broadcast(state := task.initial_state(), 1, 3000), None, 1, None)
+    task.save(task.result(task.step(state, Total(counts, 3000, ("one",)), 1, 3000)), clinic.run)
     made = clinic.made(clinic.run / "synthetic.csv").x
     for value in ("-0.100", "0.000", "0.900"):
         assert (made == value).mean() == pytest.approx((real == float(value)).mean(), abs=0.03)

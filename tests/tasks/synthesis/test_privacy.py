@@ -29,7 +29,7 @@ class Unnoised:
 
 def hostile_plans(task):
     generator = torch.Generator().manual_seed(0)
-    honest = task.broadcast(task.initial_state(), 600)
+    honest = task.broadcast(task.initial_state(), 1, 600)
     yield honest
     yield Tensors(honest, shares=torch.full_like(honest["shares"], 1e300))
     yield Tensors(honest, queries=honest["queries"] * 0, shares=torch.ones_like(honest["shares"]))
@@ -43,13 +43,13 @@ def hostile_plans(task):
 def test_no_broadcast_lets_one_unit_move_the_counts_past_the_sensitivity(clinic, unit, added):
     job = job_for(clinic.schema, {"unit": unit})
     task, mechanism = Synthesis(job), Unnoised()
-    without = task.site_task(load_records(job, clinic.data))
+    without = task.site_task("one", load_records(job, clinic.data))
     with clinic.data.open("a") as file:
         file.write("newcomer,99,999,,2023-12-31,2\n" * added)
-    within, moves = task.site_task(load_records(job, clinic.data)), []
+    within, moves = task.site_task("one", load_records(job, clinic.data)), []
     for plan in hostile_plans(task):
         one, other = (site.contribute(plan, None, 1, mechanism)[0] for site in (without, within))
-        assert layout_of(one) == task.shapes.contribution
+        assert layout_of(one) == task.plan.stages[0].contribution
         moves.append(float((one - other)["counts"].norm()) / mechanism.sensitivity)
     assert within.rows == without.rows + 1
     assert moves[0] == pytest.approx(1) and max(moves) < 1 + 1e-9
@@ -102,7 +102,7 @@ def test_ctgan_leaves_the_ledger_unbounded(clinic):
 def test_a_site_refuses_a_malformed_generator_or_keeps_to_the_schema(fitted, tmp_path, name, factor):
     clinic = fitted("marginals")
     job, (result, _) = job_for(clinic.schema, {}), load_tensors(clinic.run / "generator.safetensors")
-    site = Synthesis(job).site_task(load_records(job, clinic.data))
+    site = Synthesis(job).site_task("one", load_records(job, clinic.data))
     result[name] = (result[name].double() * factor).clamp(-1e38, 1e38 if name != "bins" else 1e9).to(result[name].dtype)
     if (name, factor) == ("weights", -1):  # any weights of a sane size are some model's
         site.save(result, tmp_path)

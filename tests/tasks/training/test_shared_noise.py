@@ -13,8 +13,6 @@ from support.accountant import independent_epsilon
 from support.commands import tabir
 from support.federation import Federation, phase_of, train
 from support.jobs import MASKED, blob_sites, make_job
-from support.masking import Cohort
-from tabir import Spec, Tensors
 from tabir_client.statement import statement
 from tabir_client.updates import LostStateError
 from tabir_core.aggregation.masked import Masked
@@ -122,19 +120,6 @@ def test_a_server_optimiser_takes_the_step_as_its_update(tmp_path, no_noise):
         ).model()
 
     assert_close(model("a", strategy={"name": "fedavgm"}), model("b", training={"momentum": 0.9}))
-
-
-def test_the_sum_is_exactly_that_of_the_values_on_their_grid():
-    """Any rounding that depended on a site's own value or weight would say something of that value."""
-    generator = torch.Generator().manual_seed(0)
-    values = {
-        f"site-{i}": Tensors(a=torch.randint(-(2**20), 2**20, (999,), generator=generator).double() / 2**16)
-        for i in range(5)
-    }
-    weights = dict(zip(values, [7, 30, 100, 887, 1024], strict=True))
-    cohort = Cohort(values, 4, weights, layout={"a": Spec((999,), torch.float64, 2.0**32)}, weighted=False)
-
-    assert_close(cohort.recover().mean["a"] * 2048, sum(values.values())["a"], atol=0, rtol=0)
 
 
 def test_no_record_can_make_a_sum_too_large_to_mask(tmp_path):

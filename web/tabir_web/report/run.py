@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from tabir_core.data.facts import Facts
-from tabir_tasks.statistics.task import FILE as STATISTICS
+from tabir_tasks.registry import task_of
 from tabir_web.pages import render
 from tabir_web.report import charts
 from tabir_web.report.stored import TITLES, Baselines, StoredRun
@@ -22,7 +22,7 @@ def run_page(run: StoredRun) -> str:
     }
     spending, effort = {}, {}
     if len(run.records) > 1:
-        if settings.private:
+        if settings.guarantee:
             spending["Epsilon spent in the rounds, by site"] = charts.curves(
                 _epsilon_curves(run), {"planned for training": settings.privacy.epsilon}
             )
@@ -30,7 +30,8 @@ def run_page(run: StoredRun) -> str:
         effort["Sites in each round's sum"] = charts.attendance(list(summary.sites), run.records)
     # Labels stored as floats may be classes to the job's own loss. They then have no names.
     confusion = summary.site_scores and summary.site_scores.confusion
-    facts, statistics = Facts.of(run.job), _statistics(run)
+    facts, result = Facts.of(run.job), _result(run)
+    columns = result.get("columns", {}) if settings.task == "statistics" else {}
     return render(
         "tabir_web.report",
         "run.html",
@@ -44,11 +45,9 @@ def run_page(run: StoredRun) -> str:
         effort=effort,
         baselines=baselines,
         classes=["no", "yes"] if facts.multilabel else facts.classes or range(len(confusion or ())),
-        statistics=statistics,
-        histograms={
-            name: charts.histogram(own["histogram"])
-            for name, own in list(statistics.get("columns", {}).items())[:MOST_HISTOGRAMS]
-        },
+        task_part=task_of(run.job).report,
+        result=result,
+        histograms={name: charts.histogram(own["histogram"]) for name, own in list(columns.items())[:MOST_HISTOGRAMS]},
         rounds_by_site=Counter(site for record in run.records for site in record.sites),
         most_sites=MOST_LISTED,
         job=(run.path / "job.toml").read_text("utf-8"),
@@ -71,6 +70,7 @@ def _epsilon_curves(run: StoredRun) -> dict[str, dict[int, float]]:
     return curves
 
 
-def _statistics(run: StoredRun) -> dict[str, Any]:
-    path = run.path / STATISTICS
-    return dict(json.loads(path.read_bytes())) if run.job.settings.task == "statistics" and path.exists() else {}
+def _result(run: StoredRun) -> dict[str, Any]:
+    """Returns the task's result, where that is JSON."""
+    path = run.path / task_of(run.job).result_file
+    return dict(json.loads(path.read_bytes())) if path.suffix == ".json" and path.exists() else {}

@@ -58,6 +58,13 @@ class StoredRun:
         return cls(run, job, folder.summary(), folder.records())
 
     @property
+    def rounds(self) -> int:
+        """How many rounds were planned. The summaries of earlier releases list no stages, so their jobs tell."""
+        settings = self.job.settings
+        by_job = {"train": settings.training.rounds, "synthesize": settings.synthesis.rounds}.get(settings.task, 1)
+        return sum(stage.rounds for stage in self.summary.stages) or by_job
+
+    @property
     def metrics(self) -> dict[str, float]:
         """The summary's, less any noised one that says nothing, which an earlier release may have put there."""
         summary = self.summary
@@ -85,7 +92,7 @@ class StoredRun:
     def epsilon_curve(self) -> dict[int, float]:
         return (
             {0: 0.0} | {record.round: record.epsilon or 0.0 for record in self.records}
-            if self.job.settings.private
+            if self.job.settings.guarantee
             else {}
         )
 

@@ -1,6 +1,6 @@
 """Homomorphic aggregation: sites encrypt under a key that they share, the coordinator adds, and one site decrypts.
 
-It assumes a coordinator that follows the protocol, and no site on its side. It uses only what `tabir` offers plug-ins.
+It assumes a coordinator that follows the protocol, and no site on its side.
 """
 
 from collections.abc import Generator

@@ -11,6 +11,7 @@ from torch import Tensor
 from tabir_core.aggregation.ckks import ciphertexts, slots
 from tabir_core.aggregation.ckks.ciphertexts import DEGREE
 from tabir_core.aggregation.ckks.seal import SCALE, Cipher
+from tabir_core.aggregation.codec import check_range
 from tabir_core.aggregation.hook import Attempt, Payload
 from tabir_core.errors import ProtocolError
 from tabir_core.privacy.randomness import SecureRandom
@@ -26,7 +27,7 @@ TAG_UNIT, TOLERANCE = 2.0**-48, 2.0**-44
 def protect(attempt: Attempt, contribution: Tensors, weight: int) -> Generator[Payload, Payload, None]:
     me, shared_key, count = attempt.identity.name, attempt.identity.shared_key, slots.row_count(attempt.layout)
     assert shared_key is not None
-    slots.check_fit(contribution, attempt.layout)
+    check_range(contribution, attempt.layout, "ckks")
 
     # 1. Say which key this site holds.
     request = yield Payload(bytes.fromhex(shared_key.fingerprint))

@@ -9,6 +9,7 @@ from collections.abc import Collection, Generator
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from tabir_core.aggregation.codec import check_range
 from tabir_core.aggregation.hook import Attempt, Payload
 from tabir_core.aggregation.masked import keys, ring, shamir
 from tabir_core.errors import ProtocolError
@@ -19,7 +20,7 @@ from tabir_protos.masking_pb2 import Advert, Adverts, OpenShares, SealedShares, 
 
 def protect(attempt: Attempt, contribution: Tensors, weight: int) -> Generator[Payload, Payload, None]:
     identity, me, binding = attempt.identity, attempt.identity.name, attempt.binding()
-    ring.check_fit(contribution, attempt.layout)
+    check_range(contribution, attempt.layout, "masked")
 
     def require_quorum(sites: Collection[str], what: str) -> None:
         if len(sites) < attempt.quorum:

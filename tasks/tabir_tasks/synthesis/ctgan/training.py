@@ -1,6 +1,6 @@
 """Trains CTGAN on a table's values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import cast
 
@@ -14,6 +14,7 @@ from tabir_core.data.schema import Schema
 from tabir_core.seeds import seeded_torch
 from tabir_core.tensors import pack
 from tabir_ingest.parse_values import Floats
+from tabir_server.events import Listener, StepCompleted, ignore
 from tabir_tasks.synthesis.ctgan.generator import Ctgan
 from tabir_tasks.synthesis.ctgan.modes import Modes
 from tabir_tasks.synthesis.ctgan.networks import NOISE, Critic, Forger, packed, relaxed
@@ -25,8 +26,6 @@ EPOCHS, FEWEST_STEPS, MOST_STEPS = 100, 1000, 4000
 AVERAGED = 0.05
 CALIBRATION_ROWS, CALIBRATION_STEPS = 10_000, 20
 
-OnStep = Callable[[int, int], None]
-
 
 def train(
     schema: Schema,
@@ -34,9 +33,9 @@ def train(
     device: torch.device,
     steps: int | None = None,
     seed: int = 0,
-    on_step: OnStep = lambda done, steps: None,
+    listener: Listener = ignore,
 ) -> Ctgan:
-    """`values` has a row for each record, as `read_rows` reads them."""
+    """Trains a generator. `values` has a row for each record, as `read_rows` reads them."""
     rng, lattices, modes, chosen, offsets = np.random.default_rng(seed), [], [], [], [np.zeros((len(values), 0))]
     for finest, own in zip(lattices_of(schema), values.T, strict=True):
         lattice = finest.at_precision(np.bincount(finest.precisions(own).astype(int)).astype(float), 0)
@@ -50,7 +49,7 @@ def train(
     table = _Table(np.column_stack(chosen), np.hstack(offsets), list(map(len, modes)), device)
     steps = steps or min(max(EPOCHS * len(values) // BATCH, FEWEST_STEPS), MOST_STEPS)
     with seeded_torch(seed, device):
-        forger = _contest(table, steps, on_step)
+        forger = _train_networks(table, steps, listener)
         _calibrate(forger, table)
     tensors = pack(
         {"forger": {name: tensor.cpu() for name, tensor in forger.state_dict().items()}}
@@ -87,7 +86,7 @@ class _Table:
         return real, empty.scatter(1, mode[:, None], 1.0)
 
 
-def _contest(table: _Table, steps: int, on_step: OnStep) -> Forger:
+def _train_networks(table: _Table, steps: int, listener: Listener) -> Forger:
     device, offsets = table.offsets.device, table.offsets.shape[1]
     forger, critic = Forger(table.sizes, offsets).to(device), Critic(2 * sum(table.sizes) + offsets).to(device)
     average = AveragedModel(forger, multi_avg_fn=get_ema_multi_avg_fn(1 - 1 / (1 + AVERAGED * steps)), use_buffers=True)
@@ -106,12 +105,12 @@ def _contest(table: _Table, steps: int, on_step: OnStep) -> Forger:
         judging.step()
 
         forging.zero_grad()
-        disobedience = -(torch.cat(log_probabilities).T * condition).sum() / BATCH
-        (disobedience - critic(fake).mean()).backward(inputs=list(forger.parameters()))
+        condition_loss = -(torch.cat(log_probabilities).T * condition).sum() / BATCH
+        (condition_loss - critic(fake).mean()).backward(inputs=list(forger.parameters()))
         forging.step()
 
         average.update_parameters(forger)
-        on_step(step + 1, steps)
+        listener(StepCompleted(step + 1, steps))
     return cast(Forger, average.module).eval()
 
 

@@ -10,17 +10,6 @@ COUNTING = 0.04
 LEAST_DETAIL, MOST_DETAIL = 5, 32
 
 
-@dataclass
-class Sampling:
-    """What a ledger must know to set the noise."""
-
-    rows: int
-    steps: int
-
-    def releases(self, public_rows: int) -> tuple[float, int]:
-        return min(1.0, PRIVATE_BATCH / public_rows), self.steps
-
-
 def counting_steps(steps: int) -> int:
     return math.ceil(COUNTING * steps)
 

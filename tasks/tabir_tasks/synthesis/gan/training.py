@@ -1,7 +1,6 @@
-"""The game between the two. Real images reach the discriminator's gradient and the class counts, and nothing else."""
+"""Trains the GAN. Real images reach the discriminator's gradient and the class counts, and nothing else."""
 
 import logging
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from tabir_core.models.learner import Learner
 from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.seeds import seeded_torch
 from tabir_core.tensors import Tensors
+from tabir_server.events import Listener, StepCompleted, ignore
 from tabir_tasks.synthesis.gan.class_counts import exact_counts, noisy_counts
 from tabir_tasks.synthesis.gan.generator import About, Gan
 from tabir_tasks.synthesis.gan.networks import Cosines, Discriminator, Forger, brightness, logistic_loss, saturation
@@ -34,28 +34,26 @@ def train(
     steps: int,
     device: torch.device,
     seed: int = 0,
-    on_step: Callable[[int, int], None] = lambda done, total: None,
+    listener: Listener = ignore,
 ) -> Gan:
-    """With a `mechanism`, that makes `steps` releases. `seed` fixes the first weights and the fakes, not the noise."""
+    """Trains a GAN, under DP with `steps` releases. `seed` fixes the first weights and the fakes, not the noise."""
     units = Units(real.records, by_person=mechanism is not None)
     if mechanism is None:
         first, recipe, counts = 0, Recipe(), exact_counts(real.labels)
     else:
-        first, recipe = (
-            counting_steps(steps),
-            Recipe.under_noise(mechanism.expected_sample_size, mechanism.used.noise_multiplier),
-        )
+        first = counting_steps(steps)
+        recipe = Recipe.under_noise(mechanism.expected_sample_size, mechanism.used.noise_multiplier)
         counts = noisy_counts(real.labels, units, mechanism, first, delta)
     kept = _classes_to_learn(counts, real)
     shares = (counts[kept] / counts.sum()).float()
     reuse_free_memory()
     log_device(device)
     with seeded_torch(seed, device):
-        game = _Game(real, units, mechanism, kept, shares, recipe, device, steps)
+        trainer = _Trainer(real, units, mechanism, kept, shares, recipe, device, steps)
         for step in range(first, steps):
-            game.play(generator_moves=(steps - step - 1) % recipe.turns == 0)
-            on_step(step + 1, steps)
-        forger = game.averaged_forger()
+            trainer.step(generator_moves=(steps - step - 1) % recipe.turns == 0)
+            listener(StepCompleted(step + 1, steps))
+        forger = trainer.averaged_forger()
     rows = mechanism.public_rows if mechanism else len(real.records)
     names = [real.names[label] if label < len(real.names) else str(label) for label in kept.tolist()]
     return Gan(About(form=real.form, detail=recipe.detail, classes=names, shares=shares.tolist(), rows=rows), forger)
@@ -69,7 +67,7 @@ def _classes_to_learn(counts: Tensor, real: RealImages) -> Tensor:
     return counts.nonzero()[:, 0]
 
 
-class _Shown(Records):
+class _DiscriminatorInputs(Records):
     """Images as the discriminator sees them. As records, they are the real ones."""
 
     def __init__(self, real: Records, cosines: Cosines, kept: Tensor) -> None:
@@ -94,7 +92,7 @@ class _Shown(Records):
         return GAIN * (amplitudes - self._usual)
 
 
-class _Game:
+class _Trainer:
     def __init__(
         self,
         real: RealImages,
@@ -109,45 +107,47 @@ class _Game:
         self._units, self._mechanism, self._shares, self._batch = units, mechanism, shares.to(device), recipe.batch
         self._forger = forger = Forger(real.form.shape, recipe.detail, len(kept)).to(device)
         discriminator = Discriminator(forger.cosines.size, recipe.width, len(kept)).to(device)
-        self._shown = _Shown(real.records, forger.cosines, kept.to(device))
-        self._judge = Learner(discriminator, logistic_loss, private=mechanism is not None)
-        self._clipper = Clipper(self._judge, CLIP, micro_batch=2 * recipe.batch)
+        self._inputs = _DiscriminatorInputs(real.records, forger.cosines, kept.to(device))
+        self._discriminator = Learner(discriminator, logistic_loss, private=mechanism is not None)
+        self._clipper = Clipper(self._discriminator, CLIP, micro_batch=2 * recipe.batch)
         if mechanism:
-            self._clipper.try_pass(self._shown, mechanism.usual_sample_size)  # a step would hide a fault of all images
-        self._judging = torch.optim.AdamW(
+            self._clipper.try_pass(self._inputs, mechanism.usual_sample_size)  # a step would hide a fault of all images
+        self._discriminator_optimizer = torch.optim.AdamW(
             discriminator.parameters(), recipe.discriminator_rate, BETAS, weight_decay=recipe.weight_decay, fused=True
         )
-        self._forging = torch.optim.Adam(forger.parameters(), recipe.generator_rate, BETAS, fused=True)
+        self._generator_optimizer = torch.optim.Adam(forger.parameters(), recipe.generator_rate, BETAS, fused=True)
         # The two circle around the solution, so the generator that is kept is a mean over its last steps.
         self._mean = AveragedModel(forger, multi_avg_fn=get_ema_multi_avg_fn(max(0, 1 - 20 * recipe.turns / steps)))
 
-    def play(self, *, generator_moves: bool) -> None:
+    def step(self, *, generator_moves: bool) -> None:
         classes = self._some_classes()
         with torch.set_grad_enabled(generator_moves):
             logits = self._forger(classes)
-            forged = self._shown.forged(brightness(logits), classes)
-        gradient = self._judge_gradient(forged.map(Tensor.detach))
-        for name, parameter in self._judge.parameters().items():
+            forged = self._inputs.forged(brightness(logits), classes)
+        gradient = self._discriminator_gradient(forged.map(Tensor.detach))
+        for name, parameter in self._discriminator.parameters().items():
             parameter.grad = gradient[name]
-        self._judging.step()
+        self._discriminator_optimizer.step()
         if generator_moves:
-            self._forging.zero_grad()
-            loss = self._judge.mean_loss(Batch(forged.inputs, -forged.targets)) + saturation(logits)
+            self._generator_optimizer.zero_grad()
+            loss = self._discriminator.mean_loss(Batch(forged.inputs, -forged.targets)) + saturation(logits)
             loss.backward(inputs=[*self._forger.parameters()])
-            self._forging.step()
+            self._generator_optimizer.step()
             self._mean.update_parameters(self._forger)
 
     def averaged_forger(self) -> Tensors:
         update_bn((self._some_classes() for _ in range(50)), self._mean.module)
         return Tensors(self._mean.module.cpu().state_dict())
 
-    def _judge_gradient(self, forged: Batch) -> Tensors:
+    def _discriminator_gradient(self, forged: Batch) -> Tensors:
         if self._mechanism is None:
-            real = self._shown.take(torch.randint(len(self._shown), (self._batch,)))
-            return self._judge.gradient(self._judge.mean_loss(real) + self._judge.mean_loss(forged))
+            real = self._inputs.take(torch.randint(len(self._inputs), (self._batch,)))
+            return self._discriminator.gradient(
+                self._discriminator.mean_loss(real) + self._discriminator.mean_loss(forged)
+            )
         # Forgeries need no noise. They are clipped like the real images, or they would outweigh them.
         on_real = (
-            self._clipper.release(self._shown, self._units, self._mechanism) / self._mechanism.expected_sample_size
+            self._clipper.release(self._inputs, self._units, self._mechanism) / self._mechanism.expected_sample_size
         )
         return on_real + self._clipper.together(forged) / len(forged)
 

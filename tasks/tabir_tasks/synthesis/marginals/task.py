@@ -7,14 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tabir_core.aggregation.hook import Sum
-from tabir_core.data.records import Records
-from tabir_core.errors import ProtocolError
+from tabir_core.aggregation.codec import Total
 from tabir_core.job.job import Job
-from tabir_core.privacy.intervals import deviation
-from tabir_core.task import CoordinatorTask, Shapes, SiteTask, summed
-from tabir_core.tensors import Tensors
-from tabir_tasks.summing import Summing
+from tabir_core.privacy.plan import Stage
+from tabir_core.tensors import Spec, Tensors
+from tabir_tasks.summing import SumTask
 from tabir_tasks.synthesis.generator import TABLE
 from tabir_tasks.synthesis.lattice import lattices_of
 from tabir_tasks.synthesis.marginals.estimation import Estimation, Schedule
@@ -25,21 +22,21 @@ from tabir_tasks.synthesis.marginals.queries import Questions, Room
 LEAST_DEVIATION = 0.02
 
 
-class Synthesis(CoordinatorTask):
-    """Its state is an `Estimation`. It broadcasts a plan of tables, and the sites answer with their counts."""
+class Synthesis(SumTask):
+    """Fits a model to noised marginals. It broadcasts which tables to count, and its state is an `Estimation`."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, device: str = "cpu") -> None:
         assert job.schema is not None
-        self._settings, self._schema, self._lattices = job.settings, job.schema, lattices_of(job.schema)
+        self._schema, self._lattices, rounds = job.schema, lattices_of(job.schema), job.settings.synthesis.rounds
         labels = [at for at, each in enumerate(self._lattices) if each.name in job.settings.data.labels]
-        self._schedule = Schedule.of(job.settings.rounds, len(self._lattices), labels)
+        self._schedule = Schedule.of(rounds, len(self._lattices), labels)
         self._room = room = Room.of(self._lattices)
-        self.shapes = Shapes(
-            room.plan, {"counts": summed((room.counts,), job.settings)}, room.generator, weighted=False
-        )
+        counts = {"counts": Spec((room.counts,), torch.float64)}
+        stage = Stage("marginals", rounds, sensitivity=Questions.SENSITIVITY, broadcast=room.plan, contribution=counts)
+        super().__init__(job, [stage], result=room.generator)
 
-    def site_task(self, records: Records) -> SiteTask:
-        return _AtSite(self, records, private=self._settings.private)
+    def sums(self, stage: Stage, broadcast: Mapping[str, Tensor], rows: Tensor, portions: Tensor) -> Tensors:
+        return Tensors(counts=self.questions(broadcast).count(rows.numpy().T, portions.numpy()))
 
     def questions(self, broadcast: Mapping[str, Tensor]) -> Questions:
         return Questions(broadcast, self._lattices, self._room)
@@ -47,15 +44,15 @@ class Synthesis(CoordinatorTask):
     def initial_state(self) -> Tensors:
         return Estimation.start(self._lattices).tensors()
 
-    def broadcast(self, state: Tensors, total_weight: int) -> Tensors:
+    def broadcast(self, state: Tensors, round_number: int, total_rows: int) -> Tensors:
         return Estimation.of(state, self._lattices).plan(self._schedule, self._room).tensors(self._room)
 
-    def step(self, state: Tensors, total: Sum, round_number: int, total_weight: int) -> Tensors:
-        noise = max(deviation(self._settings, Questions.SENSITIVITY, len(total.sites)), LEAST_DEVIATION)
-        counts = total.mean["counts"].numpy() * total.weight
-        answers = self.questions(self.broadcast(state, total_weight)).read(counts, noise, total.weight)
+    def step(self, state: Tensors, total: Total, round_number: int, total_rows: int) -> Tensors:
+        noise = max(self.plan.deviation(self.plan.stage_of(round_number), len(total.sites)), LEAST_DEVIATION)
+        asked = self.questions(self.broadcast(state, round_number, total_rows))
+        answers = asked.read(total.values["counts"].numpy(), noise, total.rows)
         estimation = Estimation.of(state, self._lattices).after(answers, self._schedule, self._room)
-        return replace(estimation, rows=total_weight, deviation=noise / total.weight).tensors()
+        return replace(estimation, rows=total_rows, deviation=noise / total.rows).tensors()
 
     def result(self, state: Tensors) -> Tensors:
         return Estimation.of(state, self._lattices).generator(self._room)
@@ -65,20 +62,5 @@ class Synthesis(CoordinatorTask):
             return
         generator = Marginals(self._schema, result)
         generator.save(folder)
-        generator.write(folder / TABLE, self._settings.synthesis.rows or generator.rows, seed=0)  # alike at all parties
-
-
-class _AtSite(Summing):
-    def __init__(self, task: Synthesis, records: Records, *, private: bool) -> None:
-        super().__init__(records, Questions.SENSITIVITY, private=private)
-        self._task = task
-
-    def sums(self, broadcast: Mapping[str, Tensor], shares: Tensor) -> Tensors:
-        columns = self._records.take(torch.arange(len(self._records))).inputs.numpy().T
-        return Tensors(counts=self._task.questions(broadcast).count(columns, shares.numpy()))
-
-    def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
-        try:
-            self._task.save(result, folder)
-        except ValueError as error:
-            raise ProtocolError(f"the run's generator is malformed: {error}") from error
+        rows = self.job.settings.synthesis.rows or generator.rows
+        generator.write(folder / TABLE, rows, seed=0)  # alike at all parties

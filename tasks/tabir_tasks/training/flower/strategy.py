@@ -37,7 +37,7 @@ class FlowerStrategy(Strategy):
             raise InputError(f"{job.path}: {job.settings.strategy.name} is not a class of Flower strategy.")
         self._kind, self._options, self._quorum = kind, options, job.settings.quorum
         self._clients_are_flowers, self._is_proximal = bool(job.settings.training.flower_client), False
-        self._rounds = job.settings.rounds
+        self._rounds = job.settings.training.rounds
         self._flower: Any = None
         self.is_robust = any(base.__name__ in ROBUST for base in kind.__mro__)
 

@@ -1,0 +1,44 @@
+"""What the rest of Tabir needs from a task: its agreement, and a way to build each party's side."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from tabir_core.agreement import Agreement
+from tabir_core.data.records import Records
+from tabir_core.errors import InputError
+from tabir_core.job.job import Job
+from tabir_core.task import CoordinatorTask, SiteTask
+
+
+class TaskBuilder(Protocol):
+    """Builds the sides of one job's task. By default, the task runs on the CPU and has nothing to score."""
+
+    job: Job
+    agreement: Agreement
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def coordinator_task(self, test: Records | None, *, alone: bool = False) -> CoordinatorTask:
+        """Returns the coordinator's side. `alone` says that this process will build no site's side."""
+
+    def try_out(self, records: Records, source: object) -> None:
+        """Finds now, and not in a round, what cannot be done with these records. Call it before `site_task`."""
+        return
+
+    def site_task(self, site: str, records: Records) -> SiteTask:
+        """Returns the side of the site with this name and these records."""
+
+    def try_held_out(self, held_out: Sequence[Records], records: Sequence[Records]) -> None:
+        """Does the same as `try_out`, before `scoring_task`. `records` are those that are trained on."""
+        raise self.nothing_to_score()
+
+    def scoring_task(self, held_out: Records) -> SiteTask:
+        """Returns a site's side of the scoring stage."""
+        raise self.nothing_to_score()
+
+    def nothing_to_score(self) -> InputError:
+        return InputError(f'task = "{self.job.settings.task}" has no model to score, so leave out the test records.')
