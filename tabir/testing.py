@@ -37,8 +37,21 @@ JOB = {
 
 
 def check_strategy(strategy: Strategy) -> list[str]:
-    """Runs it on a small made-up federation. Returns what holds, or raises AssertionError saying what does not."""
-    generator, held = torch.Generator().manual_seed(0), list[str]()
+    """Tests a strategy on a small synthetic federation.
+
+    The strategy must give the same model twice, give it again when its parties share no memory and restart after every
+    round, give it behind masking (unless it needs single updates), and run with DP.
+
+    Args:
+        strategy: An instance of the strategy to test.
+
+    Returns:
+        A description of each property that was confirmed.
+
+    Raises:
+        AssertionError: A property does not hold. The message names it, and the likely cause.
+    """
+    generator, confirmed = torch.Generator().manual_seed(0), list[str]()
     labels = [torch.randint(3, (rows,), generator=generator) for rows in ROWS]
     sites = [(torch.eye(3, 4)[y] + torch.randn(len(y), 4, generator=generator), y) for y in labels]
 
@@ -52,36 +65,36 @@ def check_strategy(strategy: Strategy) -> list[str]:
     def confirm(claim: str, model: Mapping[str, Any], advice: str) -> None:
         if not all(torch.allclose(model[name], plain[name], atol=1e-5, rtol=1e-4) for name in plain):
             raise AssertionError(f"It is not true that the strategy {claim}. {advice}")
-        held.append(claim)
+        confirmed.append(claim)
 
     plain = run("runs")
     claim = "gives the same model twice"
     confirm(claim, run(claim), "Draw any randomness from a generator seeded by the round.")
-    deployed = _apart(job_with(JOB, {}, {"strategy.name": strategy}), [TensorRecords(*site) for site in sites])
+    job = job_with(JOB, {}, {"strategy.name": strategy})
+    deployed = _run_with_restarts(job, [TensorRecords(*site) for site in sites])
     advice = "Keep state in what the methods return, and not on self."
     confirm("gives the same model when its parties are apart, and restart after every round", deployed, advice)
     if not strategy.needs_single_updates:
         claim = "gives the same model behind masking"
         confirm(claim, run(claim, aggregation_method="masked"), "It must bear rounding of about 1e-13 in the mean.")
     run(claim := "runs with DP", privacy_mode="local")
-    return [*held, claim]
+    return [*confirmed, claim]
 
 
-def _apart(job: Job, partitions: list[TensorRecords]) -> Mapping[str, Any]:
+def _run_with_restarts(job: Job, partitions: list[TensorRecords]) -> Mapping[str, Any]:
+    """Returns the final model of a run in which every party is built anew for each round."""
     authority = Authority.create()
     with tempfile.TemporaryDirectory(prefix="tabir-") as scratch:
         folder = RunFolder(Path(scratch, "run"))
         for _ in range(job.settings.training.rounds):
-            own = Training(job)
-            coordinator = Coordinator(
-                own.agreement, own.coordinator_task(None), folder, authority.server(["127.0.0.1"])
-            )
+            task = Training(job)
+            identity = authority.server(["127.0.0.1"])
+            coordinator = Coordinator(task.agreement, task.coordinator_task(None), folder, identity)
             sites = {}
-            for name, records in ((f"site-{index}", partition) for index, partition in enumerate(partitions)):
-                own = Training(job)
-                sites[name] = Site(
-                    own.agreement, own.site_task(name, records), authority.site(name), Path(scratch, name)
-                )
+            for index, records in enumerate(partitions):
+                name, task = f"site-{index}", Training(job)
+                site_task = task.site_task(name, records)
+                sites[name] = Site(task.agreement, site_task, authority.site(name), Path(scratch, name))
                 coordinator.roster.admit(name, sites[name].hello())
             with suppress(_Restart):
                 coordinator.run(DirectTransport(sites), on_each_round(_restart))
@@ -89,7 +102,7 @@ def _apart(job: Job, partitions: list[TensorRecords]) -> Mapping[str, Any]:
 
 
 class _Restart(KeyboardInterrupt):
-    """The coordinator takes it for Ctrl-C, and publishes what it has."""
+    """Stops a run after one round. The coordinator treats it as Ctrl-C, and publishes what it has."""
 
 
 def _restart(record: object) -> None:

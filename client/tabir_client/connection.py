@@ -1,4 +1,7 @@
-"""A site's link to the coordinator. Work outlives a connection: one thread listens and redials while another trains."""
+"""A site's connection to the coordinator. One thread listens and reconnects while another trains.
+
+So work in progress survives a lost connection.
+"""
 
 import logging
 import queue
@@ -46,6 +49,8 @@ class UnreachableError(RunError):
 
 
 class Connection:
+    """Receives the coordinator's requests for a site and uploads its answers, reconnecting whenever necessary."""
+
     def __init__(self, site: Site, address: str, patience: float, first_patience: float) -> None:
         """Gives up after `first_patience` seconds without ever being admitted, or `patience` since it last was."""
         self._site, self._address = site, address
@@ -62,7 +67,7 @@ class Connection:
         self.is_admitted = False
 
     def work(self) -> Summary:
-        """Answers requests until the run ends."""
+        """Answers requests until the run ends, and returns the run's summary."""
         listener = threading.Thread(target=self._listen, name="tabir-listener", daemon=True)
         try:
             listener.start()
@@ -91,6 +96,7 @@ class Connection:
                 self._bell.get(timeout=min(left, TICK_SECONDS))
 
     def _handle(self, request: Message) -> None:
+        """Computes the answer to a request, and retries its upload until that succeeds or a newer request arrives."""
         try:
             answer = self._site.answer(request)
         except Exception as error:
@@ -131,6 +137,7 @@ class Connection:
         self._bell.put(None)
 
     def _redial(self) -> None:
+        """Receives requests, and reconnects after each failure until the site stops or its patience runs out."""
         backoff, reached_at, ever_admitted, told = _Backoff(), time.monotonic(), False, False
         diagnosis, route = Diagnosis(self._address, self._site.identity), self._link.route
         while not self._closed.is_set():
@@ -158,7 +165,7 @@ class Connection:
 
     @contextmanager
     def _attending(self) -> Iterator[Any]:
-        """Dials with a fresh Hello, since what the site has spent may have changed since the last."""
+        """Opens the Attend call with a fresh Hello, since what the site has spent may have changed since the last."""
         self._link = self._link.vetted()
         if self._closed.is_set():  # `work` may have closed only the link before this one
             self._link.close()
@@ -185,7 +192,7 @@ class Connection:
 
 
 class _Backoff:
-    """Doubling waits, with jitter so that sites do not all return at once."""
+    """Exponential backoff, with jitter so that sites do not all reconnect at once."""
 
     def __init__(self) -> None:
         self._seconds = 0.05

@@ -1,4 +1,4 @@
-"""Says why a site's call failed, and whether to dial again."""
+"""Explains why a site's call failed, and decides whether to reconnect."""
 
 import re
 import time
@@ -19,7 +19,7 @@ HANG_UP_SECONDS = 5.0
 
 
 class Diagnosis:
-    """Of a site's failures to connect, one after another."""
+    """Interprets a site's successive failures to connect."""
 
     def __init__(self, address: str, identity: Identity) -> None:
         self._address, self._identity = address, identity
@@ -39,6 +39,7 @@ class Diagnosis:
         return str(cause) if cause else re.sub(r".*last error: \w+: \S+ ", "", details)[:200]
 
     def _known_cause(self, details: str) -> TabirError | None:
+        """Returns the error that explains these gRPC details, or None if their cause is not a known one."""
         # A server that rejects a certificate says nothing, and hangs up once the site's half of TLS is done.
         got_through = "last error" in details and not re.search("[Hh]andshake|connect to remote host|[Pp]roxy", details)
         hung_up = got_through and re.search("closed|reset|pipe", details)
@@ -73,19 +74,19 @@ class Diagnosis:
         return next((cause for sign, cause in causes.items() if re.search(sign, details)), None)
 
     def _rejection(self) -> TabirError:
-        """The coordinator gives no reason. If it shares this site's authority, only its clock can be at fault."""
-        identity, refusal = (
-            self._identity,
-            f"The coordinator at {self._address} does not accept this site's certificate",
-        )
+        """Explains why the coordinator rejects this site's certificate, since the coordinator gives no reason.
+
+        If it shares this site's authority, only its clock can be at fault.
+        """
+        identity = self._identity
+        refusal = f"The coordinator at {self._address} does not accept this site's certificate"
         try:
             identity.verify_site(identity.chain_der)
         except ProtocolError as error:
             return InputError(f"{refusal}: {error}.")
         start = identity.chain[0].not_valid_before_utc
-        or_else = " If that is right, the coordinator does not trust this site's authority." * (
-            len(identity.authority) > 1
-        )
+        has_several = len(identity.authority) > 1
+        or_else = " If that is right, the coordinator does not trust this site's authority." if has_several else ""
         return RunError(
             f"{refusal}, which is valid from {start:%Y-%m-%d %H:%M} UTC. Have its operator check the coordinator's "
             f"clock, and start this site again.{or_else}"

@@ -1,4 +1,4 @@
-"""Opens a site's channel, and only to a coordinator whose certificate has not been revoked."""
+"""Opens a site's gRPC channel, and only to a coordinator whose certificate has not been revoked."""
 
 import http.client
 import ssl
@@ -27,7 +27,7 @@ OPTIONS = [
 
 
 class DialError(Exception):
-    """A call did not get as far as gRPC."""
+    """A call failed before it reached gRPC."""
 
 
 class RevokedServerError(DialError):
@@ -51,7 +51,10 @@ class Link:
         self._answer_in_one: Any = self._channel.unary_unary(f"/{channel.SERVICE}/Answer")
 
     def vetted(self) -> "Link":
-        """Returns the link to dial on next: this one, or a new one in its place. Raises DialError if there is none."""
+        """Checks the server's certificate for revocation, and returns the link to use: this one, or a replacement.
+
+        Raises DialError if the certificate cannot be fetched, or has been revoked.
+        """
         pinned = None
         if self._identity.revoked_serials():
             pinned = _server_certificate(self._address, self._identity)
@@ -66,10 +69,12 @@ class Link:
         return Link(self._address, self._identity, pinned)
 
     def attend(self, hello: bytes) -> Any:
+        """Starts the Attend call with a serialised Hello, and returns its stream of request frames."""
         with self._calling():
             return self._attend(hello)
 
     def answer(self, frames: bytes | Iterator[bytes], timeout: float | None) -> Any:
+        """Uploads an answer's frames, or its single frame, and returns the serialised Ack."""
         with self._calling():
             return (self._answer_in_one if isinstance(frames, bytes) else self._answer)(frames, timeout=timeout)
 
@@ -95,7 +100,10 @@ class Link:
 
 
 def open_channel(address: str, identity: Identity, pinned: x509.Certificate | None = None) -> tuple[grpc.Channel, str]:
-    """Returns the channel, and its route in words. It accepts only the `pinned` certificate, if there is one."""
+    """Opens a mutual TLS channel, and returns it with a description of its route.
+
+    If a certificate is `pinned`, the channel accepts only that one.
+    """
     credentials = grpc.ssl_channel_credentials(
         certificates_pem([pinned] if pinned else identity.authority),
         key_pem(identity.key),

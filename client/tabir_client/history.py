@@ -1,4 +1,4 @@
-"""What a site's ledgers add up to: the largest epsilon that any one record or person has spent."""
+"""Composes the releases in a site's ledgers into the largest epsilon that any one record or person has spent."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,26 +12,34 @@ from tabir_core.privacy import accounting
 
 @dataclass(frozen=True)
 class Total:
+    """An epsilon, and the jobs' spending that was composed to get it."""
+
     epsilon: float
-    # The spending that adds up to it.
     counted: Sequence[Spending]
 
 
 @dataclass(frozen=True)
 class History:
-    """The releases of a site's training records and of its held-out ones.
+    """The releases made from a site's training records and from its held-out records.
 
-    They all add up, except where the ledger holds a proof that two sets of records are of different people.
+    They all compose, except where the ledger holds a proof that two sets of records are of different people.
+
+    Attributes:
+        training: Each job's spending on training records.
+        held_out: Each job's spending on held-out records.
+        disjoint: Pairs of names, of a training set and a held-out set that have nobody in common.
     """
 
     training: Sequence[Spending]
     held_out: Sequence[Spending]
-    # Pairs of names, of a training set and of a held-out set that have nobody in common.
     disjoint: set[tuple[str, str]]
 
     @classmethod
     def read(cls, ledger: Ledger, state: Path, held_out: Ledger | None = None) -> Self:
-        """`ledger` is that of the folder `state`. Give `held_out`, its second ledger, if that is open already."""
+        """Reads the history of the folder `state`, whose main ledger is `ledger`.
+
+        Pass the folder's second ledger as `held_out` if that is open already.
+        """
         if held_out is None and (state / HELD_OUT / FILE).exists():
             held_out = Ledger(state / HELD_OUT, snapshot=True)
         return cls(ledger.spending(), held_out.spending() if held_out else [], ledger.disjoint())
@@ -41,16 +49,17 @@ class History:
         return [*self.training, *self.held_out]
 
     def of(self, digest: str) -> Spending | None:
+        """Returns the spending of the job with this digest, or None if it has made no release."""
         return next((spending for spending in self.all if spending.account.digest == digest), None)
 
     def only(self, wanted: Callable[[str], bool]) -> Self:
-        """With just the jobs whose digests are `wanted`."""
+        """Returns a copy with only the jobs whose digests are `wanted`."""
         training = [spending for spending in self.training if wanted(spending.account.digest)]
         held_out = [spending for spending in self.held_out if wanted(spending.account.digest)]
         return replace(self, training=training, held_out=held_out)
 
     def updated(self, spending: Spending, *, held_out: bool = False) -> Self:
-        """With this in place of what its job had spent."""
+        """Returns a copy in which `spending` replaces what its job had spent."""
         if not spending.steps:
             return self
         others = self.only(lambda digest: digest != spending.account.digest)
@@ -59,7 +68,7 @@ class History:
         return replace(others, training=[*others.training, spending])
 
     def total(self, delta: float) -> Total:
-        """The tightest bound that the proofs allow.
+        """Returns the tightest bound on epsilon that the proofs of disjointness allow.
 
         Take some training jobs and some scorings, with each of the first disjoint from each of the second. Everyone is
         then outside all of the first, or outside all of the second. So the larger of the two remainders is a bound.
@@ -89,5 +98,5 @@ def _total(counted: Sequence[Spending], delta: float) -> Total:
 
 
 def rounded_up(epsilon: float) -> float:
-    """To two decimals, as a cap to suggest."""
+    """Rounds an epsilon up to two decimals, so that it can be suggested as a cap."""
     return math.ceil(100 * epsilon) / 100 if math.isfinite(epsilon) else epsilon

@@ -1,4 +1,4 @@
-"""The records that a site trains on and those that it holds out, and whether they are proven to be different people."""
+"""A site's training and held-out records, and whether the two sets are proven to be of different people."""
 
 import hashlib
 from collections.abc import Callable
@@ -19,22 +19,31 @@ from tabir_ingest.hashing import unit_hashes
 
 @dataclass(frozen=True)
 class Holdout:
-    """A site's records, with the names by which its ledger knows them. The names never leave the site.
+    """A site's training and held-out records, with the names by which its ledger knows the two sets.
 
-    Two sides with names have nobody in common, and so each may spend the whole epsilon.
+    The names never leave the site. If both sets have one, they have nobody in common, and so each may spend the whole
+    epsilon.
+
+    Attributes:
+        training: The records to train on.
+        held_out: The records to score on, if any.
+        training_name: The ledger's name for `training`. It is empty if nothing identifies the people in the set.
+        held_out_name: The same for `held_out`.
+        share: The job's `data.holdout`, if Tabir made the split.
     """
 
     training: Records
     held_out: Records | None = None
-    # Empty where nothing identifies the people in a set.
     training_name: str = ""
     held_out_name: str = ""
-    # The job's `data.holdout`, if Tabir made the split.
     share: float = 0.0
 
     @classmethod
     def of(cls, job: Job, records: Records, held_out: Records | None, holdout_key: Callable[[], bytes]) -> Self:
-        """`held_out` is the operator's own file, if there is one. The key is asked for only under `data.holdout`."""
+        """Splits the records as the job's `data.holdout` says, or else pairs them with the operator's `held_out` file.
+
+        `holdout_key` is called only if the job sets `data.holdout`.
+        """
         share = job.settings.data.holdout
         if share and held_out is not None:
             raise InputError("The job's data.holdout keeps records back for scoring, so leave out the held-out file.")
@@ -46,7 +55,10 @@ class Holdout:
 
     @classmethod
     def of_files(cls, training: Records, held_out: Records | None) -> Self:
-        """For the operator's own files. Only an id for every record, in a column that both have, tells them apart."""
+        """Pairs the operator's own two files.
+
+        They are proven disjoint only by an id for every record, in a column that both have.
+        """
         ours, theirs = training.identifiers(), {} if held_out is None else held_out.identifiers()
         column = next((name for name in ours if name in theirs), next(iter(ours), None))
         if column is None:

@@ -1,4 +1,4 @@
-"""This user's index of which ledger belongs to which records, so that no slip starts their budget from zero."""
+"""A per-user index of which ledger belongs to which records, so that a mistake cannot reset their privacy budget."""
 
 import logging
 import os
@@ -41,11 +41,13 @@ class _Entry(BaseModel):
     is_unspent: bool = False
 
     def is_of(self, data: Path, sketches: dict[str, Sketch]) -> bool:
+        """Returns whether this entry has the same path as the file, or mostly the same records."""
         overlaps = (own.overlaps(sketches[kind]) for kind, own in self.sketches.items() if kind in sketches)
         return self.data == data or any(overlaps)
 
     @property
     def is_in_place(self) -> bool:
+        """Whether the ledger is still in the folder that this entry names."""
         return _ledger_id(self.state) == self.ledger_id
 
     @property
@@ -54,23 +56,24 @@ class _Entry(BaseModel):
 
     @property
     def is_unbounded(self) -> bool:
+        """Whether the ledger holds a release that was made with DP off."""
         return self.is_in_place and any(spending.account.mode == "off" for spending in _spending(self.state))
 
 
 def home() -> Path:
-    """The folder for the index, and for the ledgers of commands that are given no --state."""
+    """Returns the folder for the index, and for the ledgers of commands that are given no --state."""
     if chosen := os.environ.get("TABIR_HOME"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "tabir").absolute()  # noqa: PTH111
 
 
 def is_default(state: Path) -> bool:
-    """Whether Tabir chose the state folder, for lack of a --state."""
+    """Returns whether Tabir chose this state folder, for lack of a --state."""
     return state.resolve().parent == (home() / "ledgers").resolve()
 
 
 class KnownRecords:
-    """What the index knows of one file's records. They are known by its path, or by half of their rows."""
+    """The index's entries for one file's records, which are recognised by its path or by half of their rows."""
 
     def __init__(self, data: Path, records: Records, *, is_table: bool) -> None:
         self._home, self._given, self._data = home(), data, data.resolve()
@@ -82,9 +85,15 @@ class KnownRecords:
         self._forgotten: set[str] = set()
 
     def state_folder(self, given: Path | None, *, afresh: bool = False, private: bool = True) -> Path:
-        """The folder whose ledger to charge. Unless `afresh`, it must know all that these records have spent.
+        """Returns the state folder whose ledger these records are to be charged to.
 
-        A job that is not `private` need not heed a ledger that has given up its guarantee too.
+        Args:
+            given: The folder that --state names, if any.
+            afresh: Whether to disregard what the records have spent in other ledgers.
+            private: Whether the job uses DP. One that does not may ignore a ledger that has given up its guarantee too.
+
+        Raises:
+            InputError: The folder's ledger does not cover all that these records have spent, or no folder can be found.
         """
         if given is None and not self._key:
             raise InputError(f"Cannot keep a ledger in {self._home}. Name a folder for it with --state, or TABIR_HOME.")
@@ -110,7 +119,7 @@ class KnownRecords:
         return state
 
     def require_ledger(self, state: Path, held_out: "KnownRecords | None", *, afresh: bool, private: bool) -> None:
-        """Refuses a site's state folder that does not know all that these records and its held-out ones have spent."""
+        """Raises InputError unless the state folder covers all that these records and the held-out ones have spent."""
         try:
             for known in filter(None, (self, held_out)):
                 known.state_folder(state, afresh=afresh, private=private)
@@ -126,7 +135,7 @@ class KnownRecords:
 
     @property
     def _ledgers(self) -> dict[str, Path]:
-        """By id, the state folders of the ledgers that may have spent on these records."""
+        """The state folders of the ledgers that may have spent on these records, by ledger id."""
         return {entry.ledger_id: entry.state for entry in self._own if entry.may_have_spent}
 
     def _refusal(self, other: _Entry, state: Path) -> InputError:
@@ -172,7 +181,10 @@ class KnownRecords:
         return file, new
 
     def _open_index(self) -> bytes:
-        """The key of its hashes, or nothing where this user has no folder to write, as in a read-only container."""
+        """Creates the index if need be, and returns the key of its hashes.
+
+        The key is empty if this user has no folder to write, as in a read-only container.
+        """
         path = self._home / "known" / "key"
         try:
             make_private(path.parent, "hashes by which Tabir knows records again")

@@ -1,4 +1,4 @@
-"""The ledger: every release that this site's records have been part of, in SQLite."""
+"""The privacy ledger: an SQLite database of every release that this site's records have been part of."""
 
 import math
 import secrets
@@ -36,27 +36,45 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class Account:
-    """One job's terms at this site. With DP off, epsilon is infinite and the noise is zero."""
+    """One job's privacy parameters at this site. With DP off, epsilon is infinite and the noise is zero.
+
+    Attributes:
+        digest: The job's digest.
+        mode: The job's `privacy.mode`.
+        epsilon: The most that the job may spend.
+        delta: The delta of its guarantee.
+        public_rows: The number of privacy units that the site has made public.
+        assumption: Whom the guarantee trusts, if anyone.
+        plan: The mechanism, noise multiplier, sampling rate and number of steps that the job plans.
+    """
 
     digest: str
     mode: str
     epsilon: float
     delta: float
     public_rows: int
-    # Whom the guarantee trusts, if anyone.
     assumption: str | None
     plan: Event
 
 
 @dataclass(frozen=True)
 class Spending:
+    """The steps that one job has been charged for so far.
+
+    Attributes:
+        account: The job's privacy parameters.
+        steps: The number of steps, over all of its releases.
+        records: The names of the sets of records that the releases read. An empty name stands for records that nothing
+            identifies.
+    """
+
     account: Account
     steps: int
-    # Names for the sets of records that the releases read. An empty name stands for records that nothing identifies.
     records: frozenset[str] = frozenset({""})
 
     @property
     def event(self) -> Event:
+        """The job's plan, cut to the steps taken so far, for an accountant to compose."""
         return replace(self.account.plan, steps=self.steps)
 
 
@@ -69,9 +87,9 @@ class Cap:
 
 
 class Ledger:
-    """The ledger in a folder, which is made if there is none.
+    """The ledger in a folder. It is created if there is none.
 
-    With `snapshot`, it is a copy in memory. That needs no right to write, and whatever is done to it is thrown away.
+    With `snapshot`, it is a copy in memory. That needs no permission to write, and changes to it are thrown away.
     """
 
     def __init__(self, folder: Path, *, snapshot: bool = False) -> None:
@@ -93,7 +111,7 @@ class Ledger:
 
     @property
     def unit(self) -> str | None:
-        """What epsilon is counted for: `row`, or `column NAME` for the column that names a person."""
+        """The privacy unit that epsilon is counted for: `row`, or `column NAME` for the column that names a person."""
         with self._transaction() as database:
             unit: str | None = database.execute("SELECT unit FROM site").fetchone()[0]
         return unit
@@ -115,19 +133,22 @@ class Ledger:
             database.execute("UPDATE site SET unit = ?", [unit])
 
     def public_rows(self, default: int, given: int | None) -> int:
-        """The count first made public. One that followed the records from day to day would be a release."""
+        """Returns the site's public row count: `given` if set, else the stored one, else `default`.
+
+        The result is stored, since a count that followed the records from day to day would be a release.
+        """
         with self._transaction() as database:
             database.execute("UPDATE site SET public_rows = coalesce(?, public_rows, ?)", [given, default])
             return int(database.execute("SELECT public_rows FROM site").fetchone()[0])
 
     def holdout_key(self) -> bytes:
-        """The key of the hash that decides which records are held out. It is drawn once, and then frozen."""
+        """Returns the key of the hash that decides which records are held out. It is drawn once, and never changes."""
         with self._transaction() as database:
             database.execute("UPDATE site SET holdout_key = ? WHERE holdout_key IS NULL", [secrets.token_bytes(32)])
             return bytes(database.execute("SELECT holdout_key FROM site").fetchone()[0])
 
     def open_account(self, account: Account) -> None:
-        """An account's terms are final from its first release."""
+        """Stores a job's privacy parameters. They can be replaced until its first release, and are final after it."""
         with self._transaction() as database:
             database.execute(
                 "DELETE FROM jobs WHERE digest = ? AND digest NOT IN (SELECT job FROM releases)", [account.digest]
@@ -138,6 +159,7 @@ class Ledger:
             )
 
     def has(self, release: str) -> bool:
+        """Returns whether the release with this id has been charged."""
         with self._transaction() as database:
             return database.execute("SELECT 1 FROM releases WHERE id = ?", [release]).fetchone() is not None
 
@@ -149,7 +171,7 @@ class Ledger:
             )
 
     def spending(self) -> list[Spending]:
-        """The jobs that have made releases, oldest first."""
+        """Returns the spending of each job that has made a release, oldest first."""
         query = """SELECT jobs.*, sum(releases.steps), group_concat(DISTINCT coalesce(records, ''))
                    FROM jobs JOIN releases ON job = digest GROUP BY digest ORDER BY min(releases.rowid)"""
         with self._transaction() as database:
@@ -165,13 +187,17 @@ class Ledger:
             database.execute("INSERT OR IGNORE INTO disjoint VALUES (?, ?)", [training, held_out])
 
     def disjoint(self) -> set[tuple[str, str]]:
+        """Returns the pairs of names, of a training set and a held-out set, that are proven to share nobody."""
         with self._transaction() as database:
             return set(database.execute("SELECT training, held_out FROM disjoint"))
 
     def name_earlier_records(
         self, side: Literal["training", "held_out"], name: str, checksum: Callable[[], str]
     ) -> None:
-        """Finishes the move from format 3: jobs that read only the file with this checksum are tied to its `name`."""
+        """Finishes the migration from format 3, in which releases did not name their records.
+
+        The releases of jobs that read only the file with this checksum are given its `name`.
+        """
         unnamed = "records IS NULL AND job IN (SELECT job FROM sides"
         with self._transaction() as database:
             if database.execute(f"SELECT 1 FROM releases WHERE {unnamed})").fetchone():
@@ -183,7 +209,10 @@ class Ledger:
             database.execute("UPDATE site SET max_epsilon = ?", [epsilon])
 
     def cap(self, accounts: list[Account], *, only_if_chosen: bool = False) -> Cap:
-        """The first of these jobs sets it, until the operator chooses another epsilon."""
+        """Returns the site's cap: the epsilon that the operator chose, or else that of the first of these jobs.
+
+        With `only_if_chosen`, epsilon is infinite unless the operator chose one. Delta is the first that is not zero.
+        """
         with self._transaction() as database:
             (chosen,) = database.execute("SELECT max_epsilon FROM site").fetchone()
         first = accounts[0].epsilon if accounts and not only_if_chosen else math.inf
@@ -226,5 +255,5 @@ class Ledger:
 
 
 def unit_name(unit: str) -> str:
-    """A ledger's unit as a person would say it."""
+    """Returns a ledger's unit as it is shown to the user: `row`, or the column's name."""
     return unit.removeprefix("column ")

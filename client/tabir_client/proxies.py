@@ -11,6 +11,8 @@ from tabir_core.errors import InputError
 
 
 class Proxy(NamedTuple):
+    """An HTTP proxy's HOST:PORT, and its login as USER:PASSWORD, which may be empty."""
+
     address: str
     login: bytes
 
@@ -20,13 +22,19 @@ class Proxy(NamedTuple):
 
     @property
     def options(self) -> list[tuple[str, object]]:
-        """The login goes apart, since an older gRPC passes by a proxy whose user or password holds an @."""
+        """The gRPC channel options for this proxy.
+
+        The login goes in a header, since an older gRPC bypasses a proxy whose user or password holds an @.
+        """
         headers = [("grpc.http_connect_headers", f"{name}:{value}") for name, value in self.headers.items()]
         return [("grpc.http_proxy", f"http://{self.address}"), *headers]
 
 
 def proxy_for(address: str) -> Proxy | None:
-    """Reads the usual variables. gRPC would read them only in lower case, and ignore a proxy that it cannot parse."""
+    """Returns the proxy for this address from the usual environment variables, or None.
+
+    gRPC would read them only in lower case, and ignore a proxy that it cannot parse.
+    """
     proxies = urllib.request.getproxies()
     proxy = proxies.get("grpc") or proxies.get("https") or proxies.get("http")
     if not proxy or urllib.request.proxy_bypass(address) or _is_in_a_range(address, proxies.get("no", "")):
@@ -45,7 +53,10 @@ def proxy_for(address: str) -> Proxy | None:
 
 
 def _is_in_a_range(address: str, no_proxy: str) -> bool:
-    """Whether the host is an IP address within an entry such as 10.0.0.0/8. As in curl, a name is not resolved."""
+    """Returns whether the host is an IP address in a `no_proxy` range such as 10.0.0.0/8.
+
+    As in curl, a name is not resolved.
+    """
     host = address.rpartition(":")[0].strip("[]")
     for entry in no_proxy.replace(",", " ").split():
         with suppress(ValueError):

@@ -22,14 +22,19 @@ BINARY_SUFFIXES = (".npz", ".parquet", ".xlsx")
 
 
 class Sketch(BaseModel):
-    # The hash of all rows, in whatever order.
+    """A bottom-k sketch of a file's rows.
+
+    Attributes:
+        whole: The hash of all rows, which does not depend on their order.
+        smallest: The smallest hashes of single rows.
+    """
+
     whole: float
-    # The smallest hashes of single rows.
     smallest: list[float]
 
     @classmethod
     def of(cls, rows: Sequence[bytes], key: bytes) -> Self:
-        """`rows` has a digest of each."""
+        """Builds a sketch from a digest of each row."""
         whole = float(keyed_hashes([b"".join(sorted(rows))], key))
         unique = [row for row, count in Counter(rows).items() if count == 1]
         if len(unique) < LEAST_UNIQUE * len(rows):
@@ -37,7 +42,7 @@ class Sketch(BaseModel):
         return cls(whole=whole, smallest=keyed_hashes(unique, key).sort().values[:SIZE].tolist())
 
     def overlaps(self, other: "Sketch") -> bool:
-        """Whether at least half of the smaller file is in the larger."""
+        """Returns whether at least half of the smaller file is in the larger."""
         if self.whole == other.whole:
             return True
         # Below this, both sketches are complete.
@@ -47,7 +52,11 @@ class Sketch(BaseModel):
 
 
 def sketches_of(data: Path, records: Records, key: bytes, *, is_table: bool) -> dict[str, Sketch]:
-    """One of the records as a job reads them, which outlasts saving the file anew, and one of a table's own lines."""
+    """Returns a file's sketches by kind: "records", and for a table also "lines".
+
+    The first is of the records as a job reads them, so it survives saving the file anew. The second is of the table's
+    raw lines.
+    """
     found = {}
     with suppress(InputError):  # a dataset that is never the same twice is known by its path alone
         found["records"] = Sketch.of(identified_digests(records), key)
@@ -59,7 +68,7 @@ def sketches_of(data: Path, records: Records, key: bytes, *, is_table: bool) -> 
 
 
 def identified_digests(records: Records) -> list[bytes]:
-    """A digest of each record, with its id if it has one."""
+    """Returns a digest of each record, followed by its id if it has one."""
     digests, ids = record_digests(records), next(iter(records.ids().values()), None)
     if ids is None:
         return digests

@@ -1,4 +1,4 @@
-"""What a ledger adds up to, in a form that another accountant can check. None stands for an unbounded epsilon."""
+"""A report of a ledger's total spending, which another accountant can check. None stands for an unbounded epsilon."""
 
 import math
 from dataclasses import asdict
@@ -17,6 +17,8 @@ ACCOUNTANT_ERROR = 0.02
 
 
 class EventStatement(BaseModel):
+    """One job's releases, in the terms that a privacy accountant takes."""
+
     noise_multiplier: float
     sample_rate: float
     steps: int
@@ -26,6 +28,8 @@ class EventStatement(BaseModel):
 
 
 class JobStatement(BaseModel):
+    """One job's privacy parameters, and what it has spent so far."""
+
     digest: str
     mode: str
     assumption: str | None
@@ -40,27 +44,38 @@ class JobStatement(BaseModel):
 
 
 class Statement(BaseModel):
+    """A site's total privacy spending, and the jobs that make it up.
+
+    Attributes:
+        format: The version of this report's format.
+        epsilon: The most that any one record or person has spent, over all jobs and their scoring.
+        delta: The delta at which `epsilon` holds.
+        max_epsilon: The site's cap.
+        room: A further job at this delta fits under the cap if its epsilon is at most this. None if there is no cap.
+        unit: The privacy unit: `row`, or the column that names a person.
+        accountant: The name of the accountant that composed the events.
+        events: The events that compose to `epsilon`.
+        jobs: The jobs that have made releases.
+        held_out: A statement for the scoring of held-out records by itself.
+        epsilon_of_both: With `held_out`, what `epsilon` would be without any proof that held-out records are of other
+            people.
+    """
+
     format: Literal[1] = 1
-    # The most that any one record or person has spent, over all jobs and their scoring.
     epsilon: float | None
     delta: float
     max_epsilon: float | None
-    # A further job at this delta fits under the cap if its epsilon is at most this. None if there is no cap.
     room: float | None
-    # `row`, or the column that names a person.
     unit: str | None
     accountant: str
-    # Those that add up to `epsilon`.
     events: list[EventStatement]
     jobs: list[JobStatement]
-    # For the scoring of held-out records by itself.
     held_out: "Statement | None" = None
-    # With `held_out`: what `epsilon` would be without any proof that held-out records are of other people.
     epsilon_of_both: float | None = None
 
 
 def statement(folder: Path) -> Statement:
-    """Reads the ledgers of a state folder, and changes nothing in it."""
+    """Builds the statement from a state folder's ledgers, and changes nothing in the folder."""
     if not (folder / FILE).exists():
         raise InputError(f"{folder} holds no ledger. Give a site's --state folder, or RUN/sites/NAME.")
     ledger = Ledger(folder, snapshot=True)
@@ -89,7 +104,10 @@ def _statement(history: History, cap: Cap, unit: str | None) -> Statement:
 
 
 def _room(spent: float, cap: float) -> float | None:
-    """Epsilons add up in full only for Laplace noise, so this is the least that fits, whatever the job."""
+    """Returns an epsilon that is sure to fit under the cap, whatever the job, or None if there is no cap.
+
+    It assumes that epsilons add up in full, which they do only for Laplace noise.
+    """
     if cap == math.inf:
         return None
     return max(0.0, math.floor(100 * max(-1, cap - spent - ACCOUNTANT_ERROR * bool(spent))) / 100)

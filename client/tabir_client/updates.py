@@ -29,21 +29,32 @@ class LostStateError(RunError):
 
 @dataclass(frozen=True)
 class Update:
+    """A site's contribution to one round, with what is needed to charge it and to continue from it.
+
+    Attributes:
+        contribution: The tensors that go into the sum.
+        state: The site's next state, if the coordinator counts this contribution.
+        release: The id under which the ledger must be charged before the contribution is sent.
+        steps: The number of steps to charge.
+        parent: The receipt of the update whose state this one started from.
+        records: The ledger's name for the records that it was made from.
+        noise: The noise multiplier that it was made with, where that is known.
+    """
+
     contribution: Tensors
     state: Tensors
-    # What the ledger must be charged before the contribution is sent.
     release: str
     steps: int
-    # The receipt of the update whose state this one started from.
     parent: str
-    # The ledger's name for the records that it was made from.
     records: str = ""
-    # The noise multiplier that it was made with, where that is known.
     noise: float | None = None
 
 
 def receipt_for(round_number: int, broadcast: str, parent: str) -> str:
-    """The same round, broadcast and starting state lead to the same receipt, and so to the stored update."""
+    """Returns an update's id, or receipt, from its round, its broadcast and its starting state.
+
+    A repeated request has the same receipt, and so is answered with the stored update.
+    """
     return f"{round_number}-{hashlib.sha256(json.dumps([broadcast, parent]).encode()).hexdigest()[:32]}"
 
 
@@ -52,6 +63,8 @@ def _round_of(receipt: str) -> int:
 
 
 class Updates:
+    """A site's stored updates for one run, with a file for each receipt."""
+
     def __init__(self, state_folder: Path, ledger_id: str, digest: str, run: str) -> None:
         self._state_folder = state_folder
         # Updates are only as good as the ledger that was charged for them.
@@ -60,7 +73,7 @@ class Updates:
         )
 
     def counted(self, receipt: str, round_number: int) -> Update | None:
-        """The update that the coordinator last counted; None if it has counted none."""
+        """Returns the update that the coordinator last counted, which `receipt` names, or None if that is empty."""
         update = self.find(receipt)
         if receipt and update is None:
             if any(_round_of(held) > round_number for held in self._files()):
@@ -69,6 +82,7 @@ class Updates:
         return update
 
     def find(self, receipt: str) -> Update | None:
+        """Returns the stored update with this receipt, or None if it is missing or damaged."""
         # Looked up among the files, since a receipt may come from the network.
         path = self._files().get(receipt)
         if path is None:
@@ -86,7 +100,10 @@ class Updates:
         save_tensors(self._folder / f"{receipt}.safetensors", tensors, note, mode=0o600)
 
     def prune(self, round_number: int, *needed: str) -> None:
-        """Keeps these, and the newest few of this round or later: a request that comes late must not undo them."""
+        """Deletes all updates but the `needed` ones, and the newest few of this round or later.
+
+        Those few are kept so that a request that comes late cannot undo them.
+        """
         others = {receipt: path for receipt, path in self._files().items() if receipt not in needed}
         with writing(self._folder):
             recent = [path for receipt, path in others.items() if _round_of(receipt) >= round_number]

@@ -20,7 +20,7 @@ _C_LIBRARY = ctypes.CDLL(None)
 
 
 def choose_device(name: str) -> torch.device:
-    """The device that `--device` names. A GPU is tried first, since one that PyTorch finds may still not work."""
+    """Returns the device that `--device` names. A GPU is tested first, since one that PyTorch finds may not work."""
     if name not in ("auto", "cpu", "cuda"):
         raise InputError(f'device is "auto", "cpu" or "cuda", not {name!r}. To choose a GPU, set CUDA_VISIBLE_DEVICES.')
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
@@ -54,7 +54,7 @@ def try_kernel(device: torch.device) -> None:
 
 @cache
 def log_device(device: torch.device) -> None:
-    """Says where the model runs, once in a process."""
+    """Logs which device the model runs on, once in a process."""
     if device.type == "cuda" and torch.cuda.is_available():
         log.info("The model runs on the GPU: %s, CUDA %s.", torch.cuda.get_device_name(device), torch.version.cuda)
     else:
@@ -90,7 +90,7 @@ def without_fused_rnns() -> Iterator[None]:
 
 @contextmanager
 def repeatable_convolutions() -> Iterator[None]:
-    """Has cuDNN choose its kernels by shape alone, and only among those that give the same bits each time."""
+    """Makes cuDNN deterministic: it chooses kernels by shape alone, among those that give the same bits each time."""
     cudnn = torch.backends.cudnn
     before = cudnn.deterministic, cudnn.benchmark
     cudnn.deterministic, cudnn.benchmark = True, False
@@ -121,7 +121,7 @@ class GatherOn(TorchFunctionMode):
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for a GPU to finish its queue, as a copy from ordinary memory would."""
+    """Moves a tensor to the device. Unlike a copy from unpinned memory, it does not wait for a GPU's queue."""
     if tensor.device == device:
         return tensor
     if device.type == "cuda" and tensor.is_cpu:
@@ -130,14 +130,18 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def reuse_free_memory() -> None:
-    """At first glibc hands each freed tensor back to the system, and a small model's steps go on page faults.
+    """Makes glibc keep freed memory for reuse, by allocating and freeing one large block.
 
-    It stops doing so for blocks up to the size of the largest that it has seen freed, within 32 MB.
+    At first glibc hands each freed tensor back to the system, and a small model's steps spend their time on page
+    faults. It stops doing so for blocks up to the size of the largest that it has seen freed, within 32 MB.
     """
     torch.empty(31 << 20, dtype=torch.uint8)
 
 
 def return_free_memory() -> None:
-    """glibc keeps what is freed, even where the next large block cannot use it. Other allocators have no such call."""
+    """Makes glibc hand freed memory back to the system. Other allocators have no such call.
+
+    Otherwise glibc keeps what is freed, even where the next large block cannot use it.
+    """
     if trim := getattr(_C_LIBRARY, "malloc_trim", None):
         trim(0)

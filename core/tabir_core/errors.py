@@ -1,10 +1,14 @@
-"""Failures that have a message for a person. Anything else is a bug, and keeps its traceback."""
+"""The errors that Tabir reports to the user as a message. Any other exception is a bug, and keeps its traceback."""
 
 from tabir_core.text import escape_controls
 
 
 class TabirError(Exception):
-    """Its message names the cause and the fix."""
+    """The base class of Tabir's errors. The message names the cause and the fix, with control characters escaped.
+
+    Attributes:
+        exit_status: The status with which the `tabir` command exits after this error.
+    """
 
     exit_status = 1
 
@@ -13,17 +17,17 @@ class TabirError(Exception):
 
 
 class InputError(TabirError):
-    """A file or an option is wrong."""
+    """A file or an option is wrong. The command exits with status 2."""
 
     exit_status = 2
 
 
 class RunError(TabirError):
-    """The run could not go on."""
+    """The run could not continue. The command exits with status 1."""
 
 
 class FinalRunError(RunError):
-    """The run failed, and starting this site again cannot help. A service manager tells so by the exit status."""
+    """The run failed, and restarting this site cannot help. Exit status 3 tells a service manager so."""
 
     exit_status = 3
 
@@ -33,8 +37,8 @@ class ProtocolError(TabirError):
 
 
 class UnfitError(TabirError):
-    """A contribution is not finite, or is too large to be summed."""
+    """A site's contribution is not finite, or is too large to be summed."""
 
 
 class BudgetError(TabirError):
-    """A release would pass the site's privacy cap."""
+    """A release would exceed the job's privacy budget or the site's cap."""

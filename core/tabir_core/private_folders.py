@@ -1,4 +1,4 @@
-"""Folders that are as private as the records, and say so to whoever is about to pass them on."""
+"""Creates folders that are as sensitive as the records, with a notice that warns against passing them on."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ NOTICE = "PRIVATE.txt"
 
 
 def make_private(folder: Path, holds: str) -> None:
-    """Makes the folder, for its owner's eyes only. `holds` says what is in it."""
+    """Creates a folder that only its owner can open. `holds` describes its contents, for the notice in it."""
     if (folder / NOTICE).exists():
         return
     with writing(folder):

@@ -8,7 +8,7 @@ import torch
 
 
 def derive_seed(*path: int | str) -> int:
-    """A seed for one purpose, such as (job seed, "shuffle", round, site), whatever else was drawn before."""
+    """Derives a seed from a path such as (job seed, "shuffle", round, site), independently of any earlier draws."""
     return int.from_bytes(hashlib.sha256(repr(path).encode()).digest()[:8]) >> 1
 
 

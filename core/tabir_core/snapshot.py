@@ -61,7 +61,7 @@ class Snapshot:
             undo()
 
     def differs(self, covered: Tensor, now: Tensor) -> bool:
-        """Whether `now` holds other values than `covered` had when the snapshot was taken."""
+        """Returns whether `now` differs from the values that `covered` had when the snapshot was taken."""
         return not _same_bits(now.data, self._tensors[id(covered)].values)
 
     def _save(self, value: Any) -> list[Any]:
@@ -86,7 +86,7 @@ class Snapshot:
         return self._save_code(value)
 
     def _save_code(self, value: Any) -> list[Any]:
-        """For functions, classes and their instances."""
+        """Does what `_save` does, for functions, classes, modules and instances."""
         match value:
             case FunctionType():
                 used = self._save_globals(value) if _is_users(value.__module__) else []
@@ -134,6 +134,8 @@ class Snapshot:
 
 
 class _SavedTensor:
+    """A copy of one tensor's values and autograd state, which `restore` writes back."""
+
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._memory = tensor, tensor.data
         self._autograd = (tensor.requires_grad, tensor.grad) if tensor.is_leaf else None
@@ -160,7 +162,7 @@ def _same_objects(now: Collection[Any], before: list[Any]) -> bool:
 
 
 def _same_bits(one: Tensor, two: Tensor) -> bool:
-    """Unlike ==, this finds a NaN equal to itself."""
+    """Compares two tensors bit by bit, so that a NaN equals itself."""
     if (one.shape, one.dtype, one.device) != (two.shape, two.dtype, two.device):
         return False
     if one.layout is not torch.strided:
@@ -201,7 +203,7 @@ def _global_names(code: CodeType) -> frozenset[str]:
 
 @cache
 def _is_users(module: str | None) -> bool:
-    """Whether a module is neither Python's, Tabir's nor an installed library's."""
+    """Returns whether a module is the user's own code, and not Python's, Tabir's or an installed library's."""
     package, file = (module or "").partition(".")[0], getattr(sys.modules.get(module or ""), "__file__", None) or ""
     is_library = package in sys.stdlib_module_names or package in PACKAGES or package == "torch" or "-packages/" in file
     return module == "__main__" or not is_library

@@ -1,4 +1,4 @@
-"""Files that survive a crash: each is whole, or as it was before."""
+"""Atomic file writes and folder locks. After a crash, a file is either complete or as it was before."""
 
 import errno
 import fcntl
@@ -22,7 +22,7 @@ _SCRATCH_NAME = re.compile(re.escape(SCRATCH_PREFIX) + "[0-9a-f]{32}")
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write `path` into a message."""
+    """Turns an OSError within the block into a RunError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -87,11 +87,12 @@ def _remove_abandoned_scratch(parent: Path) -> None:
 
 
 def _open_scratch_lock(scratch: Path) -> int:
-    """The lock file has the folder's own random name, which no file that is being written can have."""
+    """Opens a scratch folder's lock file. It has the folder's random name, which no file being written can have."""
     return os.open(scratch / scratch.name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
 
 def check_writable(path: Path) -> None:
+    """Raises InputError if this user could not create `path`, or if a name in it is too long."""
     folder = _nearest_existing_parent(path)
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"Cannot write {path}: {folder} is not a folder that this user may write. Choose another.")
@@ -101,6 +102,7 @@ def check_writable(path: Path) -> None:
 
 
 def check_free_space(path: Path, size: int) -> None:
+    """Raises InputError if the disk that would hold `path` has fewer than `size` bytes free."""
     disk = shutil.disk_usage(_nearest_existing_parent(path))
     if disk.total and size > disk.free:  # some network file systems report no size
         raise InputError(
@@ -114,12 +116,13 @@ def _nearest_existing_parent(path: Path) -> Path:
 
 
 def write_file(path: Path, content: str | bytes, mode: int = 0o644) -> None:
+    """Writes a file atomically and durably, and creates its folder if need be."""
     with replacing(path, mode) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def append_file(path: Path, text: str) -> None:
-    """A crash may leave part of the text, so the reader must be able to tell."""
+    """Appends text and syncs it to disk. A crash may leave part of the text, so the reader must detect that."""
     with writing(path):
         with path.open("a", encoding="utf-8") as file:
             file.write(text)
@@ -136,7 +139,7 @@ def sync(path: Path) -> None:
 
 
 def _flush(descriptor: int) -> None:
-    """On macOS, fsync stops at the drive's cache, and only F_FULLFSYNC goes through it."""
+    """Flushes a file to disk. On macOS that takes F_FULLFSYNC, since fsync stops at the drive's cache."""
     if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
         try:
             fcntl.fcntl(descriptor, full_sync)
@@ -148,6 +151,7 @@ def _flush(descriptor: int) -> None:
 
 
 def read_file(path: Path) -> bytes:
+    """Returns a file's bytes, or raises InputError."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -172,7 +176,7 @@ def locked(folder: Path, mode: int = 0o777) -> Iterator[None]:
 
 
 def is_locked(folder: Path) -> bool:
-    """Needs no right to write there."""
+    """Returns whether a process holds the folder's lock. It needs no permission to write there."""
     try:
         with (folder / LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

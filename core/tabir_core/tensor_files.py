@@ -21,7 +21,7 @@ class DamagedFileError(RunError):
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "", mode: int = 0o644) -> None:
-    """`note` is text that is stored, and checked, with the tensors."""
+    """Writes tensors to a file atomically. `note` is text that is stored with them, and covered by the checksum."""
     separate = _unshared(tensors)
     metadata = {"format": "pt", "tabir_format": str(FORMAT), "note": note, "checksum": _checksum(separate, note)}
     with replacing(path, mode) as partial:
@@ -32,6 +32,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "", mode
 
 
 def load_tensors(path: Path) -> tuple[Tensors, str]:
+    """Returns a file's tensors and its note. Raises DamagedFileError if it is unreadable or fails its checksum."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -48,7 +49,7 @@ def load_tensors(path: Path) -> tuple[Tensors, str]:
 
 
 def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that share memory, as tied weights do."""
+    """Copies the tensors that share memory, as tied weights do, since safetensors refuses those."""
     seen, separate = set(), {}
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu()

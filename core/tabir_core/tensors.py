@@ -14,11 +14,23 @@ from tabir_core.errors import ProtocolError
 
 
 class Tensors(dict[str, Tensor]):
-    """Named tensors with the arithmetic of one long vector, so that `x - eta * g` reads as it does on paper."""
+    """A dict of named tensors with the arithmetic of one long vector, so that `x - eta * g` reads as on paper.
+
+    The operators `+`, `-`, `*` and `/` work elementwise, with a number or with another `Tensors` on the right; a number
+    may also stand left of `+` and `*`. `**` takes a number. Each returns a new `Tensors`, and raises `KeyError` if the
+    two sides have different names.
+    """
 
     @classmethod
     def scalar(cls, value: float) -> "Tensors":
-        """A single number, to keep or send beside vectors. `float()` reads it back."""
+        """Wraps a single number, so that it can be kept or sent beside vectors.
+
+        Args:
+            value: The number, which is stored as a float64.
+
+        Returns:
+            A `Tensors` with one element. `float()` reads it back.
+        """
         return cls(value=torch.tensor(value, dtype=torch.float64))
 
     def __float__(self) -> float:
@@ -26,9 +38,18 @@ class Tensors(dict[str, Tensor]):
         return float(value)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Tensors":
+        """Applies a function to each tensor.
+
+        Args:
+            function: Takes one tensor, and returns its replacement.
+
+        Returns:
+            The results, under the same names.
+        """
         return Tensors({name: function(tensor) for name, tensor in self.items()})
 
     def zeros(self) -> "Tensors":
+        """Returns zeros with the same names, shapes, dtypes and devices."""
         return self.map(torch.zeros_like)
 
     def _combine(self, other: "Tensors | float", operation: Callable[[Tensor, Any], Tensor]) -> "Tensors":
@@ -61,12 +82,12 @@ class Tensors(dict[str, Tensor]):
 
 
 def pack(groups: Mapping[str, Mapping[str, Tensor]]) -> Tensors:
-    """Several sets of tensors as one, named `group/name`."""
+    """Flattens several groups of tensors into one, with names of the form `group/name`."""
     return Tensors({f"{group}/{name}": tensor for group, part in groups.items() for name, tensor in part.items()})
 
 
 def unpack(packed: Mapping[str, Tensor], *expected: str) -> dict[str, Tensors]:
-    """Undoes `pack`. An empty group leaves no trace there, so name the groups that are `expected` regardless."""
+    """Undoes `pack`. An empty group leaves no trace there, so the `expected` groups are returned even if empty."""
     groups = {group: Tensors() for group in expected}
     for path, tensor in packed.items():
         group, _, name = path.partition("/")
@@ -76,17 +97,27 @@ def unpack(packed: Mapping[str, Tensor], *expected: str) -> dict[str, Tensors]:
 
 @dataclass(frozen=True, slots=True)
 class Spec:
+    """The shape and dtype of one tensor in a message.
+
+    Attributes:
+        shape: The tensor's shape.
+        dtype: The type of its elements.
+        bound: The largest magnitude that a masked or encrypted sum must carry. The remaining bits go to precision. It
+            is ignored when two specs are compared.
+    """
+
     shape: tuple[int, ...]
     dtype: torch.dtype
-    # The largest magnitude that a masked or encrypted sum must carry. The remaining bits go to precision.
     bound: float = field(default=2.0**18, compare=False)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size in bytes."""
         return self.size * self.dtype.itemsize
 
     def __str__(self) -> str:
@@ -97,7 +128,10 @@ Layout = Mapping[str, Spec]
 
 
 def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Asking torch for the type that a tensor has already is slow enough to show in a small model's steps."""
+    """Converts a tensor to `dtype`, without calling torch if it has that type already.
+
+    The needless call is slow enough to show in a small model's steps.
+    """
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
@@ -114,6 +148,7 @@ def layout_bytes(layout: Layout) -> int:
 
 
 def check_layout(found: Layout, expected: Layout) -> None:
+    """Raises ProtocolError, naming the first tensor that differs, unless the two layouts are equal."""
     if found == expected:
         return
     for name in sorted(found.keys() | expected.keys()):
@@ -123,7 +158,10 @@ def check_layout(found: Layout, expected: Layout) -> None:
 
 
 def largest_magnitude(tensor: Tensor) -> float:
-    """NaN if any value is. One pass, with no temporary of the tensor's size."""
+    """Returns the largest absolute value, or NaN if any value is NaN.
+
+    It takes one pass, and no temporary of the tensor's size.
+    """
     if tensor.numel() == 0:
         return 0.0
     low, high = torch.aminmax(tensor)
@@ -131,6 +169,7 @@ def largest_magnitude(tensor: Tensor) -> float:
 
 
 def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
+    """Returns the name of the first tensor that holds a NaN or an infinity, or None."""
     for name, tensor in tensors.items():
         # A sum is the quickest pass, but one of finite values can overflow.
         if tensor.is_floating_point() and not (math.isfinite(tensor.sum()) or math.isfinite(largest_magnitude(tensor))):
@@ -139,13 +178,14 @@ def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    """The tensor's own memory, where it is contiguous and on the CPU; otherwise a copy."""
+    """Returns a tensor's bytes: a view of its memory if it is contiguous and on the CPU, and otherwise a copy."""
     if tensor.numel() == 0:
         return memoryview(bytearray())
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def tensors_hash(tensors: Mapping[str, Tensor]) -> str:
+    """Returns the SHA-256 of the tensors' names, shapes, dtypes and values, in hexadecimal."""
     digest = hashlib.sha256()
     for name, spec in sorted(layout_of(tensors).items()):
         digest.update(f"{name!r} {spec}\n".encode())

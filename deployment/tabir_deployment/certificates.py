@@ -1,4 +1,4 @@
-"""Provisions a federation's identities. No key is ever replaced."""
+"""Issues, renews and revokes a federation's identities, for `tabir certs`. No key is ever replaced."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,10 @@ ISSUED = "issued.pem"
 
 
 def request(folder: Path, hosts: Sequence[str], site: str | None) -> x509.CertificateSigningRequest:
-    """On the machine where the key will stay."""
+    """Writes a certificate signing request to `folder`, and a private key if there is none.
+
+    Run it on the machine where the key will stay. Give `hosts` for the coordinator, or `site` for a site.
+    """
     role, name = _one_party(hosts, site)
     with locked(folder, mode=0o700):
         if not (folder / KEY).exists():
@@ -47,7 +50,10 @@ def issue(folder: Path, hosts: Sequence[str], sites: Sequence[str], days: int = 
 
 
 def sign(folder: Path, path: Path, hosts: Sequence[str], site: str | None, days: int = DEFAULT_DAYS) -> Path:
-    """The signer says whom the request is from, so that no party can ask for another's name or role."""
+    """Signs the request at `path` with the authority in `folder`, and returns the party's folder there.
+
+    The signer states whom the request is from, so that no party can ask for another's name or role.
+    """
     role, name = _one_party(hosts, site)
     path = path / REQUEST if path.is_dir() else path
     try:
@@ -72,7 +78,10 @@ def sign(folder: Path, path: Path, hosts: Sequence[str], site: str | None, days:
 
 
 def renew(folder: Path, sites: Sequence[str], server: bool, days: int = DEFAULT_DAYS) -> list[Path]:
-    """New certificates for the same keys, so pins stay valid. With no party named, for all."""
+    """Issues new certificates for the same keys, so that pins stay valid, and returns the parties' folders.
+
+    If no party is named, all are renewed.
+    """
     with _Registry.open(folder) as registry:
         named = [registry.require("server", SERVER_NAME)] if server else []
         named += [registry.require("site", site) for site in sites]
@@ -80,7 +89,10 @@ def renew(folder: Path, sites: Sequence[str], server: bool, days: int = DEFAULT_
 
 
 def revoke(folder: Path, sites: Sequence[str], server: bool = False) -> Path:
-    """Revokes every certificate that these parties were ever given. Returns the list, which every party should get."""
+    """Revokes every certificate that these parties were ever given.
+
+    Returns the path of the revocation list, which every party should get.
+    """
     if not sites and not server:
         raise InputError("Name what to revoke: --site for each site, or --server for the coordinator.")
     with _Registry.open(folder) as registry:
@@ -105,6 +117,7 @@ class _Registry:
     @classmethod
     @contextmanager
     def open(cls, folder: Path, *, create: bool = False) -> Iterator["_Registry"]:
+        """Locks the folder and yields its registry. With `create`, a missing authority is made."""
         home = folder / "authority"
         is_used = (folder / "server").exists() or (folder / "sites").exists()
         if not (home / AUTHORITY).exists() and is_used:
@@ -117,27 +130,31 @@ class _Registry:
             yield cls(folder)
 
     def current(self) -> list[x509.Certificate]:
-        """Each party's newest certificate, unless it is revoked."""
+        """Returns each party's newest certificate, unless it is revoked."""
         revoked = {entry.serial_number for entry in self._revoked}
         return [c for c in {_party(c): c for c in self.issued}.values() if c.serial_number not in revoked]
 
     def newest(self, role: Role, name: str) -> x509.Certificate | None:
+        """Returns the party's current certificate, or None if it has none."""
         alike = [c for c in self.current() if _party(c)[0] == role and name_of(c).casefold() == name.casefold()]
         if alike and name_of(alike[0]) != name:
             raise InputError(f"{name} differs from the site {name_of(alike[0])} only in letter case. Use that name.")
         return alike[0] if alike else None
 
     def require(self, role: Role, name: str) -> x509.Certificate:
+        """Returns the party's current certificate, or raises InputError."""
         if (certificate := self.newest(role, name)) is None:
             known = ", ".join(name_of(other) for other in self.current()) or "none"
             raise InputError(f"{self._folder} has no valid certificate for {name}. It has: {known}.")
         return certificate
 
     def with_new_key(self, role: Role, name: str, hosts: Sequence[str], days: int) -> Path:
+        """Makes a key and a certificate in the party's folder, and returns that folder."""
         place = self._place(role, name)
         return self.certify(request(place, hosts, name if role == "site" else None), role, name, hosts, days)
 
     def certify(self, claim: Claim, role: Role, name: str, hosts: Sequence[str], days: int) -> Path:
+        """Signs and records a certificate for the claim's key, and returns the party's folder, where it is written."""
         revoked = {entry.serial_number for entry in self._revoked}
         if any(old.serial_number in revoked and old.public_key() == claim.public_key() for old in self.issued):
             raise InputError(
@@ -155,6 +172,7 @@ class _Registry:
         return place
 
     def revoke(self, certificates: Sequence[x509.Certificate]) -> None:
+        """Adds the certificates to the revocation list, and copies that to the remaining parties' folders."""
         listed = self._authority.revoke(certificates, self._revoked)
         self._revoked = list(listed)
         places = [self._place(*_party(certificate)) for certificate in self.current()]
@@ -162,7 +180,7 @@ class _Registry:
             write_file(place / REVOKED, listed.public_bytes(pem.PEM))
 
     def set_aside(self, certificate: x509.Certificate) -> None:
-        """Frees the party's folder for a new key."""
+        """Moves the party's folder to DIR/former, which makes room for a new key."""
         place = self._place(*_party(certificate))
         aside = self._folder / "former" / f"{place.name}-{certificate.serial_number:x}"
         if place.exists():

@@ -1,4 +1,4 @@
-"""Gives the sites their shared key: written into folders at hand, or sealed by one site for another."""
+"""Distributes the sites' shared key: by writing it into local folders, or by one site encrypting it for another."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,14 +25,22 @@ NONCE = bytes(12)
 
 
 class _Sealed(BaseModel):
+    """The shared key, encrypted for one site and signed by another.
+
+    Attributes:
+        format: The version of this file's format.
+        sender: The sender's certificates, in DER form.
+        recipient: The fingerprint of the recipient's key.
+        point: The public half of an ephemeral ECDH key.
+        box: The shared key, encrypted with AES-GCM.
+        signature: The sender's signature of `statement`.
+    """
+
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     format: Literal[1]
-    # Its certificates, in DER form.
     sender: tuple[bytes, ...]
-    # Its key's fingerprint.
     recipient: str
-    # The public half of a key that was used once.
     point: bytes
     box: bytes
     signature: bytes = b""
@@ -43,7 +51,10 @@ class _Sealed(BaseModel):
 
 
 def share(folders: Sequence[Path]) -> tuple[SharedKey, list[Path]]:
-    """The key that some of these sites hold, or else a new one, and the folders that it was written to."""
+    """Writes one shared key to each site's folder that lacks it, and returns the key and those folders.
+
+    It is the key that some of the sites hold already, or else a new one.
+    """
     sites = [site for folder in folders for site in _sites_in(folder)]
     held = {site: key for site in sites if (key := SharedKey.find(site))}
     if len(set(held.values())) > 1:
@@ -56,7 +67,10 @@ def share(folders: Sequence[Path]) -> tuple[SharedKey, list[Path]]:
 
 
 def seal(own: Identity, certificate: Path, out: Path) -> Peer:
-    """For the site with that certificate, which is returned. Anyone may carry the file, the coordinator too."""
+    """Encrypts the shared key for the site with that certificate, writes it to `out`, and returns that site.
+
+    Anyone may carry the file, even the coordinator.
+    """
     if own.shared_key is None:
         raise InputError(f"{own.name} has no {SHARED_KEY} to seal. One site makes it, with `tabir certs share`.")
     if out.exists():
@@ -73,7 +87,10 @@ def seal(own: Identity, certificate: Path, out: Path) -> Peer:
 
 
 def unseal(own: Identity, path: Path) -> tuple[SharedKey, Peer]:
-    """The key, and the site that sent it. Unsigned, it might be a key that the coordinator had chosen."""
+    """Decrypts a file that `seal` wrote, and returns the shared key and the site that sent it.
+
+    The sender's signature is checked, since an unsigned key might be one that the coordinator had chosen.
+    """
     damaged = InputError(f"{path} is not a key as `tabir certs seal` wrote it. Ask for it again.")
     try:
         sealed = _Sealed.model_validate_json(read_file(path))
@@ -91,7 +108,7 @@ def unseal(own: Identity, path: Path) -> tuple[SharedKey, Peer]:
 
 
 def _sites_in(folder: Path) -> list[Path]:
-    """An identity folder, or all those that `tabir certs issue` wrote."""
+    """Returns the sites' identity folders: all that `tabir certs issue` wrote under `folder`, or else `folder`."""
     sites = sorted(folder.glob("sites/[!.]*")) or [folder]
     for site in sites:
         if not ((site / pem.KEY).exists() and (site / pem.CERTIFICATE).exists()):

@@ -1,4 +1,4 @@
-"""Who is calling, and whether they are still welcome. TLS has checked only who signed their certificate."""
+"""Identifies a caller, and checks that it may still take part. TLS has checked only who signed its certificate."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -11,11 +11,13 @@ from tabir_core.network.revocations import Serial
 
 
 class Authorizer:
+    """Checks callers' certificates against their expiry, the job's pins and the revocation list."""
+
     def __init__(self, identity: Identity, revocations: Path | None) -> None:
         self._identity = identity.heeding(revocations) if revocations else identity
 
     def peer(self, certificate: bytes) -> Peer:
-        """Whom the certificate names. Raises ProtocolError if it is not a site's."""
+        """Returns the site that a PEM certificate names. Raises ProtocolError if it is not a site's."""
         return _peer(certificate)
 
     def vet(self, peer: Peer) -> None:

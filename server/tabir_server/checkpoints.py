@@ -1,4 +1,4 @@
-"""What a run resumes from. A round counts from the moment that its checkpoint is in place."""
+"""The checkpoints from which a run resumes. A round is committed once its checkpoint is in place."""
 
 import logging
 from collections.abc import Mapping
@@ -24,35 +24,55 @@ _VOLUME = TypeAdapter(dict[str, Standing])
 
 
 class RoundRecord(BaseModel):
-    """A line of rounds.jsonl."""
+    """The record of one completed round, which is also one line of the run's `rounds.jsonl`.
+
+    Attributes:
+        format: The version of this record's format.
+        round: The round's number, counted from 1.
+        seconds: The time that the round took, including failed attempts and evaluation.
+        sites: The names of the sites whose contributions were aggregated.
+        metrics: The coordinator's evaluation after this round, by metric. It is empty if there was none.
+        epsilon: The largest epsilon that any site has spent so far, or None if DP is off.
+        attempts: How many attempts the round took, including the one that succeeded.
+        epsilon_by_site: The epsilon that each of `sites` has spent so far. It is empty if DP is off.
+        bytes_sent: The bytes sent to all sites in the attempt that succeeded.
+        bytes_received: The bytes received from all sites in that attempt.
+    """
 
     format: Literal[1] = 1
     round: int
     seconds: float
     sites: list[str]
     metrics: dict[str, float]
-    # The most that any site has spent so far; None where DP is off.
     epsilon: float | None
     attempts: int
-    # What each of `sites` has spent so far.
     epsilon_by_site: dict[str, float] = {}
-    # In the attempt that counted, to and from all sites.
     bytes_sent: int = 0
     bytes_received: int = 0
 
 
 class Progress(BaseModel):
-    """All that the engine must remember, beside the task's tensors. Cohorts follow from the seed and the round."""
+    """The round engine's state in a checkpoint, beside the task's tensors.
+
+    Cohorts are not stored, since they follow from the seed and the round.
+
+    Attributes:
+        run: The run's id.
+        terms: The job's terms, which must be the same when the run resumes.
+        attending: How many sites to wait for on starting.
+        last: The last committed round.
+        best: With early stopping, the round that scored best.
+        worse: With early stopping, how many scores since `best` have not beaten it.
+        standings: The sites' standings that have changed since the last volume was written.
+        volumes: How many volumes, which are separate files of standings, have been written.
+    """
 
     run: str
     terms: dict[str, str]
-    # How many sites to wait for on starting.
     attending: int
     last: RoundRecord | None = None
-    # With early stopping: the round that scored best, and how many scores since have not beaten it.
     best: RoundRecord | None = None
     worse: int = 0
-    # The standings that changed since the last of `volumes` files of them was written.
     standings: dict[str, Standing] = {}
     volumes: int = 0
 
@@ -62,12 +82,17 @@ class Progress(BaseModel):
 
 
 class Checkpoints:
+    """A run's folder of checkpoints, with notes of whether the run has begun and which sites have its result."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._latest: Progress | None = None
 
     def newest(self) -> tuple[Progress, Tensors, dict[str, Standing]] | None:
-        """The last commit that is whole, with every site's standing; None if there has been no commit."""
+        """Loads the newest undamaged checkpoint: its progress, its tensors and every site's standing.
+
+        Returns None if nothing has been committed.
+        """
         paths = sorted(self.folder.glob("round-*.safetensors"), reverse=True)
         for path in paths:
             try:
@@ -86,7 +111,10 @@ class Checkpoints:
         return None
 
     def commit(self, progress: Progress, state: Mapping[str, Tensor]) -> Progress:
-        """Returns the progress as it was stored. The checkpoint before is kept to fall back on."""
+        """Writes a checkpoint, and returns the progress as it was stored.
+
+        The previous checkpoint is kept to fall back on, and older ones are deleted.
+        """
         if len(progress.standings) > MOST_STANDINGS:
             write_file(self._volume(progress.volumes), _VOLUME.dump_json(progress.standings))
             progress = progress.model_copy(update={"standings": {}, "volumes": progress.volumes + 1})
@@ -102,6 +130,7 @@ class Checkpoints:
         return progress
 
     def best(self, record: RoundRecord) -> Tensors:
+        """Loads the task's state after the best round, which `record` describes."""
         return load_tensors(self._path("best", record.round))[0]
 
     @property
@@ -118,7 +147,7 @@ class Checkpoints:
             sync(self.folder)
 
     def delivered(self, ending: str) -> set[str]:
-        """The sites that have confirmed this ending of the run."""
+        """Returns the sites that have confirmed receiving this ending of the run."""
         path = self.folder / "delivered.txt"
         first, *sites = read_file(path).decode(errors="replace").split("\n") if path.exists() else [""]
         return set(sites) if first == ending else set()

@@ -1,4 +1,4 @@
-"""The end of a run: every site is offered the result and the summary."""
+"""Delivers the result and the summary to every site at the end of a run."""
 
 import logging
 from collections.abc import Mapping, Set
@@ -25,7 +25,10 @@ def deliver(
     timeout: float,
     revoked: Set[str],
 ) -> None:
-    """Offers the result until every site has it but the `revoked`, a set that may grow meanwhile."""
+    """Offers the result until every site has confirmed it, or the wait for absent sites is over.
+
+    It does not wait for the `revoked` sites, a set that may grow meanwhile.
+    """
     ending = f"{summary.stop_reason} after {summary.rounds_completed}, with the model of {summary.model_round}"
     delivered = checkpoints.delivered(ending) if summary.is_final else set()
     message = Message(wire.Envelope(finish=wire.Finish(summary_json=summary.model_dump_json())), result)

@@ -1,4 +1,4 @@
-"""Sites that have left a request unanswered. None is asked for work again until it has answered a roll call."""
+"""Tracks stragglers. A site that left a request unanswered gets no more work until it has answered a roll call."""
 
 import logging
 from collections import Counter
@@ -18,15 +18,18 @@ RESTS = (0, 3, 15, 63)
 
 
 class Lateness:
+    """Records which sites missed a request, and makes those that miss several in a row sit out some rounds."""
+
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        # Those that have not answered since they missed a request.
+        # The sites that have not answered since they missed a request.
         self.silent: set[str] = set()
         self._misses = Counter[str]()
         # The last round that each late site sits out, unless the quorum needs it.
         self._rests_through: dict[str, int] = {}
 
     def note_missed(self, sites: Iterable[str], round_number: int, transport: Transport) -> None:
+        """Records that these sites did not answer in time, and sets how long each sits out."""
         for site in sites:
             self.silent.add(site)
             if transport.is_present(site):  # one that has gone holds up no round
@@ -37,6 +40,7 @@ class Lateness:
                     log.warning("%s is silent again. It sits out %d rounds, unless the quorum needs it.", site, rest)
 
     def note_counted(self, sites: Iterable[str]) -> None:
+        """Clears the misses of these sites, whose contributions were in a committed round."""
         for site in sites:
             self._misses.pop(site, None)
             self._rests_through.pop(site, None)

@@ -1,4 +1,4 @@
-"""What one site, or all of them at once, may ask of the coordinator."""
+"""Limits on the calls and transfers that sites can make to the coordinator, each alone and all at once."""
 
 import asyncio
 import time
@@ -20,12 +20,13 @@ UPLOAD_WINDOW = 2 << 20
 
 
 class CallRate:
-    """A token bucket for each name."""
+    """A rate limiter with a token bucket for each caller."""
 
     def __init__(self) -> None:
         self._full_at: dict[str, float] = {}
 
     def allows(self, site: str) -> bool:
+        """Takes a token from the caller's bucket. Returns False if there is none."""
         now = time.monotonic()
         full_at = max(now, self._full_at.get(site, now)) + 1 / CALLS_A_SECOND
         if full_at - now > BURST_OF_CALLS / CALLS_A_SECOND:
@@ -35,7 +36,10 @@ class CallRate:
 
 
 class Turns:
-    """Fast transfers queue, which bounds buffers and spools. A slow one goes on, but stops keeping others waiting."""
+    """Limits how many large transfers run at once, which bounds buffers and spools.
+
+    A slow transfer loses its turn after LONGEST_TURN_SECONDS. It goes on, but no longer keeps others waiting.
+    """
 
     def __init__(self) -> None:
         self._free = asyncio.Semaphore(TRANSFERS_AT_ONCE)
@@ -57,7 +61,7 @@ class Turns:
 
 
 class OneEach:
-    """A site has one call of a kind at a time. Its next one ends the one before, with TimeoutError."""
+    """Allows each site one call of a kind at a time. A new call ends the previous one with TimeoutError."""
 
     def __init__(self) -> None:
         self._open: dict[str, asyncio.Timeout] = {}

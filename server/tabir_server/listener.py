@@ -32,7 +32,7 @@ OPTIONS = [
 
 @contextmanager
 def serving(service: Service, listen: str, identity: Identity) -> Iterator[int]:
-    """Yields the port."""
+    """Serves on the address `listen` for the duration of the block, and yields the port that was bound."""
     channel.split_address(listen, "--listen")
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="tabir-service", daemon=True)

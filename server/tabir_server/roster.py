@@ -1,4 +1,4 @@
-"""Who belongs to a run, and what the coordinator knows of each. A round's work here follows its cohort's size."""
+"""The sites of a run, and what the coordinator knows of each. The work per round grows only with the cohort."""
 
 import bisect
 import math
@@ -17,24 +17,32 @@ MAX_ROWS = 1 << 40
 
 
 class Standing(NamedTuple):
+    """What the coordinator stores about one site.
+
+    Attributes:
+        weight: Its public row count.
+        receipt: The id of its latest contribution to a committed round.
+        epsilon: The epsilon that it has spent.
+        scores: Whether it has held-out records.
+        certificate: The `serial_text` of the certificate with which it last joined, where that is known.
+        revoked: Whether that certificate has been revoked, so that the site holds no place.
+        may_score_later: Whether it has held-out records that its cap had no room to score.
+    """
+
     weight: int
-    # Of the site's latest contribution to a committed round.
     receipt: str = ""
     epsilon: float = 0.0
-    # Whether it has held-out records.
     scores: bool = False
-    # The `serial_text` of the certificate with which it last joined, where that is known.
     certificate: str = ""
-    # Whether that certificate has been revoked, so that the site holds no place.
     revoked: bool = False
-    # Whether it has held-out records that its cap had no room to score.
     may_score_later: bool = False
 
 
 class Roster:
-    """The first `federation.sites` names that come with the same job keep their places for the whole run.
+    """Admits sites to a run, and keeps their standings and privacy balances.
 
-    Only revocation frees a place. The site's standing is kept, since what it spent and contributed still counts.
+    The first `federation.sites` names that come with the same job keep their places for the whole run. Only revocation
+    frees a place. The site's standing is kept, since what it spent and contributed still counts.
     """
 
     def __init__(self, agreement: Agreement, standings: Mapping[str, Standing]) -> None:
@@ -63,7 +71,7 @@ class Roster:
             return {site: self._standings[site] for site in self._names}
 
     def members(self) -> dict[str, Standing]:
-        """The standings of the sites that hold a place."""
+        """Returns the standings of the sites that hold a place."""
         return {site: standing for site, standing in self.standings().items() if not standing.revoked}
 
     @property
@@ -76,6 +84,7 @@ class Roster:
         return min(self.free_places, len(self.revoked - self._revoked_before))
 
     def admit(self, site: str, hello: Hello, certificate: str = "") -> None:
+        """Enrols a site from its Hello. Raises ProtocolError if its protocol or job differs, or it cannot join."""
         if hello.protocol != PROTOCOL_VERSION:
             raise ProtocolError(
                 f"the coordinator speaks protocol {PROTOCOL_VERSION} and the site {hello.protocol}. "
@@ -90,6 +99,7 @@ class Roster:
             self._note_joining_balance(site, hello.balance)
 
     def enrol(self, site: str, rows: int, scores: bool = False) -> None:
+        """Gives a site a place. Raises ProtocolError if none is free, or if its row count is invalid or changed."""
         if not 0 < rows <= MAX_ROWS:
             raise ProtocolError(f"a site must have 1 to {MAX_ROWS} rows, not {rows}")
         with self._lock:
@@ -127,27 +137,33 @@ class Roster:
             self._change(site, certificate=certificate)
 
     def draw(self, count: int, seed: int, is_available: Callable[[str], bool]) -> list[str]:
-        """A uniform sample of the available sites; all of them, if there are fewer than `count`."""
+        """Samples `count` of the available sites uniformly, or returns all of them if there are fewer."""
         with self._lock:
             return sorted(islice(filter(is_available, _shuffled(self._names, random.Random(seed))), count))
 
     def note_balance(self, site: str, balance: Balance) -> None:
-        """Takes a site's word on its budget, from an answer. Raises ProtocolError if that is impossible."""
+        """Records the privacy balance that a site reports in an answer. Raises ProtocolError if it is impossible."""
         _check_balance(balance)
         self._set_balance(site, balance)
         self._set_epsilon(site, balance.epsilon)
 
     def note_silence(self, site: str, *, scoring: bool) -> None:
-        """A site that was asked for a release may have paid for it, so that counts until the site says otherwise."""
+        """Assumes that a site which did not answer has paid for the release, until the site reports otherwise."""
         if balance := self.balances.get(site):
             self._set_epsilon(site, max(self[site].epsilon, balance.final_epsilon if scoring else balance.next_epsilon))
 
     def withdraw_spent_out(self) -> None:
-        """Call once no retry is free. Asking a site that will decline could make the others pay in vain."""
+        """Withdraws the sites that cannot pay for another round. Call it once no retry of the round is free.
+
+        Asking a site that will decline could make the others pay in vain.
+        """
         self.withdrawn |= self._spent_out - self.revoked
 
     def can_afford(self, site: str, rounds: int) -> bool:
-        """A revoked site stands in nobody's way: its replacement may well afford them."""
+        """Returns whether the site's budget covers this many rounds, as far as is known.
+
+        A revoked site counts as able to, since its replacement may well be.
+        """
         return site not in self.balances or site in self.revoked or self.balances[site].rounds_left >= rounds
 
     def _note_joining_balance(self, site: str, balance: Balance) -> None:
@@ -172,10 +188,11 @@ class Roster:
         self.largest_epsilon = max(self.largest_epsilon, epsilon)
 
     def note_counted(self, site: str, receipt: str) -> None:
+        """Records the receipt of a site's contribution to the round that is being committed."""
         self._change(site, receipt=receipt)
 
     def take_changes(self) -> dict[str, Standing]:
-        """Since the last call."""
+        """Returns the standings that have changed since the last call."""
         with self._lock:
             changes, self._changes = self._changes, {}
         return changes
@@ -192,7 +209,7 @@ def _check_balance(balance: Balance) -> None:
 
 
 def _shuffled(names: list[str], generator: random.Random) -> Iterator[str]:
-    """Fisher and Yates, one draw at a time, and without a copy of the list."""
+    """Yields the names in random order: a lazy Fisher-Yates shuffle that does not copy the list."""
     moved: dict[int, str] = {}
     for place in range(len(names)):
         drawn = generator.randrange(place, len(names))

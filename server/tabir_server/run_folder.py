@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class RunFolder:
+    """A run's output folder: its checkpoints, its log of rounds, its summary and its model."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = Checkpoints(path / "checkpoints")
@@ -28,7 +30,11 @@ class RunFolder:
         self._log = path / "rounds.jsonl"
 
     def resume(self, terms: Terms) -> tuple[Progress, Tensors, dict[str, Standing]] | None:
-        """The last commit that is whole, with the log of rounds set to match it."""
+        """Loads the newest undamaged checkpoint, and rewrites the log of rounds to match it.
+
+        Returns None for a new run. Raises InputError if the folder holds another job's run, or results without a
+        checkpoint.
+        """
         if (newest := self.checkpoints.newest()) is None:
             if self._log.exists() or (self.path / "model.safetensors").exists():
                 raise InputError(f"{self.path} holds results but no checkpoint to resume from. Choose another folder.")
@@ -41,11 +47,13 @@ class RunFolder:
         return newest
 
     def commit(self, progress: Progress, state: Mapping[str, Tensor]) -> Progress:
+        """Writes a checkpoint, then adds its round to the log. Returns the progress as it was stored."""
         stored = self.checkpoints.commit(progress, state)
         append_file(self._log, _line(progress.last))
         return stored
 
     def records(self) -> list[RoundRecord]:
+        """Reads the log of rounds, and skips any damaged line."""
         records = []
         for line in read_file(self._log).splitlines() if self._log.exists() else []:
             try:
@@ -63,7 +71,7 @@ class RunFolder:
         return summary
 
     def model(self) -> Tensors:
-        """The state dict that the run ended with."""
+        """Loads the state dict that the run ended with."""
         if (summary := Summary.read(self.path)) and not summary.rounds_completed:
             raise InputError(f"{self.path} holds no trained model. {summary.ending}")
         return load_tensors(self.path / "model.safetensors")[0]

@@ -1,4 +1,4 @@
-"""The two calls that a site makes: Attend, on which it receives requests, and Answer."""
+"""The gRPC service. A site makes two calls: Attend, on which it receives requests, and Answer."""
 
 import asyncio
 import logging
@@ -39,6 +39,8 @@ class _NotAwaited(Exception):
 
 
 class Service:
+    """The handlers of both calls. They authorise and rate-limit the caller, and pass its messages to `Sessions`."""
+
     def __init__(self, sessions: Sessions, authorizer: Authorizer, spool_files: SpoolFiles) -> None:
         self._sessions, self._authorizer, self._spool_files = sessions, authorizer, spool_files
         self._rate, self._lines, self._uploads = limits.CallRate(), limits.OneEach(), limits.OneEach()
@@ -75,6 +77,7 @@ class Service:
             line.closed_at = line.closed_at or time.monotonic()
 
     async def _send_request(self, site: str, sent: str, context: Context) -> str:
+        """Sends the site its pending request, unless that has the id `sent`. Returns the id of the last one sent."""
         exchange = self._sessions.exchange
         if exchange is None or site not in exchange.awaited or exchange.id == sent:
             return sent
@@ -87,6 +90,7 @@ class Service:
         return exchange.id
 
     async def answer(self, frames: AsyncIterator[bytes], context: Context) -> bytes:
+        """Receives a site's answer, and returns a serialised Ack that says whether it counted."""
         site, exchange, accepted = (await self._caller(context)).name, self._sessions.exchange, False
         try:
             if exchange is not None and site in exchange.awaited:
@@ -103,6 +107,8 @@ class Service:
         return wire.Ack(outcome=wire.OUTCOME_ACCEPTED if accepted else wire.OUTCOME_NOT_AWAITED).SerializeToString()
 
     async def _receive(self, site: str, exchange: Exchange, frames: AsyncIterator[bytes], turn: AsyncExitStack) -> bool:
+        """Spools an upload, and submits it on the engine's thread. Returns whether it was accepted."""
+
         def admit(envelope: wire.Envelope, layout: Layout) -> Spool:
             if not exchange.wants(site, envelope):
                 raise _NotAwaited
@@ -112,7 +118,7 @@ class Service:
             return spool
 
         def fail(error: Exception) -> bool:
-            """A bad upload ends the site's part in this exchange; a full disk ends the run."""
+            """Handles a failed upload. A bad one ends the site's part in this exchange; a full disk ends the run."""
             if isinstance(error, ProtocolError):
                 exchange.refuse(site, error)
             with writing(self._spool_files.folder):
@@ -144,6 +150,7 @@ class Service:
         return await asyncio.wrap_future(verdict)
 
     async def _caller(self, context: Context, line: Line | None = None) -> Peer:
+        """Returns the calling site, or aborts the call if its certificate is not accepted."""
         certificate, *_ = context.auth_context()["x509_pem_cert"]
         peer = None
         try:

@@ -1,4 +1,4 @@
-"""Where the engine's thread and the connections meet. It is the engine's transport in a deployment."""
+"""The engine's transport in a deployment, which passes work between its thread and the sites' connections."""
 
 import logging
 import math
@@ -28,15 +28,22 @@ class NameTakenError(ProtocolError):
 
 @dataclass
 class Line:
-    """One connection of a site."""
+    """One connection of a site.
+
+    Attributes:
+        state_id: The id of the site's ledger, which tells a site that reconnects from another with the same name.
+        ring: Tells the connection that there is something new for it. It is safe to call from any thread.
+        closed_at: When the connection closed, by the monotonic clock, or None while it is open.
+    """
 
     state_id: str
-    # Tells the connection that there is something new for it. Safe to call from any thread.
     ring: Callable[[], None]
     closed_at: float | None = None
 
 
 class Sessions(Transport):
+    """Tracks which sites are connected, and carries the engine's exchanges to them."""
+
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._lines: dict[str, Line] = {}
@@ -53,7 +60,7 @@ class Sessions(Transport):
     # For any thread.
 
     def heed(self, revoked_serials: Callable[[], frozenset[Serial]]) -> None:
-        """From now on, sites whose certificates this function lists lose their places, and no round waits for them."""
+        """Sets the source of revoked serials. Sites that it lists lose their places, and no round waits for them."""
         self._revoked_serials = revoked_serials
         self._drop_revoked()
 
@@ -96,7 +103,10 @@ class Sessions(Transport):
                 self._drop({serial_text(serial)})
 
     def on_engine_thread(self, chore: Callable[[], bool]) -> Future[bool]:
-        """Round state has one owner. Whatever would change it waits here for that thread."""
+        """Queues `chore` to run on the engine's thread, and returns a future of its result.
+
+        That thread alone may change the state of a round.
+        """
         future = Future[bool]()
 
         def run() -> None:
@@ -123,6 +133,7 @@ class Sessions(Transport):
         return line is not None and (line.closed_at is None or line.closed_at > self.now() - GRACE_SECONDS)
 
     def connected(self) -> list[str]:
+        """Returns the sites whose connection is open. Unlike `present`, it allows no grace period."""
         return sorted(site for site, line in self._lines.copy().items() if line.closed_at is None)
 
     def now(self) -> float:

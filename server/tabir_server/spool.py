@@ -1,4 +1,4 @@
-"""Where an upload waits until it is whole, so that the coordinator's memory does not grow with the sites."""
+"""Buffers uploads on disk until they are complete, so that the coordinator's memory does not grow with the sites."""
 
 import io
 import queue
@@ -19,7 +19,10 @@ IN_MEMORY_BYTES = 1 << 18
 
 
 class SpoolFiles:
-    """Nameless files, which go when the process does. A few are used again, since fresh pages are slow to come by."""
+    """A pool of anonymous temporary files, which vanish with the process.
+
+    A few are reused, since fresh pages are slow to allocate.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -44,7 +47,7 @@ class SpoolFiles:
 
 
 class Spool(Mapping[str, Tensor]):
-    """An upload's tensors. Each is read when asked for."""
+    """A sink for one upload, and then a mapping of its tensors that reads each only when it is asked for."""
 
     def __init__(self, layout: Layout, files: SpoolFiles) -> None:
         self.layout = layout

@@ -1,4 +1,4 @@
-"""All that the engine asks of a network, and the one place that decides whether an answer counts."""
+"""The interface between the round engine and a network, and the one place that decides whether an answer counts."""
 
 import logging
 import secrets
@@ -17,7 +17,13 @@ MOST_NAMED = 20
 
 
 class Exchange:
-    """One request to each of several sites, and at most one answer from each."""
+    """One request to each of several sites, and at most one answer from each.
+
+    Args:
+        requests: The message for each site, by name.
+        receive: Called with the site's name and its answer, for each answer that counts.
+        expect: The layout of the tensors that an answer must have, unless it declines.
+    """
 
     def __init__(
         self, requests: Mapping[str, Message], receive: Callable[[str, Message], None], expect: Layout
@@ -31,24 +37,27 @@ class Exchange:
             request.envelope.id = self.id
 
     def wants(self, site: str, envelope: Envelope) -> bool:
+        """Returns whether the envelope belongs to this exchange, and the site's answer is still awaited."""
         return envelope.id == self.id and site in self.awaited
 
     def check(self, envelope: Envelope, layout: Layout) -> None:
-        """What can be refused from the envelope alone, before any tensor is received."""
+        """Raises ProtocolError for an answer that can be refused from its envelope, before any tensor is received."""
         if envelope.WhichOneof("kind") != "reply":
             raise ProtocolError("the message is not a reply")
         check_layout(layout, {} if envelope.reply.declined else self._expect)
 
     def submit(self, site: str, answer: Message) -> bool:
-        """False for a late or repeated answer. A malformed one raises ProtocolError, and is the site's only one."""
+        """Validates an answer and passes it to `receive`. Returns False if it is late or repeated.
+
+        A malformed answer raises ProtocolError, and the site gets no second try.
+        """
         if not self.wants(site, answer.envelope):
             return False
         try:
             self.check(answer.envelope, layout := answer.layout)
             # Masked words are integers, and need not be read from disk for this.
-            if any(spec.dtype.is_floating_point for spec in layout.values()) and (
-                name := first_non_finite(answer.tensors)
-            ):
+            has_floats = any(spec.dtype.is_floating_point for spec in layout.values())
+            if has_floats and (name := first_non_finite(answer.tensors)):
                 raise ProtocolError(f"tensor {name!r} holds NaN or infinity")
             self._receive(site, answer)
         except ProtocolError as error:
@@ -58,32 +67,35 @@ class Exchange:
         return True
 
     def refuse(self, site: str, error: ProtocolError) -> None:
+        """Logs why the site's answer was refused, and stops waiting for that site."""
         log.warning("Refused an answer from %s: %s.", site, error)
         self.awaited.discard(site)
 
 
 class Transport(Protocol):
+    """Carries the engine's requests to the sites, and their answers back."""
+
     delivers_result: bool = True
     # Whether `carry` stops waiting at its timeout, as it does not for simulated sites that it calls itself.
     has_deadlines: bool = True
 
     def present(self) -> Collection[str]:
-        """The admitted sites that can be reached."""
+        """Returns the admitted sites that can be reached."""
 
     def is_present(self, site: str) -> bool:
         return site in self.present()
 
     def now(self) -> float:
-        """Seconds, by the clock that `wait` and `carry` follow."""
+        """Returns the time in seconds, by the clock that `wait` and `carry` follow."""
 
     def wait(self, seconds: float) -> None:
-        """May return early, and does when a site arrives."""
+        """Waits for up to this many seconds. It may return early, and does when a site arrives."""
 
     def carry(self, exchange: Exchange, timeout: float) -> None:
         """Delivers the requests and submits answers on the caller's thread, until no site present is awaited."""
 
 
 def some_of(sites: Sequence[str]) -> str:
-    """For a line of the log."""
+    """Joins the sites' names for a log message. Beyond MOST_NAMED, it gives only their number."""
     others = len(sites) - MOST_NAMED
     return ", ".join(sites[:MOST_NAMED]) + f" and {others} others" * (others > 0)

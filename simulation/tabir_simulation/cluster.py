@@ -1,4 +1,7 @@
-"""Workers on a Ray cluster. Its nodes need Tabir, and none of the job's files: the sites' state stays in the run."""
+"""Runs simulated sites on a Ray cluster.
+
+Its nodes need Tabir, and none of the job's files. The sites' state stays in the run folder.
+"""
 
 import logging
 import os
@@ -26,7 +29,7 @@ Files = dict[str, bytes]
 
 @contextmanager
 def ray_workers(population: Population, count: int | None) -> Iterator[Workers]:
-    """On the cluster that RAY_ADDRESS names, or else on a new one for this run alone."""
+    """Starts workers on the cluster that RAY_ADDRESS names, or else on a new one for this run alone."""
     address = os.environ.get("RAY_ADDRESS") or "local"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == "local":
@@ -67,7 +70,10 @@ def ray_workers(population: Population, count: int | None) -> Iterator[Workers]:
 
 
 def private_cluster_environment() -> dict[str, str]:
-    """Ray reads these as it is imported, and its processes inherit them."""
+    """Returns the environment variables that keep a new Ray cluster on loopback, behind a token.
+
+    Ray reads them as it is imported, and its processes inherit them.
+    """
     return {
         # Despite its name, this is what keeps Ray on loopback on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -81,6 +87,8 @@ def private_cluster_environment() -> dict[str, str]:
 
 
 class _RayWorkers(Workers):
+    """Sends each request to a Ray actor with the site's state files, and writes back the files that it changed."""
+
     def __init__(self, ray: Any, actors: list[Any], folder: Path) -> None:
         self._ray, self._actors, self._folder, self.count = ray, actors, folder, len(actors)
         self._running: dict[Any, tuple[int, str, Files]] = {}
@@ -100,6 +108,8 @@ class _RayWorkers(Workers):
 
 
 class _RemoteHost:
+    """A Ray actor that answers for a site, with the site's state in a temporary folder."""
+
     def __init__(self, packed: bytes) -> None:
         torch.set_num_threads(1)
         self._host = Host(Population.unpacked(packed))

@@ -1,4 +1,4 @@
-"""Simulated sites as real client processes, which dial the coordinator over loopback."""
+"""Runs simulated sites as real client processes, which connect to the coordinator over loopback."""
 
 import os
 import subprocess
@@ -25,7 +25,7 @@ EXIT_SECONDS = 10
 
 
 class Assignment(BaseModel):
-    """What a site's process reads from its standard input."""
+    """The settings that a site's process reads from its standard input."""
 
     scenario: Scenario
     facts: DataSettings
@@ -39,6 +39,7 @@ class Assignment(BaseModel):
 def site_processes(
     scenario: Scenario, job: Job, authority: Authority, server: str, out: Path, sessions: Sessions
 ) -> Iterator[None]:
+    """Starts a client process for each site, and stops them all when the block ends."""
     sites = job.settings.federation.sites
     if sites > MOST_PROCESSES:
         raise InputError(
@@ -50,7 +51,7 @@ def site_processes(
     shared_key = SharedKey()
 
     def watch(name: str, process: subprocess.Popen[bytes]) -> None:
-        """No operator will restart a simulated site, so its failure ends the run."""
+        """Waits for a site's process, and ends the run if it failed, since no operator will restart it."""
 
         def fail() -> bool:
             raise (InputError if process.returncode == 2 else RunError)(f"{name} failed; its message is above.")

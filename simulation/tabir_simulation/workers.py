@@ -1,4 +1,4 @@
-"""Simulated sites on several workers at once. A site stays with one worker for an attempt, and with none after it."""
+"""Runs simulated sites on several workers. A site stays with one worker for an attempt, and with none after it."""
 
 import logging
 import traceback
@@ -25,27 +25,33 @@ from tabir_tasks.training.builder import Training
 
 @dataclass(frozen=True)
 class Parcel:
-    """A message on its way between processes."""
+    """A message in a form that can be sent between processes.
+
+    Attributes:
+        envelope: The serialised envelope.
+        arrays: The tensors, or None if they are those of the last parcel to this worker, as a broadcast's are.
+        logged: The logger, level and text of each message that the site logged while it answered.
+    """
 
     envelope: bytes
-    # None if they are those of the last parcel to this worker, as a broadcast's are.
     arrays: dict[str, NDArray[Any]] | None
-    # The logger, level and text of what a site logged meanwhile.
     logged: Sequence[tuple[str, int, str]] = ()
 
 
 class Workers(Protocol):
+    """A pool of `count` workers, each of which answers one request at a time."""
+
     count: int
 
     def send(self, worker: int, site: str, request: Parcel) -> None:
-        """To a worker that is idle."""
+        """Sends a site's request to a worker, which must be idle."""
 
     def receive(self) -> tuple[int, Parcel]:
-        """The next answer, and the worker that is now idle. Raises what the site raised."""
+        """Waits for the next answer, and returns the now idle worker with it. Raises what the site raised."""
 
 
 class Host:
-    """The sites' side, in a worker's process."""
+    """Answers requests for simulated sites, inside a worker's process."""
 
     def __init__(self, population: Population) -> None:
         self.population = population
@@ -55,7 +61,7 @@ class Host:
             logging.getLogger(name).handlers, logging.getLogger(name).propagate = [self._log], False
 
     def try_step(self) -> TabirError | None:
-        """Why this process cannot train, if it cannot. Every worker is asked before any site spends."""
+        """Returns why this process cannot train, or None if it can. Every worker is asked before any site spends."""
         try:
             if isinstance(self.population.builder, Training):
                 self.population.builder.try_step()
@@ -64,7 +70,7 @@ class Host:
         return None
 
     def answer(self, site: str, request: Parcel) -> Parcel | Exception:
-        """An error is returned, in a form that is sure to cross to the coordinator."""
+        """Returns the site's answer, or its error in a form that is sure to reach the coordinator's process."""
         try:
             return self._answer(site, request)
         except TabirError as error:
@@ -82,6 +88,8 @@ class Host:
 
 
 class WorkerTransport(MemoryTransport):
+    """A transport that spreads each exchange's sites over a pool of workers."""
+
     def __init__(self, population: Population, workers: Workers) -> None:
         super().__init__(population)
         self._workers = workers
@@ -99,13 +107,13 @@ class WorkerTransport(MemoryTransport):
         else:
             queues = [deque(site for site in exchange.requests if self._hosts[site] == own) for own in workers]
         busy: dict[int, str] = {}
-        has: dict[int, Mapping[str, Tensor]] = {}
+        last_sent: dict[int, Mapping[str, Tensor]] = {}
 
         def feed(worker: int) -> None:
             if queues[worker]:
                 request = exchange.requests[site := queues[worker].popleft()]
-                arrays = None if has.get(worker) is request.tensors else _arrays(request.tensors)
-                self._hosts[site], busy[worker], has[worker] = worker, site, request.tensors
+                arrays = None if last_sent.get(worker) is request.tensors else _arrays(request.tensors)
+                self._hosts[site], busy[worker], last_sent[worker] = worker, site, request.tensors
                 self._workers.send(worker, site, Parcel(request.envelope.SerializeToString(), arrays))
 
         for worker in workers:

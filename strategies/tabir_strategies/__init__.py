@@ -1,4 +1,4 @@
-"""Federated algorithms, one to a file, each with its coordinator half and its site half."""
+"""Federated optimisation algorithms. Each file holds one, with the code for both the coordinator and the sites."""
 
 from tabir_strategies.fedadam import FedAdam
 from tabir_strategies.fedavg import FedAvg

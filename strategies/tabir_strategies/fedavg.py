@@ -10,6 +10,12 @@ from tabir_strategies.strategy import Aggregate, Strategy, Vectors
 
 @dataclass
 class FedAvg(Strategy):
+    """Adds the sites' mean update, weighted by their row counts, to the global model.
+
+    Attributes:
+        server_learning_rate: The factor by which the mean update is scaled.
+    """
+
     server_learning_rate: PositiveFloat = 1.0
 
     def apply(self, weights: Tensors, state: Vectors, aggregate: Aggregate) -> tuple[Tensors, Vectors]:

@@ -10,6 +10,13 @@ from tabir_strategies.strategy import Aggregate, Decay, Strategy, Vectors
 
 @dataclass
 class FedAvgM(Strategy):
+    """Accumulates the mean updates in a momentum buffer, and moves the global model along that.
+
+    Attributes:
+        server_learning_rate: The size of the coordinator's step.
+        server_momentum: The share of the buffer that carries over to the next round.
+    """
+
     server_learning_rate: PositiveFloat = 1.0
     server_momentum: Decay = 0.9
 

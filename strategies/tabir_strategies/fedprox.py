@@ -11,6 +11,13 @@ from tabir_strategies.strategy import LocalRound
 
 @dataclass
 class FedProx(FedAvg):
+    """Adds the gradient of a proximal term to each local step, and aggregates as FedAvg does.
+
+    Attributes:
+        server_learning_rate: The factor by which the mean update is scaled.
+        mu: The weight of the proximal term. At 0 this is FedAvg.
+    """
+
     mu: NonNegativeFloat = 0.01
 
     def correct(self, gradient: Tensors, weights: Tensors, local: LocalRound) -> Tensors:

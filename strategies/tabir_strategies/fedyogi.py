@@ -7,5 +7,7 @@ from tabir_strategies.fedadam import FedAdam
 
 
 class FedYogi(FedAdam):
+    """Takes a Yogi step at the coordinator. It has the same options as `FedAdam`."""
+
     def second_moment(self, v: Tensors, delta: Tensors) -> Tensors:
         return v - (1 - self.beta2) * delta**2 * (v - delta**2).map(torch.sign)

@@ -4,5 +4,7 @@ from tabir_strategies.trimmed_mean import TrimmedMean
 
 
 class Median(TrimmedMean):
+    """Moves each weight by the median of the sites' updates to it. It has no options."""
+
     def __init__(self) -> None:
         super().__init__(trim=0.5)

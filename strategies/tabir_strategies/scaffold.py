@@ -14,6 +14,12 @@ from tabir_strategies.strategy import Aggregate, LocalResult, LocalRound, Strate
 
 @dataclass
 class Scaffold(Strategy):
+    """Corrects each local gradient by the difference between the global control variate and the site's own.
+
+    Attributes:
+        server_learning_rate: The factor by which the mean update is scaled.
+    """
+
     server_learning_rate: PositiveFloat = 1.0
 
     needs_mean_gradient = True

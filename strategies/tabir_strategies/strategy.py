@@ -16,84 +16,159 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 
 @dataclass(frozen=True)
 class Aggregate:
-    """What the coordinator learns in a round."""
+    """The aggregated contributions of one round, as `Strategy.apply` receives them.
+
+    Attributes:
+        round: The round's number, counted from 1.
+        mean: What the sites returned from `Strategy.contribute`, averaged with their row counts as weights.
+        weight: The summed weight of the sites in `mean`.
+        total_weight: The summed weight of all the run's sites, whether or not they took part in this round.
+        singles: Each site's weight and contribution, by the site's name. It is empty unless the strategy sets
+            `needs_single_updates`.
+    """
 
     round: int
-    # The sites' contributions, averaged with their row counts as weights.
     mean: Vectors
-    # The weight of the sites in that mean, and that of all the run's sites.
     weight: int
     total_weight: int
-    # Each site's weight and contribution; empty unless the strategy sets `needs_single_updates`.
     singles: Mapping[str, tuple[int, Vectors]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class LocalRound:
-    """What a site knows as a round begins."""
+    """The inputs of one round of local training at a site.
+
+    Attributes:
+        round: The round's number, counted from 1.
+        start: The global model's trainable weights, from which local training starts.
+        received: What `Strategy.broadcast` returned at the coordinator.
+        state: The state that `Strategy.contribute` returned with this site's last contribution to a completed round.
+            Until there is one, it is `Strategy.initial_site_state`.
+        learning_rate: The local optimiser's learning rate in this round.
+    """
 
     round: int
-    # The global model's trainable weights.
     start: Tensors
-    # From `Strategy.broadcast`.
     received: Vectors
-    # From this site's last contribution that counted.
     state: Vectors
     learning_rate: float
 
 
 @dataclass(frozen=True)
 class LocalResult:
-    """What a site's local steps led to."""
+    """The outcome of one round of local training at a site.
+
+    Attributes:
+        weights: The trainable weights after the last local step.
+        steps: The number of local steps taken.
+        mean_gradient: The mean of the steps' gradients, before `Strategy.correct`. It is empty unless the strategy sets
+            `needs_mean_gradient`.
+    """
 
     weights: Tensors
     steps: int
-    # The mean of the steps' gradients before `Strategy.correct`; empty unless the strategy sets `needs_mean_gradient`.
     mean_gradient: Tensors
 
 
 class Strategy:
-    """A federated algorithm. As it stands it averages the sites' updates; override what differs.
+    """The base class of federated algorithms. By default it is FedAvg; override the hooks that differ.
 
-    Keep state in what the methods return, never on `self`: only then is it saved, resumed and kept apart for each
-    site. Keys under `[strategy]` in the job file are passed to the constructor.
+    In each round the coordinator calls `broadcast`. Each site then trains, calling `correct` at every step, and calls
+    `contribute`. The coordinator averages the contributions and calls `apply`.
 
-    The site half never sees records, and under DP sees gradients only after clipping and noise. So no strategy can
-    weaken the privacy guarantee.
+    Keep state in what the hooks return, never on `self`: only then is it saved, resumed and kept apart for each site.
+    State and messages are dicts of `Tensors`. Keys under `[strategy]` in the job file are passed to the constructor.
+
+    The hooks at a site never see records, and under DP they see gradients only after clipping and noise. So no strategy
+    can weaken the privacy guarantee.
+
+    Attributes:
+        needs_single_updates: Set it to receive `Aggregate.singles`. Rules such as a median need each site's update by
+            itself, which secure aggregation withholds.
+        needs_mean_gradient: Set it to receive `LocalResult.mean_gradient`.
+        is_robust: Set it, with `needs_single_updates`, to make the model's buffers follow the sites' median, which a
+            poisoned site cannot move far.
     """
 
-    # Rules such as a median need each site's update by itself, which masking withholds.
     needs_single_updates: ClassVar[bool] = False
     needs_mean_gradient: ClassVar[bool] = False
-    # With single updates: whether the model's buffers follow the sites' median, which a poisoned site cannot drag.
     is_robust: bool = False
 
     @property
     def corrects_gradients(self) -> bool:
+        """Whether this strategy overrides `correct`."""
         return type(self).correct is not Strategy.correct
 
     # At the coordinator.
 
     def initial_state(self, weights: Tensors) -> Vectors:
+        """Returns the coordinator's state before the first round. The default is empty.
+
+        Args:
+            weights: The initial model's trainable weights.
+        """
         return {}
 
     def broadcast(self, state: Vectors, total_weight: int) -> Vectors:
-        """What the sites receive beside the model."""
+        """Chooses what the coordinator sends to the sites beside the model. The default is nothing.
+
+        Args:
+            state: The coordinator's current state.
+            total_weight: The summed row counts of all the run's sites.
+
+        Returns:
+            The vectors that each site receives as `LocalRound.received`.
+        """
         return {}
 
     def apply(self, weights: Tensors, state: Vectors, aggregate: Aggregate) -> tuple[Tensors, Vectors]:
-        """The next global weights and the next state."""
+        """Updates the global model at the coordinator. The default adds the mean update.
+
+        Args:
+            weights: The global model's trainable weights before this round.
+            state: The coordinator's state, from `initial_state` or the previous call.
+            aggregate: The sites' contributions to this round.
+
+        Returns:
+            The new weights, and the coordinator's new state.
+        """
         return weights + aggregate.mean["delta"], state
 
     # At each site.
 
     def initial_site_state(self, weights: Tensors) -> Vectors:
+        """Returns a site's state before its first contribution. The default is empty.
+
+        Override it if `contribute` returns any state.
+
+        Args:
+            weights: The global model's trainable weights when the site first takes part.
+        """
         return {}
 
     def correct(self, gradient: Tensors, weights: Tensors, local: LocalRound) -> Tensors:
-        """What the local optimiser steps along, given the gradient at `weights`."""
+        """Adjusts the gradient of one local step at a site. The default leaves it unchanged.
+
+        Args:
+            gradient: The batch's gradient at `weights`. Under DP it is already clipped and noised.
+            weights: The site's trainable weights before this step.
+            local: The inputs of this round.
+
+        Returns:
+            The gradient that the local optimiser uses, with the names and shapes of `weights`.
+        """
         return gradient
 
     def contribute(self, local: LocalRound, result: LocalResult) -> tuple[Vectors, Vectors]:
-        """What goes into the mean, with the same names and shapes every round; and the state to keep if it counts."""
+        """Chooses what a site sends after local training. The default is the change in its weights, as "delta".
+
+        Args:
+            local: The inputs of this round.
+            result: The outcome of the local steps.
+
+        Returns:
+            The contribution, and the site's new state. The contribution is averaged into `Aggregate.mean`, and must
+            have the same names and shapes in every round. The site keeps the new state only if the coordinator
+            includes this contribution in a completed round.
+        """
         return {"delta": result.weights - local.start}, local.state

@@ -13,7 +13,12 @@ from tabir_strategies.strategy import Aggregate, Strategy, Vectors
 
 @dataclass
 class TrimmedMean(Strategy):
-    # The share of the sites that is cut from each end, rounded up.
+    """Moves each weight by the unweighted mean of the sites' updates to it, without the largest and the smallest.
+
+    Attributes:
+        trim: The share of the sites that is cut from each end, rounded up. At least one site always remains.
+    """
+
     trim: Annotated[float, Field(ge=0, le=0.5)] = 0.2
 
     needs_single_updates = True

@@ -1,4 +1,4 @@
-"""The sum of per-record gradients, each scaled down to a norm of at most `clip`.
+"""Per-record gradient clipping for DP-SGD: the sum of the gradients, each scaled to a norm of at most `clip`.
 
 Whichever way it is computed, the model cannot mix records and keeps nothing from them. So one record moves the sum by
 at most `clip` whatever the model does, and whatever weights the coordinator chose.
@@ -37,11 +37,16 @@ ALL = slice(None)
 
 @dataclass(frozen=True)
 class _Part:
-    """Some sampled records."""
+    """A part of a sample of records.
+
+    Attributes:
+        positions: The records' indices.
+        portions: Each record's weight within its privacy unit, or None if all are 1.
+        rows: The rows of a pass that they go in. By default they fill the first rows.
+    """
 
     positions: Tensor
     portions: Tensor | None = None
-    # The rows of a pass that they go in. By default the first.
     rows: Tensor | None = None
 
     def __len__(self) -> int:
@@ -53,7 +58,10 @@ class _Part:
 
 
 class Clipper:
-    """Computes clipped sums of the learner's gradients. `preflight` sets one up for a model."""
+    """Computes sums of clipped per-record gradients for a learner. `preflight` sets one up for a model.
+
+    A pass is one forward and backward computation, on a micro-batch with a fixed number of rows.
+    """
 
     def __init__(
         self, learner: Learner, clip: float, micro_batch: int, *, batched: bool = True, channels_last: bool = False
@@ -89,7 +97,14 @@ class Clipper:
     def clipped_sum(
         self, records: Records, positions: Tensor, usual: int | None = None, portions: Tensor | None = None
     ) -> Tensors:
-        """`usual` is a size that few samples exceed, from public figures alone. `portions` apply after clipping."""
+        """Returns the sum of the clipped gradients of the records at `positions`, without noise.
+
+        Args:
+            records: The site's records.
+            positions: The indices of the sampled records.
+            usual: A size that few samples exceed, from public figures alone. It sets the size of a pass.
+            portions: A weight for each sampled record, which is applied after clipping.
+        """
         size, total = self._pass_size(usual or self.micro_batch), Tensors()
         groups, snapshot = self._row_groups(size), self.learner.snapshot()
         sample = _Part(positions, portions)
@@ -105,7 +120,10 @@ class Clipper:
         return self.completed(total)
 
     def release(self, records: Records, units: Units, mechanism: NoiseMechanism) -> Tensors:
-        """The noised sum over a fresh sample. A person adds the mean of their records' clipped gradients."""
+        """Samples privacy units, and returns the noised sum of their clipped gradients.
+
+        A person adds the mean of their records' clipped gradients.
+        """
         positions, portions = units.records_of(mechanism.sample(len(units)))
         noised = mechanism.release(
             self.clipped_sum(records, positions, mechanism.usual_sample_size, portions), self.clip
@@ -115,9 +133,10 @@ class Clipper:
         return noised
 
     def try_pass(self, records: Records, usual: int) -> Tensors:
-        """The clipped sum of a pass as large as a step's, on the first records. Any error is raised.
+        """Returns the clipped sum of one full-size pass on the first records, and raises any error.
 
-        It is for a trial before the run, and its result must not leave the site.
+        If memory runs out, it halves the micro-batch and tries again. It is for a trial before the run, and its result
+        must not leave the site.
         """
         while True:
             size = self._pass_size(usual)
@@ -154,7 +173,7 @@ class Clipper:
                 learner.module.eval()
 
     def _pass_size(self, usual: int) -> int:
-        """Every pass has this many rows, however many records there are.
+        """Returns the number of rows in every pass, which does not depend on how many records were sampled.
 
         Kernels round differently for different shapes, and weights can be made to amplify that. One record more would
         then change the others' gradients too.
@@ -165,7 +184,7 @@ class Clipper:
         return min(self.micro_batch, ROW_MULTIPLE * math.ceil(even_share / ROW_MULTIPLE))
 
     def _row_groups(self, size: int) -> Tensor | None:
-        """For each row of a pass, its group of rows that compute alike. None if all do."""
+        """Returns each row's group, where rows of one group are rounded alike. Returns None if there is one group."""
         if self.batched is None or self._dummies is None or size == 1:
             return None
         # A worker may have other threads or another machine than the process that made this clipper.
@@ -180,13 +199,16 @@ class Clipper:
         return self._groups[key]
 
     def completed(self, total: Mapping[str, Tensor]) -> Tensors:
-        """With zeros for the parameters that no record used."""
+        """Returns `total`, with zeros added for the parameters that no record used."""
         return Tensors({n: total[n] if n in total else torch.zeros_like(widen(p)) for n, p in self._parameters.items()})
 
     def together(
         self, batch: Batch, rows: slice | Tensor = ALL, portions: Tensor | None = None, snapshot: Snapshot | None = None
     ) -> Tensors:
-        """From one pass over the whole batch (book-keeping; Bu et al., 2023), of which only `rows` count."""
+        """Returns the clipped sum of the batch's `rows`, from one pass over all of it.
+
+        This is the book-keeping method (Bu et al., 2023).
+        """
         assert self.batched is not None
         with snapshot or self.learner.snapshot():
             gradients = self.batched.gradients(batch)
@@ -194,7 +216,10 @@ class Clipper:
             return self._clip(counted, batch.targets[rows], portions)
 
     def alone(self, record: Batch, portion: Tensor | None = None, snapshot: Snapshot | None = None) -> Tensors:
-        """From a pass over a single record: slow, but possible for any model, and the measure of the other way."""
+        """Returns one record's clipped gradient, from a pass over that record alone.
+
+        This is slow, but works for any model, and is the reference against which `together` is checked.
+        """
         with snapshot or self.learner.snapshot():
             with checking_arguments(self.learner.device):
                 loss = self.learner.mean_loss(record)
@@ -211,9 +236,10 @@ class Clipper:
         return self.together(learner.prepare(records.take(padded)), rows, part.portions, snapshot)
 
     def _clipped_parts(self, records: Records, whole: _Part, size: int, snapshot: Snapshot) -> Iterator[Tensors]:
-        """An error that ended the round would show that a certain record was sampled, so that record adds nothing.
+        """Yields clipped sums that cover `whole`, and leaves out any record on which the pass fails.
 
-        It is found by halving. Every try is a pass of the same size, so the other records are computed as without it.
+        An error that ended the round would show that a certain record was sampled. Such a record is found by bisection.
+        Every try is a pass of the same size, so the other records are computed as they would be without it.
         """
         pending, has_failed = [whole], False
         while pending:
@@ -246,7 +272,7 @@ class Clipper:
     @torch.no_grad()
     @exact_matmuls()  # TF32 would round a ghost norm by more than it allows for
     def _clip(self, gradients: Mapping[str, RecordGradients], targets: Tensor, portions: Tensor | None) -> Tensors:
-        """Class weights and portions apply after clipping, which would otherwise undo them."""
+        """Clips and sums the gradients. Class weights and portions apply after clipping, which would undo them."""
         if not gradients:
             return Tensors()
         squares = torch.stack([gradient.squared_norms() for gradient in gradients.values()]).sum(0, dtype=torch.float64)
@@ -263,7 +289,10 @@ class Clipper:
 
 
 def _require_readable(records: Records) -> None:
-    """Every record was read before the run. If none can be now, their storage is gone, whichever were sampled."""
+    """Raises RunError if no record can be read.
+
+    Every record was read before the run. If none can be now, their storage is gone, whichever were sampled.
+    """
     for position in range(len(records)):
         try:
             records.take(torch.tensor([position]))

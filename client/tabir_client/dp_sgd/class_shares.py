@@ -14,18 +14,20 @@ from tabir_core.models.meaning import Form, Kind, LossProbe, Meaning
 
 @dataclass
 class ClassShares:
+    """Maps labels to the fraction of the clipping norm that their records get."""
+
     meaning: Meaning
     # By class, from 0 to 1.
     shares: Tensor
 
     @classmethod
     def of(cls, probe: LossProbe, form: Form) -> "ClassShares | None":
-        """None if the loss does not weigh the classes."""
+        """Measures the loss's class weights. Returns None if the loss does not weigh the classes."""
         weights = probe.class_weights(form)
         return None if weights is None else cls(probe.meaning(form), weights)
 
     def __call__(self, targets: Tensor) -> Tensor:
-        """Each record's share. It is never above 1, whatever the label."""
+        """Returns each record's share of the clipping norm. It is never above 1, whatever the label."""
         self.shares = shares = send(self.shares, targets.device)
         labels = targets.reshape(len(targets), -1)
         if self.meaning.one_hot:

@@ -1,4 +1,4 @@
-"""One parameter's gradient for every record of a batch, in forms that need not hold it written out."""
+"""Per-record gradients of one parameter, in forms that need not materialise them (ghost clipping)."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -12,22 +12,26 @@ Kernel = tuple[int, int] | None
 
 
 class RecordGradients(ABC):
-    """Every tensor here has one record in each row."""
+    """One parameter's gradient for each record of a batch. Every tensor here has one record in each row."""
 
     @abstractmethod
-    def squared_norms(self) -> Tensor: ...
+    def squared_norms(self) -> Tensor:
+        """Returns the squared L2 norm of each record's gradient."""
 
     @abstractmethod
     def weighted_sum(self, scales: Tensor) -> Tensor:
-        """Flat, or in any shape that has the parameter's order."""
+        """Returns the sum of the gradients times their `scales`, in any shape that has the parameter's order."""
 
     @abstractmethod
-    def written_out(self) -> Tensor: ...
+    def written_out(self) -> Tensor:
+        """Materialises the gradients, with each record's flattened into one row."""
 
     def of_rows(self, rows: slice | Tensor) -> Self:
+        """Returns the gradients of only these records."""
         return type(self)(**vars(self) | {name: tensor[rows] for name, tensor in self._tensors().items()})
 
     def finite(self) -> Self:
+        """Returns a copy in which NaN and infinity are replaced by zero."""
         return replace(self, **{name: t.nan_to_num(0, 0, 0) for name, t in self._tensors().items()})  # type: ignore[type-var]
 
     @property
@@ -40,6 +44,8 @@ class RecordGradients(ABC):
 
 @dataclass(frozen=True)
 class Explicit(RecordGradients):
+    """Per-record gradients that are materialised in full, like Opacus's `grad_sample`."""
+
     gradients: Tensor
     kernel: Kernel = None
 
@@ -60,7 +66,7 @@ class Explicit(RecordGradients):
 
 @dataclass(frozen=True)
 class Outer(RecordGradients):
-    """A matrix's gradient as the sum, over the positions at which it was applied, of `backprop` times `inputs`.
+    """A matrix's gradient, as the sum of outer products of `backprop` and `inputs` over the positions of its use.
 
     Both are shaped (records, groups, positions, features); a grouped convolution has a matrix for each group.
     """
@@ -99,6 +105,7 @@ class Lookup(RecordGradients):
 
     @property
     def is_worth_it(self) -> bool:
+        """Whether two Gram matrices are smaller than the gradient."""
         return 2 * self.ids.shape[1] ** 2 < self.rows * self.backprop.shape[2]
 
     def squared_norms(self) -> Tensor:
@@ -116,7 +123,7 @@ class Lookup(RecordGradients):
 
 @dataclass(frozen=True)
 class Product(RecordGradients):
-    """An Outer with one group and one position, shaped (records, features). The commonest case has the least to do."""
+    """An `Outer` with one group and one position, shaped (records, features): a fast path for the commonest case."""
 
     inputs: Tensor
     backprop: Tensor
@@ -135,7 +142,7 @@ class Product(RecordGradients):
 
 
 def combined(uses: list[RecordGradients]) -> RecordGradients:
-    """The gradient of a parameter from all of its uses, in the cheapest form."""
+    """Adds up a parameter's gradients from all of its uses, and returns the sum in the cheapest form."""
     if len(uses) == 1 and isinstance(uses[0], Product | Explicit):
         return uses[0]
     first, *others = uses = [use.as_outer() if isinstance(use, Product) else use for use in uses]
@@ -160,7 +167,7 @@ def _squared_norms(rows: Tensor) -> Tensor:
 
 
 def _ghost_norms(input_gram: Tensor, backprop: Tensor) -> Tensor:
-    """|G^T A|^2 = <A A^T, G G^T> (Li et al., 2022)."""
+    """Returns squared gradient norms from Gram matrices: |G^T A|^2 = <A A^T, G G^T> (Li et al., 2022)."""
     products = (backprop @ backprop.mT).mul_(input_gram)
     # Large terms that cancel leave mostly rounding error. Allowing for it keeps the norm from being understated.
     uncancelled = products.diagonal(dim1=-2, dim2=-1).sqrt().sum(-1).square()

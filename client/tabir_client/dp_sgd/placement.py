@@ -24,10 +24,10 @@ LEAST_NUMBERS = 32
 
 
 def find_groups(learner: Learner, batched: BatchedPass, dummy: Batch, size: int, start: Mapping[str, Tensor]) -> Tensor:
-    """For each row of a pass of this size, the number of its group.
+    """Finds which rows of a pass of this size are rounded alike, and returns each row's group number.
 
-    One dummy record fills all rows. The weights are random, around `start` where that has them, since the
-    coordinator's could be chosen to hide a difference.
+    One dummy record fills all rows. The weights are random, around `start` where that has them, since the coordinator's
+    could be chosen to hide a difference.
     """
     batch, marks, seen = learner.prepare(dummy[torch.zeros(size, dtype=torch.int64)]), [torch.zeros(size).long()], 0
     with Snapshot(learner.module), seeded_torch(0, learner.device):
@@ -47,7 +47,7 @@ def find_groups(learner: Learner, batched: BatchedPass, dummy: Batch, size: int,
 
 
 def passes(count: int, groups: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each pass, which of `count` records it takes, and the rows that they go in."""
+    """Assigns `count` records to random groups. Yields, for each pass, its records and the rows that they go in."""
     drawn = groups[torch.randint(len(groups), (count,))]
     turns, rows = torch.empty_like(drawn), torch.empty_like(drawn)
     for group in drawn.unique():
@@ -60,13 +60,13 @@ def passes(count: int, groups: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _checksums(learner: Learner, batched: BatchedPass, batch: Batch) -> tuple[list[Tensor], int]:
-    """For each tensor that a pass makes, a checksum of each row's bits. Also the fewest numbers that a row has."""
+    """Returns a checksum of each row of each tensor that a pass makes, and the length of the shortest row."""
     with learner.snapshot(), seeded_torch(0, learner.device):
         tensors = [tensor.reshape(len(batch), -1) for tensor in batched.intermediates(batch) if tensor.numel()]
     return [_checksum(rows) for rows in tensors], min((rows.shape[1] for rows in tensors), default=LEAST_NUMBERS)
 
 
 def _checksum(rows: Tensor) -> Tensor:
-    """In integers, whose sum is the same in any order."""
+    """Returns a checksum of each row's bits. It is computed in integers, whose sum is the same in any order."""
     bits = rows.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[rows.element_size()])
     return (bits * torch.arange(1, 2 * rows.shape[1], 2, device=rows.device)).sum(1).cpu()

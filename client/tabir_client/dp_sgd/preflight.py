@@ -72,6 +72,7 @@ def refusing_writes(learner: Learner) -> Iterator[None]:
 
 
 def _fastest_clipper(learner: Learner, probe: Learner, dummies: Batch, clip: float) -> Clipper:
+    """Returns a batched clipper if it agrees with one-record passes on the dummies, and otherwise an unbatched one."""
     for channels_last in (True, False):
         # A clip so small that every record's norm matters.
         trial = Clipper(probe, 1e-3, DUMMIES, channels_last=channels_last)
@@ -87,7 +88,10 @@ def _micro_batch_bytes(device: torch.device) -> int:
 
 
 def _probe(learner: Learner) -> Learner:
-    """A copy in training mode, moved off its initial weights: a layer that starts at zero would hide what it is fed."""
+    """Returns a copy of the learner in training mode, with perturbed weights.
+
+    Without that, a layer that starts at zero would hide what it is fed.
+    """
     probe = learner.copy()
     probe.train()
     with torch.no_grad():
@@ -107,7 +111,7 @@ def _accepts(learner: Learner, dummies: Batch) -> bool:
 
 
 def _padding_rows(probe: Learner, dummies: Batch) -> dict[str, int]:
-    """By parameter, an embedding's `padding_idx`, unless the model trains that row by using the weight elsewhere."""
+    """Returns each embedding's `padding_idx` by parameter, unless the model trains that row by another use of it."""
     rows: dict[int, set[int | None]] = defaultdict(set)
     for layer in probe.module.modules():
         for parameter in layer.parameters(recurse=False):
@@ -127,7 +131,10 @@ def _padding_rows(probe: Learner, dummies: Batch) -> dict[str, int]:
 
 
 def _usable_dummies(probe: Learner, example: Batch) -> tuple[Batch, Batch] | None:
-    """Two batches that the model accepts, the second with larger numbers if it can, so that a maximum moves too."""
+    """Returns two dummy batches that the model accepts, or None.
+
+    The second has larger numbers if the model allows, so that a maximum over the batch changes too.
+    """
     for scale in (4, 1):
         dummies, others = probe.prepare(_dummies(example, 1)), probe.prepare(_dummies(example, scale))
         if _accepts(probe, dummies) and _accepts(probe, others):
@@ -173,7 +180,7 @@ def _refuse_known_layers(model: nn.Module) -> None:
 
 
 def _refuse_memory(probe: Learner, dummies: Batch, others: Batch) -> None:
-    """Having seen different records, the model must still be as it began, and give the same output."""
+    """Refuses a model that keeps state: after different records, it must be unchanged and give the same output."""
     traces = []
     for earlier in (dummies, others):
         with refusing_writes(probe):
@@ -185,7 +192,7 @@ def _refuse_memory(probe: Learner, dummies: Batch, others: Batch) -> None:
 
 
 def _refuse_mixing(probe: Learner, dummies: Batch, others: Batch) -> None:
-    """Each record's output must stay as it is when every other record changes."""
+    """Refuses a model that mixes records: each record's output must stay the same when all the others change."""
     expected = _trace(probe, dummies)
     for row in range(DUMMIES):
 
@@ -200,6 +207,7 @@ def _refuse_mixing(probe: Learner, dummies: Batch, others: Batch) -> None:
 
 @torch.no_grad()
 def _refuse_mixing_loss(probe: Learner, dummies: Batch) -> None:
+    """Refuses a loss that keeps state, or whose value on a batch is not the mean of its values on the records."""
     outputs, targets = probe.predict(dummies.inputs), dummies.targets
     if probe.loss is default_loss or not isinstance(outputs, Tensor):
         return
@@ -231,7 +239,7 @@ def _refuse_mixing_loss(probe: Learner, dummies: Batch) -> None:
 
 
 def _trace(probe: Learner, batch: Batch) -> Trace:
-    """With dropout held still."""
+    """Runs the model with a fixed seed for dropout, and returns every layer's outputs."""
     trace: Trace = []
 
     def note(name: str, output: Any) -> None:
@@ -249,7 +257,10 @@ def _trace(probe: Learner, batch: Batch) -> Trace:
 
 
 def _first_difference(one: Trace, two: Trace, rows: slice) -> str | None:
-    """The model's own output decides. Inner layers, whose first dimension may be anything, only help to name it."""
+    """Returns the name of the first layer whose outputs differ in these rows, or None if the model's outputs agree.
+
+    Only the model's own output decides. Inner layers, whose first dimension may be anything, only supply the name.
+    """
 
     def differ(a: list[Tensor], b: list[Tensor]) -> bool:
         pairs = ((x, y) for x, y in zip(a, b, strict=False) if x.dim() and len(x) == DUMMIES)
@@ -261,7 +272,7 @@ def _first_difference(one: Trace, two: Trace, rows: slice) -> str | None:
 
 
 def _same(a: Tensor, b: Tensor, tolerance: float = 1.0) -> bool:
-    """Equal but for rounding, on the scale of the larger entries. `tolerance` scales what is allowed."""
+    """Returns whether two tensors are equal up to rounding in their larger entries. `tolerance` scales the margin."""
     if a.shape != b.shape or not a.is_floating_point() or a.numel() == 0:
         return torch.equal(a, b)
     scale = float(a.detach().nan_to_num(0, 0, 0).abs().max())
@@ -269,7 +280,7 @@ def _same(a: Tensor, b: Tensor, tolerance: float = 1.0) -> bool:
 
 
 def _disagreement(trial: Clipper, dummies: Batch) -> str | None:
-    """Why the batched pass cannot be trusted with this model, if it cannot."""
+    """Returns why the batched pass cannot be trusted with this model, or None if it can."""
     try:
         trial.together(dummies)
         with _without_dropout(trial.learner):
@@ -284,7 +295,7 @@ def _disagreement(trial: Clipper, dummies: Batch) -> str | None:
 
 
 def _bytes_needed(trial: Clipper, dummies: Batch) -> int:
-    """For the layers' outputs, what backward makes of them, and the gradients in the form in which they are held."""
+    """Estimates a pass's memory: the layers' outputs, their gradients, and the per-record gradients as held."""
     assert trial.batched is not None
     outputs = sum(tensor.nbytes for _, tensors in _trace(trial.learner, dummies) for tensor in tensors)
     return 3 * outputs + 2 * sum(gradient.nbytes for gradient in trial.batched.gradients(dummies).values())
@@ -292,7 +303,7 @@ def _bytes_needed(trial: Clipper, dummies: Batch) -> int:
 
 @contextmanager
 def _without_dropout(learner: Learner) -> Iterator[None]:
-    """In eval mode, which even dropout by a function call obeys."""
+    """Puts the model in eval mode for the block, which turns off even dropout that is called as a function."""
     try:
         learner.module.eval()
         with without_fused_rnns():

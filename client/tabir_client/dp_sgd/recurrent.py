@@ -1,4 +1,4 @@
-"""LSTMs and GRUs spelled out as linear layers, since torch's fused ones neither run under vmap nor show their steps."""
+"""LSTMs and GRUs unrolled into linear layers, since torch's fused ones neither run under vmap nor show their steps."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,7 +35,10 @@ def _unrolled(
     bidirectional: bool,
     batch_first: bool,
 ) -> State:
-    """Takes what `torch.lstm` and `torch.gru` take, for sequences that are not packed."""
+    """Runs a recurrent layer step by step, with the arguments of `torch.lstm` or `torch.gru`.
+
+    Packed sequences are not supported.
+    """
     directions, count = 1 + bidirectional, 2 + 2 * has_bias
     if len(parameters) != layers * directions * count:
         raise NotImplementedError("a projection, or packed sequences")

@@ -1,8 +1,9 @@
-"""For each common layer, how its parameters' per-record gradients follow from its input and its output's gradient.
+"""Rules that compute a layer's per-record gradients from its input and its output's gradient.
 
-A rule has its torch function's signature, but its input has the records stacked in front. It returns the output with
-every leading dimension merged, that output's proper shape, and a function from the output's gradient to the gradients
-of the weight and the bias. Parameters that no rule covers get explicit gradients from torch.func.
+They play the part of Opacus's grad samplers. A rule has its torch function's signature, but its input has the records
+stacked in front. It returns the output with every leading dimension merged, that output's proper shape, and a function
+from the output's gradient to the gradients of the weight and the bias. Parameters that no rule covers get explicit
+gradients from torch.func.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,7 +47,7 @@ def convolution(
     groups: int = 1,
     channels_last: bool = False,
 ) -> Applied:
-    """A convolution is a linear layer applied to patches."""
+    """The rule for convolutions, which treats them as a linear layer applied to patches."""
     records, kernel = len(input), weight.shape[2:]
     flat = input.reshape(-1, *input.shape[-len(kernel) - 1 :])
     if channels_last and (order := CHANNELS_LAST.get(len(kernel))):
@@ -66,7 +67,7 @@ def convolution(
 
 
 def _patches(images: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Tensor:
-    """A view shaped (images, channels, *positions, *kernel)."""
+    """Returns the patches that a convolution reads, as a view shaped (images, channels, *positions, *kernel)."""
     sides = len(kernel)
 
     def each(value: Any) -> list[int]:
@@ -104,9 +105,8 @@ def layer_norm(
     def backward(backprop: Tensor) -> tuple[RecordGradients, RecordGradients]:
         normalised = functional.layer_norm(widen(input), normalized_shape, eps=eps)
         by_position = (len(input), -1, weight.numel())
-        return Explicit((backprop * normalised).reshape(by_position).sum(1)), Explicit(
-            backprop.reshape(by_position).sum(1)
-        )
+        of_weight = (backprop * normalised).reshape(by_position).sum(1)
+        return Explicit(of_weight), Explicit(backprop.reshape(by_position).sum(1))
 
     return functional.layer_norm(input, normalized_shape, weight, bias, eps), input.shape, backward
 
@@ -119,9 +119,8 @@ def group_norm(
     def backward(backprop: Tensor) -> tuple[RecordGradients, RecordGradients]:
         normalised = functional.group_norm(widen(flat), num_groups, eps=eps)
         by_channel = (*input.shape[:3], -1)
-        return Explicit((backprop * normalised).reshape(by_channel).sum((1, 3))), Explicit(
-            backprop.reshape(by_channel).sum((1, 3))
-        )
+        of_weight = (backprop * normalised).reshape(by_channel).sum((1, 3))
+        return Explicit(of_weight), Explicit(backprop.reshape(by_channel).sum((1, 3)))
 
     return functional.group_norm(flat, num_groups, weight, bias, eps), input.shape, backward
 
@@ -136,7 +135,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Applied:
-    """In evaluation mode, where it scales and shifts each channel by itself."""
+    """The rule for BatchNorm in eval mode, where it only scales and shifts each channel."""
     if training:
         raise NotImplementedError("BatchNorm in training mode depends on the whole batch")
     flat = input.flatten(0, 1)
@@ -144,9 +143,8 @@ def batch_norm(
     def backward(backprop: Tensor) -> tuple[RecordGradients, RecordGradients]:
         normalised = functional.batch_norm(widen(flat), widen(running_mean), widen(running_var), eps=eps)
         by_channel = (*input.shape[:3], -1)
-        return Explicit((backprop * normalised).reshape(by_channel).sum((1, 3))), Explicit(
-            backprop.reshape(by_channel).sum((1, 3))
-        )
+        of_weight = (backprop * normalised).reshape(by_channel).sum((1, 3))
+        return Explicit(of_weight), Explicit(backprop.reshape(by_channel).sum((1, 3)))
 
     return functional.batch_norm(flat, running_mean, running_var, weight, bias, eps=eps), input.shape, backward
 

@@ -1,8 +1,8 @@
-"""Every record's gradient from one forward and one backward pass.
+"""Computes every record's gradient in one forward and one backward pass.
 
-The model runs under vmap, which shows it each record as a batch of one, so no code of the user's can mix them. Calls
-of the functions that have a rule are noted on a tape, and run on the whole batch at ordinary speed. A chain of
-torch's own layers is known to keep records apart, and needs no vmap.
+The model runs under vmap, which shows it each record as a batch of one, so no code of the user's can mix them. Calls of
+the functions that have a rule are noted on a tape, and run on the whole batch at ordinary speed. A chain of torch's own
+layers is known to keep records apart, and needs no vmap.
 """
 
 import warnings
@@ -33,6 +33,8 @@ IGNORED = -100
 
 
 class BatchedPass:
+    """Computes a learner's per-record gradients for a whole batch at once."""
+
     def __init__(self, learner: Learner, channels_last: bool) -> None:
         self._learner = learner
         self._parameters = learner.parameters()
@@ -42,7 +44,7 @@ class BatchedPass:
         self.channels_last = channels_last
 
     def gradients(self, batch: Batch) -> dict[str, RecordGradients]:
-        """By parameter, every record's gradient."""
+        """Returns the per-record gradients of each parameter that the batch used, by name."""
         entries, backprops, of_copies = self._backward(batch)
         uses: dict[str, list[RecordGradients]] = defaultdict(list)
         for name, gradient in of_copies.items():
@@ -55,7 +57,10 @@ class BatchedPass:
             return {name: combined(parts) for name, parts in uses.items()}
 
     def intermediates(self, batch: Batch) -> list[Tensor]:
-        """The outputs of the layers with a rule and their gradients, with the same random draws for every record."""
+        """Returns the outputs of the layers that have a rule, and their gradients.
+
+        Every record gets the same random draws, so that rows can be compared.
+        """
         outputs: list[Tensor] = []
         _, backprops, of_copies = self._backward(batch, outputs)
         return [*outputs, *(backprops or of_copies.values())]
@@ -63,9 +68,10 @@ class BatchedPass:
     def _backward(
         self, batch: Batch, outputs: list[Tensor] | None = None
     ) -> tuple[list["_Entry"], list[Tensor], dict[str, Tensor]]:
-        """The calls on the tape that the loss depends on, their outputs' gradients, and the copied parameters'.
+        """Runs a forward and a backward pass.
 
-        If `outputs` is given, it collects the calls' outputs, for `intermediates`.
+        Returns the calls on the tape that the loss depends on, the gradients of their outputs, and the gradients of the
+        copied parameters. If `outputs` is given, it collects the calls' outputs, for `intermediates`.
         """
         shared = {name: p for name, p in self._parameters.items() if name not in self.copied}
         copies = {
@@ -109,9 +115,10 @@ class BatchedPass:
 
 
 def _default_losses(outputs: Tensor, targets: Tensor) -> Tensor:
-    """The default loss. On a GPU, a record with a label out of range gets no gradient, where the kernel would assert.
+    """Returns each record's default loss, without letting a label out of range fail a CUDA assertion.
 
-    Stored labels are checked before the run, but an augmentation or a dataset may make new ones.
+    On a GPU such a record gets no gradient. Stored labels are checked before the run, but an augmentation or a dataset
+    may make new ones.
     """
     if outputs.is_cpu or targets.is_floating_point() or is_yes_or_no(outputs, targets):
         return default_loss(outputs, targets)
@@ -123,6 +130,8 @@ def _default_losses(outputs: Tensor, targets: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Entry:
+    """One recorded call of a function that has a rule."""
+
     output: GradientEdge
     backward: Backward
     # The names of the weight and the bias, where they are trainable.
@@ -130,13 +139,15 @@ class _Entry:
 
 
 class _Tape(TorchFunctionMode):
+    """Intercepts calls of the functions that have a rule, runs the rule instead, and records each call."""
+
     def __init__(self, names: Mapping[int, str], channels_last: bool, outputs: list[Tensor] | None) -> None:
         super().__init__()
         self._names, self._channels_last, self._outputs = names, channels_last, outputs
         self.entries: list[_Entry] = []
 
     def recording(self, any_batched: Tensor | None) -> "_Tape":
-        """Give any tensor that vmap has batched, or None outside it."""
+        """Returns the tape, for use in a `with` block. Pass any tensor that vmap has batched, or None outside vmap."""
         self._any_batched = any_batched
         return self
 
@@ -151,9 +162,8 @@ class _Tape(TorchFunctionMode):
         arguments = dict(zip(names, args, strict=False)) | kwargs
         parameters = {key: arguments[key] for key in ("weight", "bias") if arguments.get(key) is not None}
         owners = self._names.get(id(parameters.get("weight"))), self._names.get(id(parameters.get("bias")))
-        if not (
-            any(owners) and "weight" in parameters and all(isinstance(p, nn.Parameter) for p in parameters.values())
-        ):
+        are_parameters = all(isinstance(p, nn.Parameter) for p in parameters.values())
+        if not (any(owners) and "weight" in parameters and are_parameters):
             return function(*args, **kwargs)
 
         if function in CONVOLUTIONS:

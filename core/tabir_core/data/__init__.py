@@ -1,1 +1,1 @@
-"""What records are, and the public facts about them that all parties share."""
+"""The interface to a site's records, and the public facts about them that all parties share."""

@@ -19,17 +19,26 @@ MOST_INFERRED_CLASSES = 10_000
 
 @dataclass(frozen=True)
 class Facts:
+    """The shape of the inputs and the kind of labels, from which a built-in model is sized.
+
+    Attributes:
+        shape: The shape of one record's inputs, if it is known.
+        outputs: The number of classes, or of numbers to predict.
+        classes: The names of the classes, if there are any.
+        target_unit: A table's numeric label is learnt on a scale of -1 to 1. This is one unit of that scale, in the
+            label's own units.
+        multilabel: Whether a record has any number of the classes, and not just one.
+    """
+
     shape: tuple[int, ...] | None
-    # The number of classes, or of numbers to predict.
     outputs: int | None
     classes: list[str] | None
-    # A table's numeric label is learnt on a scale of -1 to 1. This is one unit of that, in the label's own.
     target_unit: float = 1.0
-    # Whether a record has any number of the classes, and not just one.
     multilabel: bool = False
 
     @classmethod
     def of(cls, job: Job) -> "Facts":
+        """Reads the facts from the job's schema, or else from its `[data]` table."""
         data = job.settings.data
         if job.schema is None or not data.labels:
             shape = tuple(data.shape) if data.shape else None
@@ -47,7 +56,7 @@ class Facts:
         return self.multilabel or len(self.classes or ()) == 2
 
     def for_loss(self, probe: LossProbe) -> "Facts":
-        """The facts as the job's own loss reads the labels: floats may be classes to it, and integers counts."""
+        """Adjusts the facts to the job's own loss, which may read floats as classes, or integers as counts."""
         if self.classes:
             are_counts = _are_counts(probe, (), is_yes_or_no=self.is_yes_or_no)
             return replace(self, outputs=1, classes=None, multilabel=False) if are_counts else self
@@ -60,7 +69,10 @@ class Facts:
 
 
 def infer(job: Job, sources: Iterable[Records]) -> DataSettings:
-    """The job's `[data]`, with what it leaves out read from the records. Only a simulation holds them all."""
+    """Returns the job's `[data]`, with what it leaves out inferred from the records.
+
+    Only a simulation can do this, since only it holds all the records.
+    """
     data = job.settings.data
     if job.schema or (data.shape and data.range and (data.classes or data.outputs)):
         return data
@@ -94,7 +106,10 @@ def infer(job: Job, sources: Iterable[Records]) -> DataSettings:
 
 
 def _read_integers(job: Job, shape: tuple[int, ...], labels: list[int]) -> tuple[str, int]:
-    """What integer labels of this shape are: so many "classes", or so many "outputs". `labels` ends in the highest."""
+    """Decides what integer labels of this shape mean, and returns ("classes", count) or ("outputs", count).
+
+    `labels` is sorted, so it ends with the highest.
+    """
     *_, below, top = 1, 1, *(max(1, label) for label in labels)
     if not job.settings.model.loss:
         return "classes", top + 1
@@ -109,13 +124,13 @@ def _read_integers(job: Job, shape: tuple[int, ...], labels: list[int]) -> tuple
 
 
 def _are_counts(probe: LossProbe, shape: tuple[int, ...], *, is_yes_or_no: bool) -> bool:
-    """Whether the loss takes integer labels for numbers. Squared error on zeros and ones still classifies."""
+    """Returns whether the loss treats integer labels as numbers. Squared error on zeros and ones still classifies."""
     kind = probe.meaning_without_model(shape, torch.int64).kind
     return kind is Kind.LOG_NUMBER or (kind is Kind.NUMBER and not is_yes_or_no)
 
 
 def _has_many_labels(batch: Batch) -> bool:
-    """A row of labels is one for each class, unless there is one for each position of the inputs."""
+    """Returns whether a record has a label for each class, as opposed to one label, or one for each input position."""
     targets, inputs = batch.targets, batch.inputs
     is_sequence = (
         isinstance(inputs, Tensor)

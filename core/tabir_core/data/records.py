@@ -1,4 +1,4 @@
-"""Records: anything from which a batch can be taken by position. Tabir does the sampling itself."""
+"""Datasets from which a batch can be taken by index. Tabir does the sampling itself."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,13 @@ PERSON = "the person"
 
 @dataclass(frozen=True)
 class Batch:
-    # A tensor, or a dict or sequence of them, with one record in each row.
+    """The inputs and targets of some records, with one record in each row.
+
+    Attributes:
+        inputs: A tensor, or a dict or sequence of tensors.
+        targets: The labels.
+    """
+
     inputs: Any
     targets: Tensor
 
@@ -37,37 +43,50 @@ class Batch:
 
 
 class Records(Protocol):
+    """A dataset with random access: `take` returns the records at the given positions, as one batch."""
+
     def __len__(self) -> int: ...
 
     def take(self, positions: Tensor) -> Batch: ...
 
     def on(self, device: torch.device) -> "Records":
-        """The same records, kept on that device if they can be."""
+        """Returns the same records, stored on that device if they can be."""
         return self
 
     def people(self) -> Tensor | None:
-        """A number for each record's person, where the job names a column of them."""
+        """Returns a number for each record's person, or None if the job names no column of people."""
         return None
 
     def ids(self) -> dict[str, Tensor]:
-        """By id column, a number for each record's id, or 0 where it has none. With `people`, only their column."""
+        """Returns, for each id column, a number for each record's id, or 0 where the record has none.
+
+        If there are `people`, only their column is returned.
+        """
         return {}
 
     def identifiers(self) -> dict[str, Tensor]:
-        """Those of `ids` that every record has."""
+        """Returns the columns of `ids` in which every record has an id."""
         return {column: ids for column, ids in self.ids().items() if ids.all()}
 
 
 @dataclass(frozen=True)
 class TensorRecords(Records):
+    """Records that are held in memory as two tensors.
+
+    Attributes:
+        inputs: The inputs, with one record in each row.
+        targets: The labels.
+        scales_bytes: Whether uint8 inputs are scaled to the range 0 to 1 as they are read.
+        owners: A number for each record's person, if the job names a column of people.
+        unique_ids: The id columns in which no value repeats, as `ids` returns them.
+        warnings: What looks wrong with the records' file, for `tabir check` to report.
+    """
+
     inputs: Tensor
     targets: Tensor
-    # Whether uint8 inputs are read as 0 to 1.
     scales_bytes: bool = True
     owners: Tensor | None = None
-    # The id columns in which no value repeats, as `ids` gives them.
     unique_ids: Mapping[str, Tensor] = field(default_factory=dict)
-    # What looks wrong with their file, for `tabir check` to report.
     warnings: Sequence[str] = ()
 
     def people(self) -> Tensor | None:
@@ -119,6 +138,8 @@ class DatasetRecords(Records):
 
 @dataclass(frozen=True)
 class Subset(Records):
+    """The records of `whole` at the given positions."""
+
     whole: Records
     positions: Tensor
 
@@ -129,7 +150,7 @@ class Subset(Records):
         return self.whole.take(self.positions.index_select(0, positions))
 
     def on(self, device: torch.device) -> Records:
-        """Only these records go there, and not the rest of their file."""
+        """Copies only these records to the device, and not the rest of their file."""
         whole, own = self.whole, self.positions
         if device.type == "cpu" or not isinstance(whole, TensorRecords):
             return self
@@ -145,7 +166,7 @@ class Subset(Records):
 
 @dataclass(frozen=True)
 class Joined(Records):
-    """Several sets of records, one after another."""
+    """The concatenation of several sets of records."""
 
     parts: Sequence[Records]
 
@@ -173,16 +194,17 @@ class Joined(Records):
 
 
 def number_people(ids: Iterable[str]) -> Tensor:
-    """The same id gets the same number in any file."""
+    """Hashes each id to a number, so that the same id gets the same number in any file."""
     return torch.tensor([derive_seed(name) for name in ids], dtype=torch.int64)
 
 
 def holds_bytes(records: Records) -> bool:
-    """Whether the inputs were stored as 0 to 255, and are read as 0 to 1."""
+    """Returns whether the inputs are stored as 0 to 255, and read as 0 to 1."""
     if isinstance(records, Joined):
         return all(map(holds_bytes, records.parts))
     return isinstance(records, TensorRecords) and records.scales_bytes and records.inputs.dtype == torch.uint8
 
 
 def in_order(records: Records, size: int = 256) -> Iterator[Batch]:
+    """Iterates over all the records in order, in batches of `size`."""
     return (records.take(positions) for positions in torch.arange(len(records)).split(size))

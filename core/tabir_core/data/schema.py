@@ -24,22 +24,23 @@ _LEADING_APOSTROPHE = re.compile(r"^'(?=\s*[=+\-@]|[\t\r])")
 
 
 def fold(text: str) -> str:
-    """Text without the differences that people do not mean: letter case, spacing and Unicode form."""
+    """Normalises text for comparison, by removing differences in letter case, spacing and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", _LEADING_APOSTROPHE.sub("", text)).casefold().split())
 
 
 def column_key(name: str) -> str:
+    """Normalises a column's name for comparison. Spaces, hyphens and underscores count as the same."""
     return re.sub(r"[ _-]+", "_", fold(name))
 
 
 def category_key(spelling: Spelling) -> str:
-    """`1.0` matches `1`, but a code's leading zeros count."""
+    """Normalises a category for comparison. `1.0` matches `1`, but a code's leading zeros count."""
     text = fold(str(spelling))
     return format(Decimal(text.replace(",", ".")).normalize(), "f") if _DECIMAL.fullmatch(text) else text
 
 
 def class_position(name: str, classes: Sequence[str]) -> int | None:
-    """The class that is spelt so, or else the only one that means the same."""
+    """Returns the index of the class with this exact name, or else of the only one that matches it, or else None."""
     if name in classes:
         return classes.index(name)
     alike = [position for position, own in enumerate(classes) if category_key(own) == category_key(name)]
@@ -47,16 +48,27 @@ def class_position(name: str, classes: Sequence[str]) -> int | None:
 
 
 class Column(Table):
+    """The public description of one column.
+
+    Attributes:
+        type: The kind of values that it holds.
+        min: The lower bound of a number or a date.
+        max: The upper bound of a number or a date.
+        values: The categories: a list, or a table from each category to its spellings.
+        format: The `strftime` format of a date.
+        decimals: How many decimal places a number is written with.
+        others: Whether a category has values that are not listed. They count as missing, however many there are.
+        person: Whether an id may stand for a person. One that names a hospital, say, may repeat across privacy units.
+        missing: Further spellings of a missing value, for this column only.
+    """
+
     type: Annotated[Literal["number", "integer", "category", "datetime", "id"], AnyCase]
     min: Any = None
     max: Any = None
     values: Any = None
     format: str | None = None
-    # How many a number is written with.
     decimals: Annotated[int, Field(ge=0, le=15)] | None = None
-    # Whether a category has values that are not listed. They count as missing, however many there are.
     others: bool = False
-    # Whether an id may stand for a person. One that names a hospital, say, may repeat across privacy units.
     person: bool = True
     missing: list[Any] = Field(default_factory=list)
 
@@ -79,13 +91,8 @@ class Column(Table):
     @model_validator(mode="after")
     def _fits_its_type(self) -> Self:
         needed = {"category": {"values"}, "id": set()}.get(self.type, {"min", "max"})
-        allowed = (
-            needed
-            | {"type", "missing"}
-            | {"datetime": {"format"}, "number": {"decimals"}, "category": {"others"}, "id": {"person"}}.get(
-                self.type, set()
-            )
-        )
+        optional = {"datetime": {"format"}, "number": {"decimals"}, "category": {"others"}, "id": {"person"}}
+        allowed = needed | {"type", "missing"} | optional.get(self.type, set())
         if lacking := needed - self.model_fields_set:
             raise ValueError(f"a column of type {self.type} needs {' and '.join(sorted(lacking, reverse=True))}")
         if extra := self.model_fields_set - allowed:
@@ -101,11 +108,11 @@ class Column(Table):
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """Dates are seconds since 1970."""
+        """`min` and `max` as numbers. A date becomes seconds since 1970."""
         return _as_number(self.min), _as_number(self.max)
 
     def spell(self, value: float) -> str:
-        """A number in its own units, a moment, or a category's position, as the text of a cell."""
+        """Formats a value as a cell's text. It is a number in its own units, a timestamp, or a category's index."""
         if math.isnan(value):
             return ""
         if self.type == "category":
@@ -122,7 +129,7 @@ class Column(Table):
 
     @cached_property
     def codes(self) -> dict[str, int]:
-        """The position of the category that each spelling's `key` stands for."""
+        """A map from each spelling's `key` to the index of its category."""
         codes: dict[str, int] = {}
         for code, spelling in self._spellings_by_code:
             if codes.setdefault(self.key(spelling), code) != code:
@@ -130,7 +137,7 @@ class Column(Table):
         return {self.key(name): code for code, name in enumerate(self.categories)} | codes
 
     def key(self, spelling: Spelling) -> str:
-        """As `category_key`, but codes such as "250.1" and "250.10" stay apart if they are listed apart."""
+        """Normalises as `category_key` does, but keeps apart codes such as "250.1" and "250.10" if both are listed."""
         key = category_key(spelling)
         return fold(str(spelling)) if key in self._equal_as_numbers else key
 
@@ -146,11 +153,20 @@ class Column(Table):
 
     @property
     def width(self) -> int:
-        """Its share of the model's inputs: one for each category, or a value and whether that is missing."""
+        """How many model inputs it takes: one for each category, or two for a value and whether it is missing."""
         return {"category": len(self.values or ()), "id": 0}.get(self.type, 2)
 
 
 class Schema(Table):
+    """The public description of a table.
+
+    Attributes:
+        header: Whether the file has a header row. Without one, it has the schema's columns in the schema's order.
+        missing: Further spellings of a missing value, for all columns.
+        reviewed: False for a draft that was made from records, and that nobody has checked yet.
+        columns: The columns, by name.
+    """
+
     header: bool = True
     missing: list[Any] = Field(default_factory=list)
     reviewed: bool = True
@@ -172,9 +188,11 @@ class Schema(Table):
         return self
 
     def name_of(self, spelling: str) -> str | None:
+        """Returns the schema's name for the column that is spelt this way, or None."""
         return next((name for name in self.columns if column_key(name) == column_key(spelling)), None)
 
     def problem_with_labels(self, labels: Sequence[str]) -> str | None:
+        """Returns why these columns cannot be the labels, or None if they can."""
         for label in labels:
             if label not in self.columns:
                 return f"{label!r} is not among the schema's columns ({', '.join(self.columns):.400})"
@@ -188,11 +206,14 @@ class Schema(Table):
         return None if self.inputs(labels) else f"{labels[0]!r} leaves no column to learn from"
 
     def inputs(self, labels: Sequence[str] = ()) -> dict[str, Column]:
-        """The columns that are modelled, less the labels."""
+        """Returns the columns that are model inputs: all but the ids and the `labels`."""
         return {name: column for name, column in self.columns.items() if name not in labels and column.width}
 
     def terms(self) -> dict[str, Any]:
-        """The order of columns and categories counts, since it is the order of the model's inputs and outputs."""
+        """Returns the schema's part of the job's terms, on which all parties must agree.
+
+        The order of columns and categories counts, since it is the order of the model's inputs and outputs.
+        """
         terms = {"schema.header": self.header, "schema.columns": list(self.columns)}
         terms["schema.missing"] = sorted(map(category_key, self.missing))
         for name, column in self.columns.items():

@@ -1,4 +1,4 @@
-"""What the privacy guarantee is for: each record, or each person with all of their records."""
+"""Privacy units, which the guarantee protects: each record, or each person with all of their records."""
 
 from functools import cached_property
 
@@ -9,7 +9,10 @@ from tabir_core.data.records import Records
 
 
 class Units:
-    """A person's records divide that person's allowance equally, so that all of them together weigh as one would."""
+    """Groups records into privacy units.
+
+    A person's records have equal weights that add up to one, so that together they weigh as one record would.
+    """
 
     def __init__(self, records: Records, *, by_person: bool = True) -> None:
         people, self._rows = records.people() if by_person else None, len(records)
@@ -23,11 +26,11 @@ class Units:
 
     @cached_property
     def portions(self) -> Tensor:
-        """Each record's part of its unit's allowance."""
+        """Each record's weight within its unit: one over the unit's number of records."""
         return torch.ones(self._rows).double() if self.owners is None else 1 / self._sizes[self.owners].double()
 
     def records_of(self, sample: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The positions of these units' records, and their portions unless all are whole."""
+        """Returns the positions of the sampled units' records, and their `portions`, or None if units are records."""
         if self.owners is None:
             return sample, None
         positions = torch.zeros(len(self), dtype=torch.bool).index_fill_(0, sample, True)[self.owners].nonzero()[:, 0]

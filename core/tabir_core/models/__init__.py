@@ -1,1 +1,1 @@
-"""The job's model and loss, and which of the model's tensors travel."""
+"""The job's model and loss, and which of the model's tensors are exchanged between the parties."""

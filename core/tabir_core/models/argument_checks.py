@@ -15,12 +15,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def checking_arguments(device: torch.device) -> AbstractContextManager[Any]:
-    """A context in which the job's own code may run on records."""
+    """Returns a context in which the job's own code can run on records without failing a CUDA assertion."""
     return ArgumentChecks() if device.type == "cuda" else nullcontext()  # type: ignore[no-untyped-call]
 
 
 class ArgumentChecks(TorchDispatchMode):
-    """It sees the calls of kernels, so it works under vmap, and whichever torch function led to them."""
+    """Validates the arguments of the kernels in `CHECKS` before each runs.
+
+    It intercepts the kernels' own calls, so it works under vmap, and whichever torch function led to them.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.strip("_")
@@ -35,7 +38,7 @@ def _require(holds: Tensor, message: str) -> None:
 
 
 def _in_range(indices: Tensor, size: int, *, from_end: bool = False) -> None:
-    """With `from_end`, negative indices are allowed."""
+    """Raises IndexError if an index is out of range. With `from_end`, negative indices are allowed."""
     if not ((indices >= (-size if from_end else 0)) & (indices < size)).all():
         raise IndexError(f"index out of range, in a dimension of size {size}")
 

@@ -22,6 +22,7 @@ def _refuse_too_many(weights: int) -> None:
 
 
 def linear(inputs: int, outputs: int) -> nn.Module:
+    """Builds a single linear layer on the flattened inputs."""
     _refuse_too_many(inputs * outputs)
     return nn.Sequential(nn.Flatten(), nn.Linear(inputs, outputs))
 
@@ -29,6 +30,7 @@ def linear(inputs: int, outputs: int) -> nn.Module:
 def mlp(
     inputs: int, outputs: int, width: PositiveInt = 128, depth: Annotated[int, Field(gt=0, le=MOST_LAYERS)] = 2
 ) -> nn.Module:
+    """Builds a multilayer perceptron with `depth` hidden ReLU layers of `width` units."""
     _refuse_too_many(width * (inputs + (depth - 1) * width + outputs))
     layers: list[nn.Module] = [nn.Flatten()]
     for before, after in pairwise([inputs, *[width] * depth]):
@@ -37,17 +39,22 @@ def mlp(
 
 
 class ChannelsFirst(nn.Module):
+    """Moves the channels of a batch of images from last to first, and flattens each image."""
+
     def forward(self, images: Tensor) -> Tensor:
         return images.movedim(-1, 1).flatten(1)
 
 
 def image_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    """As (channels, height, width), if records of this shape can be images."""
+    """Returns the shape as (channels, height, width), or None if records of this shape cannot be images."""
     return found if len(shape) in (2, 3) and min((found := channels_first(shape))[1:]) >= 4 else None
 
 
 def cnn(shape: tuple[int, ...], outputs: int, width: PositiveInt = 16) -> nn.Module:
-    """For images shaped (height, width), (channels, height, width), or with up to three channels last."""
+    """Builds a network of two convolutions with GroupNorm, and a linear layer.
+
+    Images may be shaped (height, width) or (channels, height, width), or have up to three channels last.
+    """
     if (found := image_shape(shape)) is None:
         raise InputError(f"The built-in cnn needs images of at least 4 by 4, but records have shape {list(shape)}.")
     channels, rows, columns = found

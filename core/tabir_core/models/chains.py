@@ -9,7 +9,10 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 
 def is_stock_chain(module: nn.Module) -> bool:
-    """If so, it runs no code of the user's, keeps nothing, and treats each row of a batch by itself."""
+    """Returns whether the model consists only of known torch layers in sequence, with no hooks.
+
+    Such a model runs no code of the user's, keeps no state, and treats each row of a batch by itself.
+    """
     has_global_hooks = any(getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS)
     return not has_global_hooks and all(map(_is_stock, module.modules()))
 

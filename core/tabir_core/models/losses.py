@@ -25,6 +25,7 @@ ELEMENTWISE: dict[type, Loss] = {
 
 
 def load_loss(job: Job) -> Loss:
+    """Returns the loss that `model.loss` names, or `default_loss` if it names none."""
     if not (reference := job.settings.model.loss):
         return default_loss
     loss = load_object(job, "model.loss", reference)
@@ -33,7 +34,10 @@ def load_loss(job: Job) -> Loss:
 
 
 def default_loss(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Squared error for floats. Cross-entropy for integer labels: a binary one, if each output has a label."""
+    """Returns each record's loss: squared error for float labels, and cross-entropy for integer labels.
+
+    The cross-entropy is binary if there is a label for each output.
+    """
     if targets.is_floating_point():
         return per_record(errors(outputs, targets).square())
     if is_yes_or_no(outputs, targets):
@@ -43,13 +47,17 @@ def default_loss(outputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def default_mean_loss(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Returns the mean of `default_loss` over a batch."""
     if targets.is_floating_point() or is_yes_or_no(outputs, targets):
         return default_loss(outputs, targets).mean()
     return functional.cross_entropy(outputs, targets)
 
 
 def fitted(loss: Loss) -> Loss:
-    """A record's single label comes as (n,), which those of `ELEMENTWISE` would broadcast against outputs of (n, 1)."""
+    """Wraps a loss from `ELEMENTWISE` so that its outputs and targets have one shape. Others are returned unchanged.
+
+    Single labels come as (n,), which those losses would broadcast against outputs of (n, 1).
+    """
     plain = loss.func if isinstance(loss, partial) else loss
     function = ELEMENTWISE.get(type(plain), plain)
     if function not in ELEMENTWISE.values():
@@ -58,13 +66,14 @@ def fitted(loss: Loss) -> Loss:
 
 
 def _in_one_shape(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
-    """These losses take floats, so classes and counts are converted."""
+    """Calls the loss with outputs in the targets' shape. It takes floats, so classes and counts are converted."""
     if outputs.squeeze().shape == targets.squeeze().shape:
         outputs = outputs.reshape(targets.shape)
     return loss(outputs, targets.to(outputs.dtype))
 
 
 def is_yes_or_no(outputs: Tensor, targets: Tensor) -> bool:
+    """Returns whether there is one output for each label, so that integer labels are binary."""
     return outputs.numel() == targets.numel()
 
 
@@ -74,4 +83,5 @@ def errors(outputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def per_record(losses: Tensor) -> Tensor:
+    """Averages a loss over all axes but the first, which leaves one value for each record."""
     return losses.flatten(1).mean(1) if losses.dim() > 1 else losses

@@ -1,4 +1,4 @@
-"""Which of a model's tensors are trained, which are averaged, and which never travel."""
+"""Sorts a model's tensors into those that are trained, those that are averaged, and those that are never sent."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,10 @@ from tabir_core.tensors import as_type, layout_of, tensors_hash
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """Half precision is for a model's own arithmetic. Whatever is summed or stepped is at least float32."""
+    """Converts a float tensor to at least float32, and any other to int64.
+
+    Half precision is only for a model's own arithmetic, and not for sums or optimiser steps.
+    """
     kind = tensor.dtype
     return as_type(
         tensor, (kind if kind is torch.float64 else torch.float32) if kind.is_floating_point else torch.int64
@@ -19,7 +22,7 @@ def widen(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Manifest:
-    """Names in the model's state dict, by role. A tied tensor appears once, under its first name."""
+    """The names in a model's state dict, by role. A tied tensor appears once, under its first name."""
 
     trainable: tuple[str, ...]
     buffers: tuple[str, ...]
@@ -27,7 +30,10 @@ class Manifest:
 
     @classmethod
     def of(cls, module: nn.Module, *, share_buffers: bool) -> "Manifest":
-        """Buffers hold statistics that no noise protects, so under DP they are not shared."""
+        """Sorts the module's tensors by role. Without `share_buffers`, its buffers count as frozen.
+
+        Buffers hold statistics that no noise protects, so under DP they are not shared.
+        """
         trainable, buffers, frozen, seen = list[str](), list[str](), list[str](), set[int]()
         for name, tensor in module.state_dict(keep_vars=True).items():
             if nn.parameter.is_lazy(tensor):
@@ -50,6 +56,7 @@ class Manifest:
         return cls(tuple(trainable), tuple(buffers), tuple(frozen))
 
     def terms(self, module: nn.Module) -> dict[str, object]:
+        """Returns what all parties' models must agree on: the layout of what is sent, and a hash of the rest."""
         state = module.state_dict()
         layout = layout_of(state)
         return {

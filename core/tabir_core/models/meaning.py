@@ -1,7 +1,7 @@
-"""What a model's outputs mean, learnt from where the job's loss pulls dummy outputs.
+"""Infers what a model's outputs mean, from the gradient of the job's loss on dummy outputs.
 
-The labels' type cannot tell: 0.0 and 1.0 may be classes, integers may be counts, and classes may lie along any axis.
-No probe here sees a record's inputs.
+The labels' type cannot tell: 0.0 and 1.0 may be classes, integers may be counts, and classes may lie along any axis. No
+probe here sees a record's inputs.
 """
 
 import math
@@ -32,6 +32,8 @@ MOST_WEIGHED_CLASSES = 4096
 
 
 class Kind(Enum):
+    """The kinds of quantity that a model may output."""
+
     CLASS_SCORES = "a score for each class"
     LOGIT = "the logit of a yes"
     PROBABILITY = "the probability of a yes"
@@ -42,11 +44,18 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Meaning:
+    """How the loss interprets a model's outputs.
+
+    Attributes:
+        kind: The kind of quantity that they are.
+        class_axis: For class scores, their axis in a batch.
+        one_hot: For class scores, whether a label is a row of probabilities along that axis too.
+        are_probabilities: For class scores, whether they are probabilities, whose logarithm the loss takes.
+    """
+
     kind: Kind
-    # For class scores: their axis in a batch, and whether a label is a row of probabilities along it too.
     class_axis: int = 1
     one_hot: bool = False
-    # For class scores: whether they are probabilities, whose logarithm the loss takes.
     are_probabilities: bool = False
 
     @property
@@ -78,11 +87,12 @@ class Form:
 
     @property
     def rows(self) -> int:
+        """The number of dummy records that a probe needs, to have LEAST_LABELS labels."""
         return max(2, -(-LEAST_LABELS // max(1, math.prod(self.labels))))
 
 
 class LossProbe:
-    """Answers questions about a loss by differentiating it on the CPU. Answers are kept."""
+    """Answers questions about a loss by differentiating it on the CPU, and caches the answers."""
 
     def __init__(self, loss: Loss) -> None:
         self._loss = loss
@@ -90,22 +100,23 @@ class LossProbe:
         self._ignored: dict[tuple[Form, float], bool] = {}
 
     def meaning(self, form: Form) -> Meaning:
+        """Returns how the loss interprets outputs and labels of this form."""
         if form not in self._meanings:
             self._meanings[form] = _default_meaning(form) if self._loss is default_loss else self._probe(form)
         return self._meanings[form]
 
     def meaning_without_labels(self, outputs: Shape, label_type: torch.dtype) -> Meaning:
-        """For new records. It goes by the first shape of label that the loss makes sense of."""
+        """Returns the meaning of outputs for unlabelled records, by the first label shape that the loss accepts."""
         by_class = [outputs[:axis] + outputs[axis + 1 :] for axis in range(len(outputs))]
         return self._first_known(Form(outputs, labels, label_type) for labels in (*by_class, outputs))
 
     def meaning_without_model(self, labels: Shape, label_type: torch.dtype) -> Meaning:
-        """For a model with one output for each number in a label, before it is built."""
+        """Returns the meaning for a model that is not built yet, and has one output for each number in a label."""
         shapes = dict.fromkeys([_shrunk(labels), labels])
         return self._first_known(Form(outputs, own, label_type) for own in shapes for outputs in ((1, *own), own))
 
     def counted(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Which of the labels in `targets` the loss takes notice of. Of `outputs`, only the shape is used."""
+        """Returns a mask of the labels in `targets` that the loss does not ignore. Only `outputs`' shape is used."""
         form, targets = Form.of(outputs, targets), targets.cpu()
         if self._loss is default_loss or self.meaning(form) is UNKNOWN or self.meaning(form).one_hot:
             return torch.ones_like(targets, dtype=torch.bool)
@@ -116,14 +127,14 @@ class LossProbe:
         return ~torch.isin(targets, suspects[ignored])
 
     def ignores(self, form: Form, label: float) -> bool:
-        """Whether this label never moves the outputs, like torch's `ignore_index`."""
+        """Returns whether this label gives the outputs no gradient, like torch's `ignore_index`."""
         if (form, label) not in self._ignored:
             pulled = self._pulled(form, torch.full((2, *form.labels), label))
             self._ignored[form, label] = pulled is not None and not pulled.any()
         return self._ignored[form, label]
 
     def ignores_without_model(self, labels: Shape, classes: int, label: int) -> bool | None:
-        """The same, for a model of so many classes. None if the loss makes sense of no such model."""
+        """Answers `ignores` for a model with this many classes. Returns None if the loss fits no such model."""
         if self._loss is default_loss:
             return False
         forms = (
@@ -135,15 +146,18 @@ class LossProbe:
         return None if form is None else self.ignores(form, label)
 
     def has_class(self, labels: Shape, label: int) -> bool:
-        """Whether the loss would learn `label`, given a score for it. With fewer scores, it may drop it unasked."""
+        """Returns whether the loss would learn `label` as a class, if the model had a score for it.
+
+        With fewer scores, a loss may drop that label silently.
+        """
         own = _shrunk(labels)
         forms = (Form(outputs, own, torch.int64) for outputs in ((label + 1, *own), (*own, label + 1)))
         return any(self.meaning(form).kind is Kind.CLASS_SCORES and not self.ignores(form, label) for form in forms)
 
     def class_weights(self, form: Form) -> Tensor | None:
-        """The weight that the loss gives to each class, with the largest at 1.
+        """Returns the weight that the loss gives to each class, scaled so that the largest is 1.
 
-        None unless a record has one label, and the classes' gradients differ by constant factors.
+        Returns None unless a record has one label, and the classes' gradients differ by constant factors.
         """
         meaning = self.meaning(form)
         has_scores = meaning.kind is Kind.CLASS_SCORES
@@ -164,7 +178,7 @@ class LossProbe:
         return None
 
     def _gradient_sizes(self, form: Form, outputs: Tensor, labels: Tensor) -> Tensor | None:
-        """The norm of each record's gradient, over the largest."""
+        """Returns the norm of each record's gradient, divided by the largest. Returns None if the loss fails."""
         if (gradient := self._gradient(form, outputs, labels)) is None:
             return None
         sizes = gradient.flatten(1).norm(dim=1) if gradient.dim() > 1 else gradient.abs()
@@ -195,7 +209,7 @@ class LossProbe:
         return UNKNOWN
 
     def _class_scores(self, form: Form, axis: int, *, one_hot: bool = False) -> Meaning | None:
-        """Their meaning, if each label raises its own score along `axis` most."""
+        """Returns the outputs' meaning as class scores, if each label raises its own score along `axis` most."""
         shape = (form.rows, *form.outputs)
         classes, outputs = shape[axis], torch.full(shape, NEUTRAL)
         drawn = _drawn(min(classes, 4), shape[:axis] + shape[axis + 1 :])
@@ -239,7 +253,7 @@ class LossProbe:
         return True
 
     def _pulled(self, form: Form, targets: Tensor) -> Tensor | None:
-        """For each label, whether the loss moves its outputs. None if the loss fails."""
+        """Returns, for each label, whether the loss gives its outputs a gradient. Returns None if the loss fails."""
         gradient = self._gradient(form, torch.full((len(targets), *form.outputs), NEUTRAL), targets)
         if gradient is None:
             return None
@@ -248,7 +262,10 @@ class LossProbe:
 
     @torch.enable_grad()
     def _gradient(self, form: Form, outputs: Tensor, labels: Tensor) -> Tensor | None:
-        """Of the loss by the outputs, both given in any shape with the form's order. None if the loss fails."""
+        """Returns the gradient of the loss with respect to the outputs, or None if the loss fails.
+
+        `outputs` and `labels` may have any shape that can be reshaped to the form's.
+        """
         leaf = outputs.reshape(len(outputs), *form.outputs).to(form.output_type, copy=True).requires_grad_()
         labels = labels.reshape(len(labels), *form.labels).to(form.label_type, copy=True)
         # The job's code may have put the loss's own tensors on a GPU.
@@ -261,7 +278,7 @@ class LossProbe:
 
 
 def _default_meaning(form: Form) -> Meaning:
-    """As `default_loss` reads the outputs."""
+    """Returns how `default_loss` interprets outputs of this form."""
     if math.prod(form.outputs) == math.prod(form.labels):
         return Meaning(Kind.NUMBER if form.label_type.is_floating_point else Kind.LOGIT)
     has_scores = form.outputs[1:] == form.labels and not form.label_type.is_floating_point
@@ -277,5 +294,5 @@ def _mostly(agrees: Tensor) -> bool:
 
 
 def _shrunk(labels: Shape) -> Shape:
-    """Most losses take any number of positions, and few are quicker to try."""
+    """Caps each side of a label's shape at 8. Most losses take any number of positions, and few are quicker to try."""
     return tuple(min(size, 8) for size in labels)

@@ -15,13 +15,14 @@ State = dict[str, Tensors]
 
 
 def initial_state(weights: Tensors, settings: TrainingSettings) -> State:
+    """Returns the optimiser's state before its first step."""
     if settings.optimizer == "sgd":
         return {"momentum": weights.zeros()} if settings.momentum else {}
     return {"mean": weights.zeros(), "square": weights.zeros(), "steps": weights.map(lambda _: torch.zeros(()))}
 
 
 def descend(weights: Tensors, gradient: Mapping[str, Tensor], state: State, settings: TrainingSettings) -> None:
-    """One step, which changes `weights` and `state` in place."""
+    """Takes one optimiser step, which changes `weights` and `state` in place."""
     tensors = list(weights.values())
     gradients = [as_type(gradient[name], tensor.dtype) for name, tensor in weights.items()]
     held = {kind: [part[name] for name in weights] for kind, part in state.items()}

@@ -1,4 +1,4 @@
-"""Models that return an object with `logits`, as Hugging Face's do."""
+"""Support for models that return an object with `logits`, as Hugging Face's do."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,12 +11,13 @@ from tabir_core.models.losses import Loss
 
 
 def logits_in(outputs: Any) -> Tensor | None:
+    """Returns the tensor under the key or attribute `logits`, or None if there is none."""
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
     return logits if isinstance(logits, Tensor) else None
 
 
 def takes_a_tensor(loss: Loss) -> bool:
-    """Whether the loss uses its first argument as a tensor. Otherwise it unpacks the model's object by itself."""
+    """Returns whether the loss uses its first argument as a tensor, as opposed to unpacking the model's object."""
     try:
         with suppress(Exception):
             loss(_Witness(), torch.zeros(2, dtype=torch.int64))  # type: ignore[arg-type]
@@ -33,6 +34,8 @@ class _Used(BaseException):
 
 
 class _Witness:
+    """Stands in for a model's outputs, and raises `_Used` to report how the loss first uses them."""
+
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
         raise _Used(as_tensor=True)

@@ -1,4 +1,4 @@
-"""Tells a model that ends in a sigmoid or a softmax, whose outputs would be misread as logits."""
+"""Detects a model that ends in a sigmoid or a softmax, whose outputs would be misread as logits."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,10 @@ LEAST = 1e-15
 
 
 class Probabilities(TorchFunctionMode):
-    """Follows the last ones that a forward pass makes. Values cannot tell, since logits may lie from 0 to 1 too."""
+    """Tracks the result of the last sigmoid or softmax in a forward pass.
+
+    The outputs' values cannot show whether they are probabilities, since logits may lie from 0 to 1 too.
+    """
 
     _last: Tensor | None = None
     # How many there were, if they came from a softmax.
@@ -33,7 +36,7 @@ class Probabilities(TorchFunctionMode):
         return result
 
     def logits(self, outputs: Tensor) -> Tensor:
-        """The outputs themselves, unless they are probabilities."""
+        """Converts the outputs to logits if they are probabilities, and otherwise returns them unchanged."""
         if outputs is not self._last:
             return outputs
         chances = outputs.double().clamp(LEAST, 1 - LEAST)

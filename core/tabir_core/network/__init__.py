@@ -1,1 +1,1 @@
-"""Who a party is, and how its messages become bytes."""
+"""The parties' identities, and the encoding of their messages."""

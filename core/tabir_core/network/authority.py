@@ -31,6 +31,8 @@ def new_key() -> ec.EllipticCurvePrivateKey:
 
 @dataclass(frozen=True)
 class Authority:
+    """A certificate authority's key and self-signed certificate, with which it issues and revokes identities."""
+
     key: ec.EllipticCurvePrivateKey
     certificate: x509.Certificate
 
@@ -52,16 +54,19 @@ class Authority:
         write_file(folder / pem.AUTHORITY, pem.certificates_pem([self.certificate]))
 
     def site(self, name: str, days: int = DEFAULT_DAYS) -> Identity:
+        """Issues a site's identity, with a new key."""
         key = new_key()
         return Identity(key, (self.sign(key.public_key(), "site", name, days=days),), (self.certificate,))
 
     def server(self, hosts: Sequence[str], days: int = DEFAULT_DAYS) -> Identity:
+        """Issues a coordinator's identity for these hosts, with a new key."""
         key = new_key()
         return Identity(key, (self.sign(key.public_key(), "server", SERVER_NAME, hosts, days),), (self.certificate,))
 
     def sign(
         self, key: ec.EllipticCurvePublicKey, role: Role, name: str, hosts: Sequence[str] = (), days: int = DEFAULT_DAYS
     ) -> x509.Certificate:
+        """Issues a certificate for an existing public key."""
         builder = (
             _builder(subject(name), self.certificate.subject, key, days, is_authority=False)
             .add_extension(x509.ExtendedKeyUsage([USAGE[role]]), critical=False)
@@ -74,6 +79,7 @@ class Authority:
     def revoke(
         self, certificates: Sequence[x509.Certificate], earlier: Sequence[x509.RevokedCertificate]
     ) -> x509.CertificateRevocationList:
+        """Returns a signed revocation list with the `earlier` entries and these certificates."""
         now, known = datetime.now(UTC), {entry.serial_number for entry in earlier}
         serials = [certificate.serial_number for certificate in certificates if certificate.serial_number not in known]
         entries = [*earlier, *(x509.RevokedCertificateBuilder(serial, now).build() for serial in serials)]
@@ -86,6 +92,7 @@ class Authority:
 def request_for(
     key: ec.EllipticCurvePrivateKey, role: Role, name: str, hosts: Sequence[str]
 ) -> x509.CertificateSigningRequest:
+    """Builds a certificate signing request for this key."""
     builder = x509.CertificateSigningRequestBuilder(subject(name))
     builder = builder.add_extension(x509.ExtendedKeyUsage([USAGE[role]]), critical=False)
     if hosts:
@@ -94,13 +101,14 @@ def request_for(
 
 
 def subject(name: str) -> x509.Name:
+    """Returns the X.509 subject for a party's name. Raises InputError if the name is not allowed."""
     if not is_site_name(name):
         raise InputError(f"{name!r} cannot be a name. Use 1 to 64 printable characters, no slashes and no leading dot.")
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
 
 
 def host_names(hosts: Sequence[str]) -> list[str]:
-    """As a certificate spells them."""
+    """Validates host names and IP addresses, and returns them as a certificate spells them."""
     return [str(name.value) for name in _alternative_names(hosts)]
 
 

@@ -1,4 +1,4 @@
-"""What both ends of a gRPC connection must agree on."""
+"""The settings that both ends of a gRPC connection must agree on."""
 
 from tabir_core.errors import InputError
 from tabir_core.network.frames import MAX_FRAME
@@ -31,12 +31,13 @@ LONGEST_REFUSAL = 1500
 
 
 def printable(reason: object) -> str:
-    """Parts of a refusal come from the peer, and end up in logs and headers."""
+    """Makes a refusal short and printable, since parts of it come from the peer and end up in logs and headers."""
     text = "".join(c if c.isprintable() else "?" for c in str(reason)[:LONGEST_REFUSAL])
     return text.encode()[:LONGEST_REFUSAL].decode(errors="ignore")
 
 
 def split_address(address: str, option: str) -> tuple[str, int]:
+    """Splits HOST:PORT into its parts. `option` names the command-line option in the error message."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise InputError(f"{option} takes HOST:PORT, such as coordinator.example.org:8443, not {address!r}.")

@@ -1,4 +1,4 @@
-"""Cuts a message into frames and puts it together again, so that no limit of gRPC's bounds a model."""
+"""Splits a message into frames and reassembles it, so that gRPC's message limit does not bound a model's size."""
 
 import math
 from collections import deque
@@ -23,6 +23,7 @@ DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.float64, t
 
 
 def to_frames(message: Message) -> Iterator[bytes]:
+    """Serialises a message as frames. The first carries the envelope's size, and the last a checksum."""
     headers = [TensorHeader(name=n, dtype=dtype_name(s.dtype), shape=s.shape) for n, s in message.layout.items()]
     # Serialised protobuf messages merge when they are joined.
     envelope = message.envelope.SerializeToString() + Envelope(tensors=headers).SerializeToString()
@@ -46,12 +47,12 @@ def to_frames(message: Message) -> Iterator[bytes]:
 
 
 def _data_field(length: int) -> bytes:
-    """What protobuf puts before a Frame's data. Writing it here saves two copies of every tensor."""
+    """Returns the protobuf tag and length that precede a Frame's data. Writing them here saves two copies of it."""
     return bytes([Frame.DATA_FIELD_NUMBER << 3 | 2, length & 127 | 128, length >> 7 & 127 | 128, length >> 14])
 
 
 class Sink(Protocol):
-    """Where a message's tensors go as their bytes arrive."""
+    """The destination of a message's tensors, which takes their bytes as they arrive."""
 
     @property
     def tensors(self) -> Mapping[str, Tensor]: ...
@@ -60,6 +61,8 @@ class Sink(Protocol):
 
 
 class MemorySink:
+    """A sink that writes the bytes straight into newly allocated tensors."""
+
     def __init__(self, layout: Layout) -> None:
         self.tensors = {name: torch.empty(spec.shape, dtype=spec.dtype) for name, spec in layout.items()}
         self._unfilled = deque(map(raw_bytes, self.tensors.values()))
@@ -74,7 +77,11 @@ class MemorySink:
 
 
 class Assembler:
-    """Receives one message. `admit` sees what the envelope announces, and may refuse it before any room is made."""
+    """Reassembles one message from its frames.
+
+    `admit` is called with the envelope and the layout that it announces, before any memory is allocated for tensors. It
+    returns a sink for them, or raises to refuse the message.
+    """
 
     def __init__(self, admit: Callable[[Envelope, Layout], Sink], max_envelope: int = MAX_ENVELOPE) -> None:
         self._admit = admit
@@ -85,7 +92,7 @@ class Assembler:
         self._lacking: int | None = None
 
     def feed(self, serialised: bytes) -> Message | None:
-        """The message, once this frame completes it."""
+        """Takes the next frame. Returns the message if this frame completes it, and otherwise None."""
         frame = parse(Frame, serialised)
         data, last = memoryview(frame.data), frame.HasField("checksum")
         if len(data) != FRAME_DATA and not last:
@@ -118,6 +125,7 @@ class Assembler:
 
 
 def _announced(envelope: Envelope) -> Layout:
+    """Removes the tensor headers from an envelope, and returns them as a validated layout."""
     layout = {}
     for header in envelope.tensors:
         shape = tuple(header.shape[: MAX_DIMENSIONS + 1])

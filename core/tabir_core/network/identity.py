@@ -29,19 +29,27 @@ NOTICE = timedelta(days=30)
 
 @dataclass(frozen=True)
 class Identity:
+    """A party's credentials, with which it signs messages and verifies sites.
+
+    Attributes:
+        key: Its private key.
+        chain: Its own certificate, followed by any intermediates.
+        authority: The certificates of the authorities that it trusts.
+        pins: The sites' key fingerprints, by name. If there are any, no other site is accepted.
+        shared_key: At a site, the sites' shared key, if the aggregation method needs one.
+        revocation_file: The list of revoked certificates, which is read again whenever it changes.
+    """
+
     key: ec.EllipticCurvePrivateKey
-    # Its own certificate first, then any intermediates.
     chain: tuple[x509.Certificate, ...]
     authority: tuple[x509.Certificate, ...]
-    # Fingerprints by name. Where there are any, there are no other sites.
     pins: Mapping[str, str] | None = None
-    # A site's, where the aggregation method needs one.
     shared_key: SharedKey | None = None
-    # Lists the revoked certificates, and is read again whenever it changes.
     revocation_file: RevocationFile | None = None
 
     @classmethod
     def load(cls, folder: Path, role: Role, pins: Mapping[str, str] | None = None) -> "Identity":
+        """Loads an identity folder, and checks that its certificate is valid now for this role."""
         if lacking := [name for name in (KEY, CERTIFICATE, AUTHORITY) if not (folder / name).exists()]:
             example = "DIR/server" if role == "server" else "DIR/sites/NAME"
             fix = f"Give the folder {example} that `tabir certs` wrote."
@@ -68,7 +76,7 @@ class Identity:
         return replace(identity, shared_key=SharedKey.find(folder))
 
     def heeding(self, revocations: Path) -> "Identity":
-        """Returns an identity that also refuses the certificates on that list, whenever there is such a file."""
+        """Returns a copy that refuses the certificates in this revocation list, whenever the file exists."""
         return replace(self, revocation_file=RevocationFile(revocations, [*self.authority, *self.chain[1:]]))
 
     def revoked_serials(self) -> frozenset[Serial]:
@@ -90,14 +98,18 @@ class Identity:
         return tuple(certificate.public_bytes(serialization.Encoding.DER) for certificate in self.chain)
 
     def sign(self, message: bytes) -> bytes:
+        """Returns this party's ECDSA signature of the message."""
         return self.key.sign(message, ECDSA)
 
     def verify_site(self, chain_der: Sequence[bytes]) -> Peer:
-        """The site that a relayed certificate names, if this party's own authority vouches for it."""
+        """Verifies a relayed certificate chain against this party's own authority, and returns the site it names."""
         return self.vet(_verified_site(tuple(chain_der), self.authority))
 
     def vet(self, peer: Peer) -> Peer:
-        """The checks that remain once the authority's signature is known to be good."""
+        """Returns the peer, or raises ProtocolError if it is expired, revoked, unpinned or usable as a server.
+
+        These are the checks that remain once the authority's signature is known to be good.
+        """
         name = repr(peer.name)
         if peer.valid_until < datetime.now(UTC):
             raise ProtocolError(f"the certificate of {name} has expired. Ask for `tabir certs renew`")
@@ -116,6 +128,7 @@ class Identity:
         return peer
 
     def _problem(self, role: Role) -> str | None:
+        """Returns why this identity cannot be used in this role, or None if it can."""
         certificate, now = self.chain[0], datetime.now(UTC)
         if certificate.public_key() != self.key.public_key():
             return f"{KEY} is not the key of {CERTIFICATE}. Use the pair that was made together"
@@ -135,7 +148,7 @@ class Identity:
 
 
 def _latest_start(chain: Sequence[x509.Certificate], authority: Sequence[x509.Certificate]) -> datetime:
-    """When the chain and at least one of the authorities have all become valid."""
+    """Returns the time from which the whole chain and at least one of the authorities are valid."""
     first_authority = min(certificate.not_valid_before_utc for certificate in authority)
     return max(first_authority, *(certificate.not_valid_before_utc for certificate in chain))
 

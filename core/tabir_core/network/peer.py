@@ -1,4 +1,4 @@
-"""What a certificate says of its holder."""
+"""Reads a party's name, key, roles and hosts from its certificate."""
 
 import hashlib
 from dataclasses import dataclass
@@ -25,7 +25,16 @@ ECDSA = ec.ECDSA(hashes.SHA256())
 
 @dataclass(frozen=True)
 class Peer:
-    """A site."""
+    """A site, as its certificate describes it.
+
+    Attributes:
+        name: The certificate's common name.
+        key: The site's public key.
+        fingerprint: The `key_fingerprint` of that key.
+        valid_until: When the certificate expires.
+        serial: The certificate's issuer and serial number.
+        can_serve: Whether the certificate is also valid for a server.
+    """
 
     name: str
     key: ec.EllipticCurvePublicKey
@@ -36,7 +45,7 @@ class Peer:
 
     @classmethod
     def of(cls, certificate: x509.Certificate) -> "Peer":
-        """Checks what the certificate says, but not who signed it."""
+        """Reads a site from its certificate. It checks the certificate's contents, but not who signed it."""
         name, roles = name_of(certificate), roles_of(certificate)
         if "site" not in roles:
             raise ProtocolError(f"the certificate of {name!r} is not a site's, which is for client authentication")
@@ -47,6 +56,7 @@ class Peer:
         return cls(name, key, key_fingerprint(certificate), until, serial, "server" in roles)
 
     def signed(self, message: bytes, signature: bytes) -> bool:
+        """Returns whether `signature` is this site's signature of the message."""
         try:
             self.key.verify(signature, message, ECDSA)
         except InvalidSignature:
@@ -55,17 +65,19 @@ class Peer:
 
 
 def is_site_name(name: str) -> bool:
-    """Names become folders and stand in logs."""
+    """Returns whether a site may have this name, which must be safe as a folder's name and in logs."""
     tidy = name.isprintable() and name == name.strip() and not name.startswith(".")
     return tidy and 0 < len(name.encode()) <= 64 and not set(name) & set("/\\")
 
 
 def name_of(claim: Claim) -> str:
+    """Returns the subject's common name, or an empty string unless there is exactly one."""
     names = claim.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
     return str(names[0].value) if len(names) == 1 else ""
 
 
 def key_of(claim: Claim) -> ec.EllipticCurvePublicKey:
+    """Returns the public key. Raises ProtocolError unless it is ECDSA P-256."""
     key = claim.public_key()
     if not (isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
         raise ProtocolError(f"the key of {name_of(claim)!r} is not ECDSA P-256. Make one with `tabir certs request`")
@@ -73,17 +85,19 @@ def key_of(claim: Claim) -> ec.EllipticCurvePublicKey:
 
 
 def key_fingerprint(claim: Claim) -> str:
-    """SHA-256 of the public key, so that it outlasts a renewed certificate."""
+    """Returns the SHA-256 of the public key, which stays the same when a certificate is renewed."""
     key = claim.public_key().public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
     return hashlib.sha256(key).hexdigest()
 
 
 def roles_of(claim: Claim) -> set[str]:
+    """Returns the roles, of "site" and "server", that the extended key usage allows."""
     usages = [usage for extension in _extensions(claim, x509.ExtendedKeyUsage) for usage in extension]
     return {role for role, usage in USAGE.items() if usage in usages}
 
 
 def hosts_of(claim: Claim) -> list[str]:
+    """Returns the DNS names and IP addresses among the subject's alternative names."""
     names = (name for extension in _extensions(claim, x509.SubjectAlternativeName) for name in extension)
     return [str(name.value) for name in names if isinstance(name, x509.DNSName | x509.IPAddress)]
 

@@ -1,4 +1,4 @@
-"""Keys, certificates and revocation lists as files."""
+"""Reads and writes keys, certificates and revocation lists as PEM files."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,6 +38,7 @@ def load_certificates(path: Path) -> tuple[x509.Certificate, ...]:
 
 
 def load_revocations(path: Path, issuers: Sequence[x509.Certificate]) -> x509.CertificateRevocationList:
+    """Loads a revocation list. Raises InputError unless one of the `issuers` signed it."""
     try:
         listed = x509.load_pem_x509_crl(read_file(path))
     except ValueError:

@@ -21,13 +21,16 @@ def serial_of(certificate: x509.Certificate) -> Serial:
 
 
 def serial_text(serial: Serial) -> str:
-    """A short name for a certificate, for a checkpoint to keep."""
+    """Returns a short hash that identifies a certificate, for a checkpoint to store."""
     issuer, number = serial
     return hashlib.sha256(issuer.rfc4514_string().encode() + b"\0%d" % number).hexdigest()[:32]
 
 
 class RevocationFile:
-    """Everything that the file has listed since the party started. Deleting or replacing it pardons nobody."""
+    """Tracks every certificate that a revocation list has named since the party started.
+
+    A certificate stays revoked even if the file is deleted or replaced.
+    """
 
     def __init__(self, path: Path, issuers: Sequence[x509.Certificate]) -> None:
         """Raises InputError if the file exists, and is not a list that one of the `issuers` signed."""
@@ -37,6 +40,7 @@ class RevocationFile:
         self._read_if_changed()
 
     def serials(self) -> frozenset[Serial]:
+        """Returns the revoked serials, after reading the file again if it has changed."""
         try:
             self._read_if_changed()
         except InputError as error:

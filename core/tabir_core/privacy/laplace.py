@@ -5,6 +5,7 @@ from torch import Tensor
 
 
 def with_laplace_noise(values: Tensor, scale: float) -> Tensor:
+    """Returns a vector of values, each with independent Laplace noise of this scale added."""
     from opendp import domains, measurements, metrics, mod  # slow to import, and seldom needed
 
     mod.enable_features("contrib")

@@ -1,4 +1,4 @@
-"""From uniform 64-bit words to standard normal float64s, by two exact methods. Both reach past 9.4 deviations."""
+"""Two exact methods that turn uniform 64-bit words into standard normal float64s. Both reach past 9.4 deviations."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ BLOCK = 1 << 14
 
 
 def box_muller(words: Tensor) -> Tensor:
-    """One for each of an even number of words. It has no branch, which suits a GPU."""
+    """Returns one normal for each of an even number of words. The method has no branch, which suits a GPU."""
     radius, angle = (normals := words.double()).chunk(2)
     radius.abs_().add_(0.5).mul_(2.0**-63).log_().mul_(-2).sqrt_()
     cosine = angle.mul_(math.pi * 2.0**-63).cos()
@@ -28,9 +28,10 @@ def box_muller(words: Tensor) -> Tensor:
 
 
 def ziggurat(count: int, draw: Callable[[int], Words]) -> Floats:
-    """By Marsaglia and Tsang (2000). It is faster on a CPU, since most points need no logarithm.
+    """Returns `count` normals by the ziggurat method (Marsaglia and Tsang, 2000), from the words that `draw` gives.
 
-    Layers of equal area cover the density. A word's low bits choose a layer, and its high bits a point along it.
+    Layers of equal area cover the density. A word's low bits choose a layer, and its high bits a point along it. This
+    is faster than Box-Muller on a CPU, since most points need no logarithm.
     """
     edges, _, units = _layers()
     normals, doubtful, their_layers = np.empty(count), [], []
@@ -49,6 +50,7 @@ def ziggurat(count: int, draw: Callable[[int], Words]) -> Floats:
 
 
 def _settled(x: Floats, layer: Words, draw: Callable[[int], Words]) -> Floats:
+    """Accepts or replaces the points that fell outside the edge of the layer above."""
     edges, heights, _ = _layers()
     uniform, radius, angle = (np.abs(draw(3 * len(x)).astype(np.float64)).reshape(3, -1) + 0.5) * 2.0**-63
     is_under = heights[layer] + uniform * (heights[layer + 1] - heights[layer]) < np.exp(-0.5 * x**2)
@@ -61,7 +63,7 @@ def _settled(x: Floats, layer: Words, draw: Callable[[int], Words]) -> Floats:
 
 @cache
 def _layers() -> tuple[Floats, Floats, Floats]:
-    """From the lowest layer up: its half width, the height of its floor, and the width of one step of a word."""
+    """Returns each layer's half width, the height of its floor, and the width of one step of a word, lowest first."""
     low, high = 3.0, 6.0
     while low < (middle := (low + high) / 2) < high:
         low, high = (middle, high) if len(_edges(middle)) < LAYERS + 1 else (low, middle)
@@ -70,7 +72,7 @@ def _layers() -> tuple[Floats, Floats, Floats]:
 
 
 def _edges(tail_start: float) -> list[float]:
-    """Of as many layers as fit under the peak, up to the number wanted."""
+    """Returns the half widths of as many layers as fit under the peak, up to the number wanted."""
     height = math.exp(-0.5 * tail_start**2)
     area = tail_start * height + math.sqrt(2 * math.pi) * _beyond(tail_start)
     edges = [area / height, tail_start]
@@ -80,4 +82,5 @@ def _edges(tail_start: float) -> list[float]:
 
 
 def _beyond(x: float) -> float:
+    """Returns the probability that a standard normal exceeds `x`."""
     return math.erfc(x / math.sqrt(2)) / 2

@@ -1,4 +1,4 @@
-"""Randomness that no one can predict or repeat: AES-256 in counter mode, keyed by the operating system."""
+"""Cryptographically secure randomness: AES-256 in counter mode, keyed by the operating system."""
 
 import os
 from collections.abc import Iterator
@@ -23,13 +23,13 @@ _HELPERS = ThreadPoolExecutor(4, "tabir-noise")
 
 
 class Keystream:
-    """Uniform 64-bit words. A key must be used for one stream only."""
+    """A stream of uniform 64-bit words from a 32-byte key. A key must be used for one stream only."""
 
     def __init__(self, key: bytes) -> None:
         self._cipher = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
 
     def words(self, count: int, room: NDArray[np.uint64] | None = None) -> NDArray[np.uint64]:
-        """`room`, if given, holds them, and has SPARE_WORDS more."""
+        """Returns the next `count` words. They are written to `room` if it is given, which needs SPARE_WORDS more."""
         words = np.empty(count + SPARE_WORDS, "<u8") if room is None else room
         memory = words.data.cast("B")
         for start in range(0, count, BLOCK):
@@ -38,18 +38,41 @@ class Keystream:
 
 
 class SecureRandom:
+    """A cryptographically secure source of samples and noise for DP.
+
+    Each instance is keyed by the operating system. It takes no seed, so nobody can predict or repeat its output.
+    """
+
     def __init__(self) -> None:
         self._stream = Keystream(os.urandom(32))
         self._ahead: dict[int, list[Future[Tensor]]] = {}
 
     def poisson(self, rows: int, rate: float) -> Tensor:
-        """The positions of a sample that holds each row independently, with probability at most `rate`."""
+        """Draws a Poisson sample, which includes each row independently of the others.
+
+        Args:
+            rows: The number of rows to sample from.
+            rate: The probability of including a row. It is rounded down, never up.
+
+        Returns:
+            The indices of the sampled rows, in ascending order.
+        """
         if rate >= 1:
             return torch.arange(rows)
         return torch.from_numpy(np.flatnonzero(self._stream.words(rows) < np.uint64(int(rate * 2**64))))
 
     def normals(self, count: int, device: torch.device, *, again: bool = False) -> Iterator[Tensor]:
-        """Standard normal float64s, a block at a time. If as many will be wanted `again`, a GPU's are begun now."""
+        """Draws standard normal noise, a block at a time.
+
+        Args:
+            count: The number of values to draw.
+            device: The device to put them on.
+            again: Whether another call with the same `count` will follow. For a GPU, the random bits of that call are
+                then prepared in the background.
+
+        Yields:
+            One-dimensional float64 tensors, whose lengths add up to `count`.
+        """
         if device.type == "cpu":
             for start in range(0, count, HOST_BLOCK):
                 yield torch.from_numpy(ziggurat(min(HOST_BLOCK, count - start), self._words))
@@ -62,7 +85,7 @@ class SecureRandom:
         return self._stream.words(count).view(np.int64)
 
     def _device_words(self, count: int, device: torch.device, again: bool) -> Iterator[Tensor]:
-        """The cipher runs on the host, beside the step that will need its words."""
+        """Returns blocks of random words on the device. Host threads run the cipher while the training step runs."""
 
         def make(size: int) -> Tensor:
             room = torch.empty(size + SPARE_WORDS, dtype=torch.int64, pin_memory=device.type == "cuda")

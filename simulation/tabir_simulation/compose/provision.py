@@ -1,4 +1,7 @@
-"""What runs before the parties do. The authority's key is never stored, so nobody can add a site afterwards."""
+"""Provisions a Compose project before its parties start.
+
+The authority's key is never stored, so nobody can add a site afterwards.
+"""
 
 import os
 import tempfile
@@ -16,7 +19,11 @@ from tabir_simulation.demo import write_demo
 
 
 def provision(parties: Path, host: str, demo: bool) -> None:
-    """Into each folder of `parties`. Identities that are good for a while yet are left as they are."""
+    """Writes an identity into each folder of `parties`, and the shared key into each site's.
+
+    Identities that will be valid for a while yet are left as they are. With `demo`, each folder also gets the demo's
+    job and records.
+    """
     folders = sorted(path for path in parties.glob("*") if path.is_dir())
     if parties / COORDINATOR not in folders:
         raise InputError(f"{parties} must hold a folder for each party, one of them named {COORDINATOR}.")
@@ -48,6 +55,7 @@ def hand_over(parties: Path, others: Path, user: str) -> None:
 
 
 def _are_sound(folders: list[Path]) -> bool:
+    """Returns whether every folder has a valid identity from the same authority, with none about to expire."""
     try:
         found = [Identity.load(folder, "server" if folder.name == COORDINATOR else "site") for folder in folders]
     except TabirError:

@@ -1,4 +1,7 @@
-"""The compose file. `python -m tabir_simulation.compose.services` prints the demo's, which is the top-level one."""
+"""Generates a Docker Compose file for a federation.
+
+`python -m tabir_simulation.compose.services` prints the demo's, which is the top-level one.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,30 +27,44 @@ Service = dict[str, Any]
 
 @dataclass(frozen=True)
 class Inputs:
-    """Paths on the host, from the compose file."""
+    """The paths on the host of a project's job and data, as the compose file gives them.
+
+    Attributes:
+        job_folder: The folder that holds `job.toml`.
+        data: Each party's data file, by the party's name. The coordinator's is its test set.
+    """
 
     job_folder: str
-    # Each party's file, by its name. The coordinator's is its test set.
     data: Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class Project:
+    """A Compose project with a provisioning service, a coordinator and the sites.
+
+    Attributes:
+        sites: The sites' names.
+        run: The run folder on the host.
+        inputs: The job and the data. None for the demo, whose job and records are provisioned with the keys.
+        source: The path of Tabir's source, from which missing images can be built.
+        name: The project's name, or None to use that of its folder.
+        user: The default UID:GID of the containers.
+        extra: The optional extra of Tabir that the sites' image must have, if any.
+        has_state_volumes: Whether the sites' state is in named volumes, as it must stay in a project whose ledgers
+            began there.
+    """
+
     sites: list[str]
     run: str
-    # None for the demo, whose job and records are provisioned with the keys.
     inputs: Inputs | None
-    # Tabir's source, from which images that are missing can be built.
     source: str | None
-    # None for that of the folder.
     name: str | None = None
     user: str = DEFAULT_USER
-    # Tabir's optional part that the sites' image must have, if any.
     extra: str = ""
-    # Whether the sites' state is in named volumes, as it must stay in a project whose ledgers began there.
     has_state_volumes: bool = False
 
     def text(self, command: str) -> str:
+        """Returns the compose file's YAML. Its header names `command` as what wrote it."""
         services = {"provision": self._provision(), COORDINATOR: self._coordinator()}
         services |= {site: self._site(site, gpu=False) for site in self.sites}
         services |= {f"{site}-gpu": self._site(site, gpu=True) for site in self.sites}
@@ -64,11 +81,17 @@ class Project:
         return header + yaml.dump(content, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=116)
 
     def _state(self, site: str) -> str:
-        """Where the site's state is mounted from. A folder moves with the project, and no Docker command deletes it."""
+        """Returns the volume or folder that holds a site's state.
+
+        A folder is the default, since it moves with the project and no Docker command deletes it.
+        """
         return f"{site}-state" if self.has_state_volumes else f"./{STATE}/{site}"
 
     def _provision(self) -> Service:
-        """It is root only to hand each fresh volume and folder to the user, and has no network."""
+        """Returns the service that provisions the identities.
+
+        It runs as root only to hand each fresh volume and folder to the user, and has no network.
+        """
         mounts = [f"{party}-secrets:/parties/{party}" for party in [COORDINATOR, *self.sites]]
         mounts += [f"{self.run}:/own/run", *(f"{self._state(site)}:/own/{site}" for site in self.sites)]
         command = ["provision", "/parties", "--host", COORDINATOR, "--hand-over", "/own", "--to", self._user]
@@ -84,15 +107,13 @@ class Project:
 
     def _coordinator(self) -> Service:
         options = ["--listen", f"0.0.0.0:{PORT}", "--out", "/out"]
-        return self._image("server", builds=False) | self._party(
-            "server", COORDINATOR, options, "--test", f"{self.run}:/out"
-        )
+        party = self._party("server", COORDINATOR, options, "--test", f"{self.run}:/out")
+        return self._image("server", builds=False) | party
 
     def _site(self, site: str, gpu: bool) -> Service:
         options = ["--server", f"{COORDINATOR}:{PORT}", "--state", "/state", "--device", "cuda" if gpu else "cpu"]
-        service = self._image("client", gpu, builds=site == self.sites[0]) | self._party(
-            "client", site, options, "--data", f"{self._state(site)}:/state"
-        )
+        party = self._party("client", site, options, "--data", f"{self._state(site)}:/state")
+        service = self._image("client", gpu, builds=site == self.sites[0]) | party
         service["environment"] = {"TABIR_MAX_EPSILON": "${TABIR_MAX_EPSILON:-}"}
         # The profile without a name is the one in force when no other is.
         return service | ({"profiles": ["gpu"], "deploy": _GPU} if gpu else {"profiles": [""]})
@@ -104,15 +125,9 @@ class Project:
             job, file = "/job/job.toml", self.inputs.data.get(party)
             data = f"/data/{file.rpartition('/')[2]}" if file else ""
             mounts += [_bind(self.inputs.job_folder, "/job"), *([_bind(file, data)] if file else [])]
+        data_arguments = [data_option, _literal(data)] if data else []
         return {
-            "command": [
-                command,
-                job,
-                "--identity",
-                "/secrets",
-                *([data_option, _literal(data)] if data else []),
-                *options,
-            ],
+            "command": [command, job, "--identity", "/secrets", *data_arguments, *options],
             "user": self._user,
             **_CONFINED,
             "restart": "on-failure:5",
@@ -122,7 +137,7 @@ class Project:
         }
 
     def _image(self, target: str, gpu: bool = False, *, builds: bool) -> Service:
-        """One service builds each image, since two builds of one tag can collide."""
+        """Returns a service's image settings. Only one service `builds` each, since two builds of a tag can collide."""
         # Never pulled: an image of this name in a registry would be a stranger's.
         extra = self.extra if target == "client" else ""
         image = f"tabir-{target}" + "-cuda" * gpu + f"-{extra}" * bool(extra)
@@ -159,7 +174,7 @@ def _bind(source: str, target: str) -> dict[str, Any]:
 
 
 def _literal(text: str) -> str:
-    """Compose would read a dollar sign as the start of a variable."""
+    """Escapes dollar signs, which Compose would read as the start of a variable."""
     return text.replace("$", "$$")
 
 

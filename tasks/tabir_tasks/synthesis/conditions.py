@@ -30,30 +30,39 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 @dataclass(frozen=True)
 class Condition:
-    # Among the modelled columns.
+    """A comparison of one column with a value.
+
+    Attributes:
+        column: The column's index among the modelled columns.
+        compare: The comparison operator.
+        position: The value, as a position on the column's lattice or between two positions.
+        lattice: The column's lattice.
+    """
+
     column: int
     compare: Callable[[Any, Any], Any]
-    # On the column's lattice, or between two of its positions.
     position: float
     lattice: Lattice
 
     @property
     def edges(self) -> Floats:
-        """The condition is the same for all positions between two of these."""
+        """The positions at which the condition's truth can change."""
         return np.array([np.ceil(self.position), np.floor(self.position) + 1])
 
     def holds(self, positions: Floats) -> NDArray[np.bool_]:
-        """A gap meets no comparison with a value."""
+        """Returns which positions meet the condition. A missing value meets no comparison with a value."""
         is_comparable = (positions != self.lattice.gap) | (self.position == self.lattice.gap)
         return np.asarray(self.compare(self.lattice.in_bounds(positions), self.position) & is_comparable)
 
 
 def all_hold(conditions: Sequence[Condition], column: int, positions: Floats) -> NDArray[np.bool_]:
+    """Returns which positions of this column meet all the conditions on it."""
     own = [condition.holds(positions) for condition in conditions if condition.column == column]
     return np.asarray(np.all([np.ones(len(positions), bool), *own], axis=0))
 
 
 def parse(text: str, schema: Schema, lattices: Sequence[Lattice]) -> Condition:
+    """Parses a condition such as `age>=65`. Raises InputError if its column, operator or value is not valid."""
     names = [lattice.name for lattice in lattices]
     # A column's name may itself hold a sign, and so may a value, as in `income=>50K`.
     signs = re.finditer("|".join(COMPARISONS), text)
@@ -74,7 +83,7 @@ def parse(text: str, schema: Schema, lattices: Sequence[Lattice]) -> Condition:
 
 
 def _read(cell: str, schema: Schema, lattice: Lattice, text: str) -> float:
-    """As the cell would be read from a table."""
+    """Parses a condition's value in the same way as a table's cell."""
     column, sheet = lattice.column, Sheet(Path(), pd.DataFrame({lattice.name: [cell]}, dtype=object), False)
     try:
         found = read_column(sheet, schema, lattice.name)

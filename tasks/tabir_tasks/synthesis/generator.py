@@ -1,4 +1,4 @@
-"""What every generator of table rows can do: draw rows under conditions, and be saved."""
+"""The base class of table generators, which draw rows under conditions and can be saved."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,10 +25,15 @@ RAREST, PATIENCE = 1e-4, 1 << 18
 
 
 class Generator(ABC):
+    """A trained generator of table rows. A subclass names its `method`, and implements `propose`."""
+
     method: ClassVar[str]
 
     def __init__(self, schema: Schema, tensors: Mapping[str, Tensor]) -> None:
-        """Besides a method's own, `tensors` has each column's `steps`, and the `rows` to draw by default."""
+        """Builds the generator from its saved tensors.
+
+        Besides the method's own, `tensors` has each column's `steps`, and the number of `rows` to draw by default.
+        """
         self.schema, self.tensors, self.rows = schema, tensors, min(int(tensors["rows"]), MOST_ROWS)
         steps = tensors["steps"].tolist()
         self.lattices = [replace(each, step=step) for each, step in zip(lattices_of(schema), steps, strict=True)]
@@ -37,10 +42,19 @@ class Generator(ABC):
 
     @abstractmethod
     def propose(self, rows: int, conditions: Sequence[Condition], rng: np.random.Generator) -> Floats:
-        """Draws that many rows of positions, and returns those that it accepts: all, if there are no conditions."""
+        """Draws candidate rows, and returns those that it accepts as positions on the columns' lattices.
+
+        Args:
+            rows: The number of candidates to draw.
+            conditions: What an accepted row must meet. Without any, all candidates are accepted.
+            rng: The source of randomness.
+        """
 
     def sample(self, rows: int, where: Sequence[str] = (), seed: int | None = None) -> Iterator[Floats]:
-        """Batches of rows, with the values of the modelled columns as `read_rows` gives them."""
+        """Yields `rows` rows that meet the conditions in `where`, in batches.
+
+        A row has the values of the modelled columns, as `read_rows` gives them.
+        """
         conditions = [parse(text, self.schema, self.lattices) for text in where]
         rng, proposed, drawn = np.random.default_rng(seed), 0, 0
         while drawn < rows:
@@ -55,6 +69,7 @@ class Generator(ABC):
             yield np.column_stack([each.values(own) for each, own in zip(self.lattices, batch.T, strict=True)])
 
     def write(self, path: Path, rows: int, where: Sequence[str] = (), seed: int | None = None) -> list[Path]:
+        """Draws rows and writes them as a table. Returns the files written."""
         write_table(path, self.schema, self.lattices, self.sample(rows, where, seed), rows)
         return [path]
 

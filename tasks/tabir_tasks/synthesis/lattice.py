@@ -1,4 +1,4 @@
-"""The values that a column may take, numbered. Generators deal in these positions, whatever the column's type."""
+"""Numbers the values that a column may take. Generators work with these positions, whatever the column's type."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,7 +19,11 @@ DAY = 86400.0
 
 @dataclass(frozen=True)
 class Lattice:
-    """Position k stands for the value k * step. Those from `first` to `last` are in bounds, and the next is the gap."""
+    """The evenly spaced values of one column: position k stands for the value k * step.
+
+    The positions from `first` to `last` are within the column's bounds. The next one, `gap`, stands for a missing
+    value.
+    """
 
     name: str
     column: Column
@@ -27,12 +31,12 @@ class Lattice:
 
     @classmethod
     def of(cls, name: str, column: Column) -> Self:
-        """At the finest step that the schema allows."""
+        """Returns the column's lattice at the finest step that the schema allows."""
         return cls(name, column, _steps(column)[0])
 
     @cached_property
     def steps(self) -> list[float]:
-        """Those that the schema leaves open, from the finest."""
+        """The step sizes that the schema allows, from the finest to the coarsest."""
         return _steps(self.column)
 
     @property
@@ -51,6 +55,7 @@ class Lattice:
 
     @property
     def gap(self) -> int:
+        """The position that stands for a missing value."""
         return self.last + 1
 
     @property
@@ -58,26 +63,31 @@ class Lattice:
         return max(0, round(-math.log10(self.step)))
 
     def positions(self, values: Floats) -> Floats:
+        """Maps values to their nearest positions within the bounds, and NaN to `gap`."""
         return np.where(np.isnan(values), self.gap, np.rint(values / self.step).clip(self.first, self.last))
 
     def values(self, positions: Floats) -> Floats:
+        """Maps positions to their values, and `gap` to NaN."""
         return np.where(positions == self.gap, np.nan, (self.in_bounds(positions) * self.step).round(self.decimals))
 
     def place(self, value: float) -> float:
-        """Its position, or where it lies between two. Only the rounding of floats is forgiven."""
+        """Returns a value's position, which is fractional if it lies between two. Only float rounding is ignored."""
         place = value / self.step
         return float(np.rint(place)) if math.isclose(place, np.rint(place), rel_tol=2**-51) else place
 
     def in_bounds(self, positions: Floats) -> Floats:
-        """`first` and `last` may lie a hair beyond a bound, and then stand for their neighbours."""
+        """Moves `first` and `last` to their neighbours if they lie slightly beyond a bound, as rounding allows."""
         if not self.is_ordered:
             return positions
         low, high = map(self.place, self.column.bounds)
         return np.where(positions == self.gap, positions, np.maximum(positions.clip(max=high // 1), math.ceil(low)))
 
     def precisions(self, values: Floats) -> Floats:
-        """For each value, which of `steps` is the coarsest that can write it. One more class is for those that say
-        nothing: gaps, zero, and the bounds to which values are clamped."""
+        """Returns, for each value, the index in `steps` of the coarsest step that can represent it.
+
+        Values that say nothing about precision get the index `len(steps)`: missing ones, zero, and the bounds to which
+        values are clamped.
+        """
         finest, found = np.rint(values / self.steps[0]), np.zeros(len(values))
         for step in self.steps[1:]:
             found += finest % round(step / self.steps[0]) == 0
@@ -85,13 +95,13 @@ class Lattice:
         return np.where(np.isnan(values) | np.isin(values, silent), len(self.steps), found)
 
     def at_precision(self, counts: Floats, least: float) -> Self:
-        """At the finest step that more than `least` values need, given the counts of `precisions`."""
+        """Returns a copy at the finest step that more than `least` values need, given the counts of `precisions`."""
         needed = [step for step, count in zip(self.steps, counts, strict=False) if count > least]
         return replace(self, step=needed[0] if needed else self._usual_step)
 
     @property
     def _usual_step(self) -> float:
-        """Whole days where the bounds are dates, and otherwise a thousand steps or more."""
+        """The default step: whole days if the bounds are dates, and otherwise one that gives 1000 steps or more."""
         if not self.is_ordered:
             return self.step
         low, high = self.column.bounds
@@ -115,7 +125,7 @@ def _steps(column: Column) -> list[float]:
 
 
 def lattices_of(schema: Schema) -> list[Lattice]:
-    """For the columns that are modelled. What is too large to model is refused before anything is allocated."""
+    """Returns the lattice of each modelled column. It refuses a schema too large to model, before any allocation."""
     columns = schema.inputs()
     if not 0 < len(columns) <= MOST_COLUMNS:
         raise InputError(

@@ -17,7 +17,7 @@ METHODS: dict[str, type[Generator]] = {Marginals.method: Marginals, Ctgan.method
 
 
 def load_generator(run: Path) -> Generator | Gan:
-    """`run` is a folder, or the generator's file itself."""
+    """Loads the generator in a run's folder. `run` may also be the generator's file itself."""
     path = run if run.is_file() else run / FILE
     if not path.is_file():
         raise InputError(

@@ -1,4 +1,4 @@
-"""A saved generator: one file of tensors, with a note that says how to read them."""
+"""Saves a generator as one file of tensors, with a note that says how to read them."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from torch import Tensor
 from tabir_core.tensor_files import save_tensors
 
 FILE, FORMAT = "generator.safetensors", 1
-# That a generator draws, unless more are asked for.
+# The most rows that a generator draws, unless more are asked for.
 MOST_ROWS = 1_000_000
 
 

@@ -30,7 +30,7 @@ Batches = Iterable[list[Floats]]
 
 
 def check_destination(path: Path, rows: int | None, schema: Schema | None = None) -> None:
-    """Finds what would keep the table from being written, while that costs nothing.
+    """Raises InputError if the table could not be written, so that this is found before anything is spent.
 
     `rows` is None where the generator is to choose the number.
     """
@@ -64,6 +64,7 @@ def _check_fits_worksheet(schema: Schema) -> None:
 
 
 def write_table(path: Path, schema: Schema, lattices: Sequence[Lattice], batches: Iterable[Floats], rows: int) -> None:
+    """Writes batches of modelled values in the format that the path's suffix names, and fills in the id columns."""
     check_destination(path, rows, schema)
     columns: Columns = dict.fromkeys(schema.columns) | {lattice.name: lattice for lattice in lattices}
 

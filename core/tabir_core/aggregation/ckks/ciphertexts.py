@@ -1,4 +1,4 @@
-"""Ciphertexts as they travel: bare residues, of a size that the job fixes.
+"""The wire format of CKKS ciphertexts: bare residues, of a size that the job fixes.
 
 Any residues within range are a ciphertext, and their sum modulo each prime is the sum of the ciphertexts. So nothing
 that a peer sends is decompressed or parsed, and the coordinator needs neither a key nor TenSEAL.
@@ -25,6 +25,7 @@ _MODULI = torch.tensor(PRIMES)[:, None]
 
 
 def layout(count: int) -> Layout:
+    """Returns the layout of `count` ciphertexts, grouped into tensors of at most PIECE each."""
     return {str(at): Spec((min(PIECE, count - at), *SHAPE), torch.int64) for at in range(0, count, PIECE)}
 
 
@@ -33,11 +34,12 @@ def zeros(count: int) -> Tensors:
 
 
 def each(pieces: Mapping[str, Tensor]) -> list[Tensor]:
-    """Views of the ciphertexts, in order."""
+    """Returns a view of each ciphertext, in order."""
     return [ciphertext for name in sorted(pieces, key=int) for ciphertext in pieces[name]]
 
 
 def check(pieces: Mapping[str, Tensor], count: int) -> None:
+    """Raises ProtocolError unless the tensors are exactly `count` ciphertexts, with all residues in range."""
     if pieces.keys() != (expected := layout(count)).keys():
         raise ProtocolError("the ciphertexts are not as many as this job has")
     for name, piece in pieces.items():
@@ -48,5 +50,5 @@ def check(pieces: Mapping[str, Tensor], count: int) -> None:
 
 
 def add(total: Tensor, other: Tensor) -> Tensor:
-    """In place."""
+    """Adds the ciphertexts `other` to `total` in place, and returns `total`."""
     return total.add_(other).remainder_(_MODULI)

@@ -30,6 +30,7 @@ UNCOMPRESSED, ZSTD = 0, 2
 
 
 def library() -> Any:
+    """Imports and returns TenSEAL's bindings of SEAL. Raises InputError if TenSEAL is not installed."""
     try:
         import tenseal.sealapi
     except ImportError as error:
@@ -40,7 +41,10 @@ def library() -> Any:
 
 
 class Cipher:
-    """Under the secret key that `seed` stands for. SEAL seeds each encryption afresh from the operating system."""
+    """Symmetric CKKS encryption, under a secret key that is derived from `seed`.
+
+    SEAL seeds each encryption afresh from the operating system.
+    """
 
     def __init__(self, seed: bytes) -> None:
         self._seal, self._context = seal, context = library(), _context()
@@ -49,7 +53,7 @@ class Cipher:
         self._encryptor, self._decryptor = seal.Encryptor(context, key), seal.Decryptor(context, key)
 
     def encrypt(self, values: Tensor) -> Tensor:
-        """DEGREE float64s."""
+        """Encrypts DEGREE float64s, and returns the ciphertext's residues."""
         import pyarrow  # type: ignore[import-untyped]
 
         plain, ciphertext = self._seal.Plaintext(), self._seal.Ciphertext()
@@ -64,6 +68,7 @@ class Cipher:
         return torch.from_numpy(np.frombuffer(members[-BYTES:], "<i8").copy()).view(SHAPE)
 
     def decrypt(self, residues: Tensor) -> Tensor:
+        """Decrypts a ciphertext's residues to DEGREE float64s."""
         # The parameters, that it is in NTT form, its three sides, its scale, and a factor that only BGV uses.
         fields = struct.pack("<4Q?3QdQ", *self._context.first_parms_id(), True, 2, DEGREE, len(PRIMES), SCALE, 1)
         ciphertext, plain = _load(self._seal.Ciphertext(), fields, residues.numpy()), self._seal.Plaintext()
@@ -82,7 +87,10 @@ def _context() -> Any:
 
 
 def _secret_key(seed: bytes) -> Any:
-    """Uniform in -1, 0 and 1, as SEAL's own. Those depend on the C++ library, so one seed could give two sites two."""
+    """Derives a secret key from the seed. Its coefficients are uniform in -1, 0 and 1, as in SEAL's own keys.
+
+    SEAL's own key generation depends on the C++ library, so one seed could give two sites different keys.
+    """
     from tenseal.sealapi import util
 
     seal = library()
@@ -94,6 +102,7 @@ def _secret_key(seed: bytes) -> Any:
 
 
 def _load(empty: Any, fields: bytes, residues: np.ndarray[Any, Any]) -> Any:
+    """Fills an empty SEAL object with these fields and residues, by way of SEAL's stored form."""
     own = library().Serialization.SEALHeader()
     start = own.magic, HEADER.size, own.version_major, own.version_minor, UNCOMPRESSED
 
@@ -108,7 +117,7 @@ def _load(empty: Any, fields: bytes, residues: np.ndarray[Any, Any]) -> Any:
 
 @contextmanager
 def _nameless(content: bytes) -> Iterator[tuple[IO[bytes], str]]:
-    """The bindings take only paths. On Linux this file is in memory."""
+    """Yields an anonymous file and its path, since the bindings take only paths. On Linux it is in memory."""
     with os.fdopen(os.memfd_create("seal"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
         file.write(content)
         file.flush()

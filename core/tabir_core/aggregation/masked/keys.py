@@ -1,4 +1,4 @@
-"""The keys and signed statements of one attempt, which both halves must derive alike."""
+"""The keys and signed statements of one secure aggregation attempt, which sites and coordinator must derive alike."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ _NONCE = bytes(12)
 
 
 def transcript(purpose: str, *parts: bytes | str) -> bytes:
-    """A hash in which no part can be mistaken for another, nor one purpose for another."""
+    """Hashes the parts with length prefixes and domain separation, so that no part or purpose passes for another."""
     digest = hashlib.sha256()
     for part in (f"tabir masking 1: {purpose}", *parts):
         data = part.encode() if isinstance(part, str) else part
@@ -30,10 +30,12 @@ def transcript(purpose: str, *parts: bytes | str) -> bytes:
 
 
 def advert_statement(binding: bytes, site: str, advert: Advert) -> bytes:
+    """Returns the hash that a site signs to advertise its public keys for this attempt."""
     return transcript("advert", binding, site, advert.channel_key, advert.mask_key)
 
 
 def check_advert(attempt: Attempt, binding: bytes, site: str, advert: Advert) -> Peer:
+    """Verifies that a site of the cohort signed this advert, and returns it as a peer. Raises ProtocolError if not."""
     if site not in attempt.cohort:
         raise ProtocolError(f"{site!r:.80} is not in the cohort")
     peer = attempt.identity.verify_site(advert.certificates)
@@ -45,24 +47,26 @@ def check_advert(attempt: Attempt, binding: bytes, site: str, advert: Advert) ->
 
 
 def session_of(binding: bytes, adverts: Mapping[str, Advert]) -> bytes:
-    """What everything after the adverts is bound to.
+    """Returns the session id, to which everything after the adverts is bound.
 
-    It holds each site's fresh keys, so a coordinator that repeats an attempt cannot carry anything over from it.
+    It covers each site's fresh keys, so a coordinator that repeats an attempt cannot carry anything over from it.
     """
     statements = (advert_statement(binding, site, adverts[site]) for site in sorted(adverts))
     return transcript("session", *statements)
 
 
 def survivors_statement(session: bytes, survivors: Iterable[str]) -> bytes:
+    """Returns the hash that a site signs to confirm which sites are in the sum."""
     return transcript("survivors", session, *sorted(survivors))
 
 
 def points(sites: Iterable[str]) -> dict[str, int]:
-    """Where each site's Shamir shares are evaluated."""
+    """Returns the point at which each site's Shamir shares are evaluated."""
     return {site: x for x, site in enumerate(sorted(sites), 1)}
 
 
 def agree(own: X25519PrivateKey, other: bytes) -> bytes:
+    """Returns the X25519 shared secret. Raises ProtocolError if the other site's public key is unusable."""
     try:
         return own.exchange(X25519PublicKey.from_public_bytes(other))
     except ValueError as error:
@@ -70,20 +74,23 @@ def agree(own: X25519PrivateKey, other: bytes) -> bytes:
 
 
 def self_mask(seed: bytes, session: bytes, site: str) -> bytes:
+    """Derives the key of a site's self mask from its seed."""
     return _derive(seed, transcript("self mask", session, site))
 
 
 def pair_mask(key: X25519PrivateKey, session: bytes, site: str, peer: str, advert: Advert) -> tuple[bytes, int]:
-    """The key of the mask that two sites share, and the sign with which `site` applies it."""
+    """Returns the key of the pairwise mask that two sites share, and the sign with which `site` applies it."""
     context = transcript("pair mask", session, *sorted([site, peer]))
     return _derive(agree(key, advert.mask_key), context), 1 if site < peer else -1
 
 
 def seal(agreed: bytes, session: bytes, sender: str, recipient: str, shares: bytes) -> bytes:
+    """Encrypts one site's Shamir shares for another, under a key derived from their `agreed` secret."""
     return AESGCM(_derive(agreed, transcript("shares", session, sender, recipient))).encrypt(_NONCE, shares, None)
 
 
 def unseal(agreed: bytes, session: bytes, sender: str, recipient: str, sealed: bytes) -> bytes:
+    """Decrypts what `seal` made. Raises ProtocolError if it does not authenticate."""
     try:
         return AESGCM(_derive(agreed, transcript("shares", session, sender, recipient))).decrypt(_NONCE, sealed, None)
     except InvalidTag:

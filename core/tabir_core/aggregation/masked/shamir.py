@@ -10,7 +10,7 @@ SECRET_BYTES, SHARE_BYTES = 32, 33
 
 
 def split(secret: bytes, threshold: int, points: Iterable[int]) -> dict[int, bytes]:
-    """A share for each of `points`, which are distinct and above zero."""
+    """Splits a secret into one share for each of `points`, which must be distinct and above zero."""
     coefficients = [*(secrets.randbelow(PRIME) for _ in range(threshold - 1)), int.from_bytes(secret)]
 
     def evaluate(x: int) -> int:
@@ -23,7 +23,7 @@ def split(secret: bytes, threshold: int, points: Iterable[int]) -> dict[int, byt
 
 
 def combine(shares: Mapping[int, bytes]) -> bytes:
-    """Wrong or too few shares give a wrong secret, not an error."""
+    """Reconstructs a secret from its shares. Wrong or too few shares give a wrong secret, not an error."""
     points = tuple(shares)
     secret = sum(weight * int.from_bytes(shares[x]) for x, weight in zip(points, _lagrange(points), strict=True))
     return (secret % PRIME).to_bytes(SHARE_BYTES)[-SECRET_BYTES:]
@@ -31,7 +31,7 @@ def combine(shares: Mapping[int, bytes]) -> bytes:
 
 @lru_cache(maxsize=8)
 def _lagrange(points: tuple[int, ...]) -> list[int]:
-    """The weights that interpolate a polynomial at zero."""
+    """Returns the Lagrange weights that interpolate a polynomial at zero."""
     return [
         math.prod(p for p in points if p != x) * pow(math.prod(p - x for p in points if p != x), -1, PRIME) % PRIME
         for x in points

@@ -17,6 +17,8 @@ from tabir_tasks.synthesis.generator import Generator
 
 
 class Ctgan(Generator):
+    """A trained CTGAN: each column's modes, and the generator network."""
+
     method = "ctgan"
 
     def __init__(self, schema: Schema, tensors: Mapping[str, Tensor]) -> None:
@@ -32,7 +34,10 @@ class Ctgan(Generator):
 
     @torch.no_grad()
     def propose(self, rows: int, conditions: Sequence[Condition], rng: np.random.Generator) -> Floats:
-        """Each row is given one column's mode, by its true frequency. Rows that miss a condition are dropped."""
+        """Draws rows, each conditioned on one column's mode, and drops those that miss a condition.
+
+        The mode is chosen by its frequency in the real data.
+        """
         chances, sizes = self._chances(conditions), self._forger.sizes
         given = rng.choice(len(chances), rows, p=chances / chances.sum())
         condition = torch.zeros(rows, len(chances)).scatter_(1, torch.from_numpy(given)[:, None], 1.0)
@@ -50,7 +55,10 @@ class Ctgan(Generator):
         return positions[is_kept]
 
     def _chances(self, conditions: Sequence[Condition]) -> Floats:
-        """Of each mode being the one given. Under conditions, those that can meet them in the narrowest column."""
+        """Returns each mode's weight for being the one that a row is conditioned on.
+
+        Under conditions, only the modes that can meet them in the most selective column have any.
+        """
         weights = [modes.weights for modes in self._modes]
         possible = [own * self._can_meet(conditions, at) for at, own in enumerate(weights)]
         narrowest = int(np.argmin([own.sum() for own in possible]))
@@ -59,7 +67,10 @@ class Ctgan(Generator):
         return np.concatenate([own * (at == narrowest) for at, own in enumerate(possible)])
 
     def _can_meet(self, conditions: Sequence[Condition], column: int) -> NDArray[np.bool_]:
-        """For each mode. A condition changes only at its edges, so those and the mode's lowest value tell."""
+        """Returns, for each of the column's modes, whether any of its values meets the conditions.
+
+        A condition changes only at its edges, so it is enough to try those and the mode's lowest value.
+        """
         modes, lattice = self._modes[column], self.lattices[column]
         low, high = (modes.decode(lattice, np.arange(len(modes)), np.full(len(modes), end)) for end in (-1.0, 1.0))
         edges = [edge for condition in conditions if condition.column == column for edge in condition.edges]

@@ -19,15 +19,23 @@ FEWEST_ROWS, LEAST_WEIGHT, SPIKE = 10, 0.005, 0.04
 
 @dataclass(frozen=True)
 class Modes:
-    """In positions on the column's lattice. A category, a spike and the gap are modes with no deviation."""
+    """One column's modes, measured in positions on its lattice.
+
+    A category, a very common single value and the missing value are modes with no deviation.
+
+    Attributes:
+        centres: Each mode's mean.
+        deviations: Each mode's standard deviation.
+        weights: Each mode's share of the rows.
+    """
 
     centres: Floats
     deviations: Floats
-    # Each one's share of the rows.
     weights: Floats
 
     @classmethod
     def fitted(cls, lattice: Lattice, positions: Floats, rng: np.random.Generator) -> Self:
+        """Fits the modes to a column: its exact values first, then a Gaussian mixture for the rest."""
         values, counts = np.unique(positions, return_counts=True)
         is_exact = (counts >= max(FEWEST_ROWS, SPIKE * len(positions))) | (values == lattice.gap)
         is_exact |= not lattice.is_ordered
@@ -40,7 +48,7 @@ class Modes:
         return len(self.centres)
 
     def encode(self, positions: Floats, rng: np.random.Generator) -> tuple[NDArray[np.int64], Floats]:
-        """Each value's mode, drawn by how likely it is to have come from it, and its offset there."""
+        """Returns each value's mode, drawn by how likely the value is to have come from it, and its offset there."""
         exact, smooth = np.flatnonzero(self.deviations == 0), np.flatnonzero(self.deviations)
         modes, offsets = self.centres[exact].searchsorted(positions), np.zeros(len(positions))
         if len(rest := np.flatnonzero(~np.isin(positions, self.centres[exact]))):
@@ -51,13 +59,14 @@ class Modes:
         return modes, offsets
 
     def decode(self, lattice: Lattice, modes: NDArray[np.int64], offsets: Floats) -> Floats:
+        """Returns the positions that these modes and offsets stand for."""
         centres, deviations = self.centres[modes], self.deviations[modes]
         smooth = np.rint(centres + REACH * deviations * offsets).clip(lattice.first, lattice.last)
         return np.where(deviations > 0, smooth, centres)
 
 
 def _gaussians(lattice: Lattice, positions: Floats, rng: np.random.Generator) -> Floats:
-    """The centres, deviations and weights of a Gaussian mixture."""
+    """Fits a Gaussian mixture, and returns its centres, deviations and weights as three rows."""
     from sklearn.exceptions import ConvergenceWarning  # slow to import, and drawing rows does not need it
     from sklearn.mixture import GaussianMixture
 

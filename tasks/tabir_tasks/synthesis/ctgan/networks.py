@@ -12,8 +12,10 @@ PACK = 10
 
 
 class Forger(nn.Module):
+    """The generator network, which maps noise and a condition vector to a row."""
+
     def __init__(self, sizes: Sequence[int], offsets: int) -> None:
-        """`sizes` has each column's number of modes."""
+        """Builds the network for columns with `sizes` modes each, of which `offsets` also have a numeric offset."""
         super().__init__()
         self.sizes, inputs = list(sizes), NOISE + sum(sizes)
         self.blocks = nn.ModuleList(
@@ -22,7 +24,10 @@ class Forger(nn.Module):
         self.last = nn.Linear(inputs + 2 * WIDTH, sum(sizes) + offsets)
 
     def forward(self, noise: Tensor, condition: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Each column's log-probabilities, with a row for each mode since softmax is quicker so, and the offsets."""
+        """Returns each column's log-probabilities, and the offsets.
+
+        The log-probabilities have a row for each mode, since softmax is quicker that way.
+        """
         hidden = torch.cat([noise, condition], 1)
         for block in self.blocks:
             hidden = torch.cat([hidden, block(hidden)], 1)
@@ -31,7 +36,7 @@ class Forger(nn.Module):
 
 
 def relaxed(log_probabilities: Sequence[Tensor], offsets: Tensor) -> Tensor:
-    """Rows whose modes are nearly one-hot and can be differentiated: the Gumbel softmax."""
+    """Samples rows with the Gumbel softmax, so that their modes are nearly one-hot and can be differentiated."""
     logits = torch.cat(list(log_probabilities))
     logits = (logits - (-torch.rand_like(logits).clamp_(min=1e-20).log()).log()) / TEMPERATURE
     parts = logits.split([len(each) for each in log_probabilities])
@@ -40,7 +45,10 @@ def relaxed(log_probabilities: Sequence[Tensor], offsets: Tensor) -> Tensor:
 
 
 class Critic(nn.Module):
-    """The rows of a pack share the first layer, so what is learnt from one place in it holds for all ten."""
+    """The Wasserstein critic, which scores a pack of rows.
+
+    The rows of a pack share the first layer, so what is learnt from one place in it holds for all ten.
+    """
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
@@ -52,11 +60,12 @@ class Critic(nn.Module):
         return scores
 
     def penalty(self, real: Tensor, fake: Tensor) -> Tensor:
-        """For a slope other than one between real and fake packs (Gulrajani et al., 2017)."""
+        """Penalises a gradient norm other than 1 between real and fake packs (Gulrajani et al., 2017)."""
         between = real.lerp(fake, torch.rand(len(real), 1, 1, device=real.device)).requires_grad_()
         (slopes,) = torch.autograd.grad(self(between).sum(), between, create_graph=True)
         return torch.square(slopes.flatten(1).norm(dim=1) - 1).mean()
 
 
 def packed(rows: Tensor, condition: Tensor) -> Tensor:
+    """Joins each row with its condition vector, and groups the rows into packs of PACK."""
     return torch.cat([rows, condition], 1).view(len(rows) // PACK, PACK, -1)

@@ -20,15 +20,26 @@ BATCH = 1024
 
 
 class About(BaseModel, frozen=True):
+    """The metadata that is saved with a GAN's weights.
+
+    Attributes:
+        form: How the images are stored.
+        detail: The number of cosine frequencies along each side.
+        classes: The names of the classes.
+        shares: Each class's share of the images to draw.
+        rows: The number of images to draw by default.
+    """
+
     form: Form
     detail: PositiveInt
     classes: list[str] = Field(min_length=1, max_length=MOST_CLASSES)
     shares: list[PositiveFloat]
-    # To draw by default.
     rows: PositiveInt
 
 
 class Gan:
+    """A trained class-conditional image generator."""
+
     method = "gan"
 
     def __init__(self, about: About, weights: Mapping[str, Tensor]) -> None:
@@ -39,18 +50,18 @@ class Gan:
         self._forger.load_state_dict(weights)
 
     def labels(self, rows: int, where: Sequence[str] = ()) -> Tensor:
-        """Positions among the classes, in random order, with each class as near to its share as whole numbers allow."""
+        """Returns class indices in random order, with each class as near to its share as whole numbers allow."""
         edges = (torch.tensor(self.about.shares, dtype=torch.float64) * self._allowed(where)).cumsum(0)
         return torch.searchsorted(edges, (torch.randperm(rows).double() + 0.5) * edges[-1] / rows)
 
     @torch.no_grad()
     def draw(self, labels: Tensor) -> Iterator[Tensor]:
-        """Batches of 8-bit images, with their channels first."""
+        """Yields batches of 8-bit images for these labels, with their channels first."""
         for part in labels.split(BATCH):
             yield (255 * brightness(self._forger(part)).clamp(0, 1)).round().byte()
 
     def write(self, path: Path, rows: int, where: Sequence[str] = (), seed: int | None = None) -> list[Path]:
-        """The images, and beside them a contact sheet of each class's first."""
+        """Writes images, and beside them a contact sheet with each class's first few. Returns both paths."""
         check_destination(path, rows)
         firsts: list[list[Tensor]] = [[] for _ in self.about.classes]
 

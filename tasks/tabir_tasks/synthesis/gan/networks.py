@@ -1,4 +1,4 @@
-"""The two players. Both work on an image's lowest cosine frequencies.
+"""The GAN's generator and discriminator. Both work on an image's lowest cosine frequencies.
 
 DP's noise lands on each of the discriminator's weights, and a generator that can draw fine detail learns to draw that
 noise. Few frequencies mean few weights, and nothing fine to draw.
@@ -17,7 +17,7 @@ Shape = tuple[int, int, int]
 
 
 class Cosines(nn.Module):
-    """The first `detail` waves of the discrete cosine transform along each side, each with a mean square of one."""
+    """A truncated discrete cosine transform: the first `detail` waves along each side, each of mean square one."""
 
     down: Tensor
     across: Tensor
@@ -31,14 +31,16 @@ class Cosines(nn.Module):
         self.size = math.prod(self._spectrum)
 
     def amplitudes(self, images: Tensor) -> Tensor:
+        """Returns each image's cosine coefficients, flattened."""
         return (self.down @ (images @ self.across.T)).flatten(1) / self._pixels
 
     def images(self, amplitudes: Tensor) -> Tensor:
+        """Returns the images that have these cosine coefficients."""
         return (self.down.T @ amplitudes.view(-1, *self._spectrum)) @ self.across
 
 
 class Forger(nn.Module):
-    """Draws an image of each given class, as the logits of its pixels."""
+    """The generator network. It draws an image of each given class, as the logits of its pixels."""
 
     def __init__(self, shape: Shape, detail: int, classes: int) -> None:
         super().__init__()
@@ -56,17 +58,23 @@ class Forger(nn.Module):
 
 
 def brightness(logits: Tensor) -> Tensor:
-    """Black (0) and white (1) lie where the sigmoid still has a slope. Beyond them is left for the drawing to clamp."""
+    """Maps logits to pixel values, so that black (0) and white (1) lie where the sigmoid still has a slope.
+
+    The caller clamps values beyond them when it draws images.
+    """
     return 1.2 * logits.sigmoid() - 0.1
 
 
 def saturation(logits: Tensor) -> Tensor:
-    """A penalty. A pixel that is pushed to where the sigmoid is flat could otherwise never come back."""
+    """Returns a penalty on large logits. Without it, a pixel in the sigmoid's flat part could never come back."""
     return 15 * softshrink(logits, 3.0).square().mean()
 
 
 class Discriminator(nn.Module):
-    """Log odds of being real: one score for all images, plus one for the class (Miyato and Koyama, 2018)."""
+    """A projection discriminator (Miyato and Koyama, 2018), which returns the log odds that an image is real.
+
+    They are the sum of one score for all images and one for the image's class.
+    """
 
     def __init__(self, amplitudes: int, width: int, classes: int) -> None:
         super().__init__()
@@ -78,5 +86,5 @@ class Discriminator(nn.Module):
 
 
 def logistic_loss(log_odds: Tensor, truth: Tensor) -> Tensor:
-    """The truth is 1 for a real image and -1 for a forged one. An image with 0 has no gradient."""
+    """Returns each image's logistic loss. `truth` is 1 for a real image, -1 for a fake, and 0 for no gradient."""
     return softplus(-truth * log_odds)

@@ -1,4 +1,4 @@
-"""Real images as records. Nothing that is kept about their form can depend on a single one of them."""
+"""Reads real images as records. Nothing that is kept about their form can depend on a single one of them."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,13 +20,14 @@ CHANNELS, SHORTEST_SIDE, LONGEST_SIDE, MOST_CLASSES = (1, 3), 4, 128, 256
 
 
 class Form(BaseModel, frozen=True):
-    """How the real images were stored, and so how synthetic ones are."""
+    """The shape and type in which the real images were stored, and in which synthetic ones are written."""
 
     stored: tuple[int, int] | tuple[int, int, int]
     as_floats: bool = False
 
     @property
     def shape(self) -> Shape:
+        """One image's channels, height and width."""
         return channels_first(self.stored)
 
     @property
@@ -37,16 +38,26 @@ class Form(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class RealImages:
-    # Inputs have the form's `shape`, and run from 0 to 1.
+    """The images that a GAN trains on.
+
+    Attributes:
+        records: The images, which have the form's `shape` and values from 0 to 1.
+        labels: Each image's class index.
+        names: The name of every class that a label could stand for.
+        form: How the images were stored.
+    """
+
     records: Records
     labels: Tensor
-    # Of every class that a label could stand for.
     names: list[str]
     form: Form
 
 
 def read_real(path: Path, shape: Shape | None = None, person: str | None = None) -> RealImages:
-    """A folder's images are scaled to `shape`. `person` names an array of ids."""
+    """Reads an .npz file or a folder of images.
+
+    A folder's images are scaled to `shape`. In an .npz file, `person` names the array of people's ids.
+    """
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if not path.is_dir() and path.suffix.lower() != ".npz":

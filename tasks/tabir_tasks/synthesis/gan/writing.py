@@ -19,11 +19,12 @@ MOST_FILES, MOST_IMAGES = 1_000_000, 100_000_000
 
 
 def sheet_beside(path: Path) -> Path:
+    """Returns the path of the contact sheet for the images at `path`."""
     return path.with_name(f"{path.stem}-sheet.png")
 
 
 def check_destination(path: Path, rows: int | None) -> None:
-    """Finds what would keep the images from being written, while that costs nothing."""
+    """Raises InputError if the images could not be written, so that this is found before anything is spent."""
     check_writable(path)
     if path.is_dir() if _is_array(path) else path.suffix or path.is_file() or not path.name:
         raise InputError(f"Images go to an .npz file, or to a new folder with no dot in its name. {path} is neither.")
@@ -41,6 +42,7 @@ def check_destination(path: Path, rows: int | None) -> None:
 
 
 def write_images(path: Path, form: Form, classes: Sequence[str], labels: Tensor, batches: Iterable[Tensor]) -> None:
+    """Writes batches of 8-bit images to an .npz file, or to a folder with a subfolder for each class."""
     if _is_array(path):
         check_free_space(path, len(labels) * math.prod(form.stored) * (4 if form.as_floats else 1))
     with replacing(path, 0o644 if _is_array(path) else 0o755) as scratch:
@@ -51,6 +53,7 @@ def write_images(path: Path, form: Form, classes: Sequence[str], labels: Tensor,
 
 
 def write_sheet(path: Path, rows: Mapping[str, Sequence[Tensor]]) -> None:
+    """Writes a contact sheet beside `path`, with one labelled row of images for each class."""
     height, width = next(iter(rows.values()))[0].shape[1:]
     zoom = max(1, TILE // max(height, width))
     down, across = zoom * height + GAP, zoom * width + GAP
@@ -70,7 +73,10 @@ def _is_array(path: Path) -> bool:
 
 
 def _write_arrays(path: Path, form: Form, classes: Sequence[str], labels: Tensor, batches: Iterable[Tensor]) -> None:
-    """Classes that are numbers stay those numbers. Any others are numbered in order, and named in `classes`."""
+    """Writes the images and their labels as an .npz file.
+
+    Classes that are numbers stay those numbers. Any others are numbered in order, and named in `classes`.
+    """
     with path.open("wb") as file:
         if all(name.isdecimal() and len(name) < 19 for name in classes):
             np.savez(file, y=np.array([int(name) for name in classes])[labels.numpy()])

@@ -29,13 +29,20 @@ NEVER = -1e9
 
 @dataclass(frozen=True)
 class Bins:
-    """Of one column: each bin's share of the rows, the variance of that, and its group at each level."""
+    """The bins of one column, which are the values that the model tells apart.
+
+    Attributes:
+        mass: Each bin's share of the rows.
+        variance: The variance of each estimate in `mass`.
+        groups: For each level of coarseness, each bin's group.
+        is_ordered: Whether neighbouring bins hold neighbouring values.
+        has_gaps: Whether the last bin is for missing values, and so is no other's neighbour.
+    """
 
     mass: Floats
     variance: Floats
     groups: Ints
     is_ordered: bool
-    # Whether the last bin is for gaps, and so is no other's neighbour.
     has_gaps: bool = False
 
     def __len__(self) -> int:
@@ -47,13 +54,20 @@ class Bins:
 
 
 class Chain:
+    """An autoregressive model of the columns' bins.
+
+    Attributes:
+        sizes: Each column's number of bins.
+        weights: `weights[a, b]` is what bin a adds to the logit of a later column's bin b. A column's own first row
+            holds its biases. Bins are numbered through all the columns.
+    """
+
     def __init__(self, sizes: Sequence[int], weights: Tensor) -> None:
-        """`weights[a, b]` is what bin a adds to the logit of a later column's bin b. A column's own first row holds
-        its biases. Bins are numbered through all the columns."""
         self.sizes, self.weights, self._starts = sizes, weights, np.cumsum([0, *sizes]).tolist()
 
     @classmethod
     def independent(cls, columns: Sequence[Bins]) -> Self:
+        """Returns the model in which each column follows its own histogram, independently of the others."""
         sizes = [len(bins) for bins in columns]
         chain = cls(sizes, torch.zeros(sum(sizes), sum(sizes)))
         for at, bins in enumerate(columns):
@@ -64,7 +78,7 @@ class Chain:
     def fitted(
         cls, columns: Sequence[Bins], answers: Mapping[Query, Answer], rows: int, rng: np.random.Generator
     ) -> Self:
-        """`rows` is how many to draw for the fit."""
+        """Fits the model to the measured marginals, a column at a time. `rows` is how many to draw for the fit."""
         columns = _reconciled(columns, answers)
         chain, drawn = cls.independent(columns), torch.zeros(rows, len(columns), dtype=torch.int32)
         for at in range(len(columns)):
@@ -74,11 +88,12 @@ class Chain:
         return chain
 
     def probabilities(self, drawn: Tensor, column: int) -> Tensor:
-        """Of that column's bins in each row, given the bins drawn for the columns before it."""
+        """Returns each row's probabilities of the column's bins, given the bins drawn for the columns before it."""
         weights = self._weights_of(column).contiguous()
         return embedding_bag(self._inputs(drawn, column), weights, mode="sum").softmax(1)
 
     def draw(self, rows: int, rng: np.random.Generator) -> Tensor:
+        """Samples rows of bins, a column at a time."""
         drawn = torch.zeros(rows, len(self.sizes), dtype=torch.int32)
         for column in range(len(self.sizes)):
             drawn[:, column] = pick(self.probabilities(drawn, column), rng)
@@ -89,21 +104,21 @@ class Chain:
         return self.weights[: start + 1, start : self._starts[column + 1]]
 
     def _inputs(self, drawn: Tensor, column: int) -> Tensor:
-        """For each row, which rows of the column's weights to add up."""
+        """Returns, for each row, which rows of the column's weights to add up."""
         inputs = drawn[:, : column + 1] + torch.tensor(self._starts[: column + 1], dtype=torch.int32)
         inputs[:, column] = self._starts[column]
         return inputs
 
 
 def pick(chances: Tensor, rng: np.random.Generator) -> Tensor:
-    """One position for each row, in proportion to its chances."""
+    """Samples one index for each row, in proportion to that row's `chances`."""
     cumulative = chances.cumsum(1)
     reach = torch.from_numpy(1 - rng.random((len(chances), 1), np.float32)) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, reach)[:, 0]
 
 
 def _reconciled(columns: Sequence[Bins], answers: Mapping[Query, Answer]) -> list[Bins]:
-    """A table's margins measure its two columns once more. Least squares weighs them all against the histograms."""
+    """Re-estimates each column's histogram by least squares, from itself and the margins of the two-way tables."""
     normal = [np.diag(1 / bins.variance) for bins in columns]
     target = [bins.mass / bins.variance for bins in columns]
     for (level, one, other), answer in answers.items():
@@ -121,9 +136,11 @@ def _reconciled(columns: Sequence[Bins], answers: Mapping[Query, Answer]) -> lis
 
 
 def _regression(columns: Sequence[Bins], answers: Mapping[Query, Answer], inputs: Tensor) -> Tensor:
-    """The weights of the last of the columns. With a parameter in theta for each cell of each table, it minimises
+    """Fits the softmax regression of the last column on those before it, and returns its weights.
 
-        mean over the rows of logsumexp(logits)  -  theta . tables  +  theta . penalty theta / 2,
+    With a parameter in theta for each cell of each table, it minimises
+
+        mean over the rows of logsumexp(logits) - theta . tables + theta . penalty theta / 2,
 
     whose gradient is the model's tables less the measured ones, plus the penalty's.
     """
@@ -160,9 +177,10 @@ def _regression(columns: Sequence[Bins], answers: Mapping[Query, Answer], inputs
 def _design(
     columns: Sequence[Bins], answers: Mapping[Query, Answer], drawn: Floats
 ) -> tuple[sparse.csr_array, Floats, sparse.csr_array]:
-    """The matrix that spreads each table's parameters over the weights of its bins, the tables, and the penalty.
+    """Returns the regression's design matrix, its measured tables, and its penalty matrix.
 
-    `drawn` is the share of the drawn rows in each of the earlier bins.
+    The design matrix spreads each table's parameters over the weights of its bins. `drawn` is the share of the drawn
+    rows in each of the earlier bins.
     """
     bins, starts = columns[-1], np.cumsum([0, *map(len, columns[:-1])])
     # The biases answer to the column's histogram, which is known far better than any pair.
@@ -191,7 +209,7 @@ def _design(
 
 
 def _attainable(table: Floats, down: Floats, across: Floats, drawn: Floats) -> Floats:
-    """The nearest table with those margins, then with its rows weighted as they were drawn.
+    """Returns the nearest table with margins `down` and `across`, with its rows then weighted as they were drawn.
 
     No weights can change the margins, and the search would spend its steps in trying.
     """

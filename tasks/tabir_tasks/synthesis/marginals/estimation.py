@@ -1,4 +1,4 @@
-"""What the coordinator has learnt so far, what it asks next, and what it makes of the answers."""
+"""The coordinator's side of the marginals method: it chooses each round's queries, and fits a model to the answers."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,10 +31,17 @@ MEMORY, LABEL = 0.5, 4.0
 
 @dataclass(frozen=True)
 class Schedule:
-    """Rounds spend equal shares of the budget, so a pass asks the same for several."""
+    """Divides the rounds between one-way histograms, which come first, and several passes over pairs of columns.
+
+    Rounds spend equal shares of the budget, so a pass asks the same queries for several rounds.
+
+    Attributes:
+        zooms: The number of rounds that refine the histograms.
+        ends: The last round of each pass.
+        labels: The indices of the label columns, whose pairs get more of the budget.
+    """
 
     zooms: int
-    # The last round of each pass.
     ends: list[int]
     labels: Sequence[int]
 
@@ -44,24 +51,33 @@ class Schedule:
         return cls(zooms, np.unique(np.ceil(np.linspace(zooms, rounds, PASSES + 1)[1:])).astype(int).tolist(), labels)
 
     def length(self, number: int) -> int:
-        """Of the pass that has this round."""
+        """Returns the number of rounds in the pass that contains this round."""
         end = min(end for end in self.ends if end >= number)
         return end - max(start for start in (self.zooms, *self.ends) if start < number)
 
 
 @dataclass(frozen=True)
 class Estimation:
+    """The coordinator's state between rounds.
+
+    Attributes:
+        histograms: Each column's estimated distribution.
+        needs: For each pair of columns, how much it needs to be measured.
+        rounds: The number of rounds completed.
+        rows: The number of rows at all sites together.
+        deviation: The noise that a whole round leaves on a single table, as a share of the rows.
+        answers: The answers that the chain was fitted to.
+        fresh: The answers of the pass under way.
+        weights: The chain's weights, once it has been fitted.
+    """
+
     histograms: list[Histogram]
-    # For each pair, how much it needs to be measured.
     needs: Floats
     rounds: int = 0
     rows: int = 0
-    # The noise that a whole round leaves on a single table, as a share of the rows.
     deviation: float = 1.0
-    # Those that the chain was fitted to, and those of the pass under way.
     answers: Answers = field(default_factory=dict)
     fresh: Answers = field(default_factory=dict)
-    # The chain's, once it has been fitted.
     weights: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
 
     @classmethod
@@ -69,6 +85,7 @@ class Estimation:
         return cls([Histogram.unseen(each) for each in lattices], np.ones((len(lattices), len(lattices))))
 
     def plan(self, schedule: Schedule, room: Room) -> Plan:
+        """Chooses the next round's queries, and each one's share of the round's budget."""
         if self.rounds >= schedule.zooms:
             needs = self.needs.copy()
             needs[schedule.labels, :] *= LABEL
@@ -88,7 +105,7 @@ class Estimation:
         )
 
     def after(self, answers: Answers, schedule: Schedule, room: Room) -> "Estimation":
-        """One round on, given the answers to `plan`."""
+        """Returns the state after one more round, given the answers to `plan`."""
         done = replace(self, rounds=self.rounds + 1)
         if self.rounds < schedule.zooms:
             seen = [self._seen(at, starts, answers) for at, starts in enumerate(self._zoomed())]
@@ -139,7 +156,7 @@ class Estimation:
         return Chain(list(map(len, columns)), self.weights) if len(self.weights) else Chain.independent(columns)
 
     def generator(self, room: Room) -> Tensors:
-        """What `Marginals` is made of, whichever round this is."""
+        """Returns the tensors from which a `Marginals` generator is built. It works after any round."""
         levels = self._levels(room)
         made = Tensors({name: torch.zeros(spec.shape, dtype=spec.dtype) for name, spec in room.generator.items()})
         for at, (each, groups) in enumerate(zip(self.histograms, levels, strict=True)):
@@ -152,6 +169,7 @@ class Estimation:
         return made
 
     def tensors(self) -> Tensors:
+        """Returns the state as named tensors, for a checkpoint."""
         own = {"needs": self.needs, "rounds": self.rounds, "rows": self.rows, "deviation": self.deviation}
         groups: dict[str, Mapping[str, object]] = {"study": own | {"weights": self.weights.numpy()}}
         groups |= {"answers": _flattened(self.answers), "fresh": _flattened(self.fresh)}
@@ -162,7 +180,7 @@ class Estimation:
 
     @classmethod
     def of(cls, state: Mapping[str, Tensor], lattices: Sequence[Lattice]) -> Self:
-        """Undoes `tensors`."""
+        """Restores the state from what `tensors` returned."""
         groups = {
             group: {name: tensor.numpy() for name, tensor in part.items()} for group, part in unpack(state).items()
         }

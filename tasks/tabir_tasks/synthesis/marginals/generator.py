@@ -17,7 +17,14 @@ from tabir_tasks.synthesis.marginals.queries import Ints
 
 
 class Cells(NamedTuple):
-    """Runs of positions, in each of which all are equally likely."""
+    """One column's histogram. A cell is a run of positions that are all equally likely.
+
+    Attributes:
+        starts: Each cell's first position.
+        widths: Each cell's number of positions.
+        mass: Each cell's share of the rows.
+        bins: The model's bin that each cell belongs to.
+    """
 
     starts: Floats
     widths: Floats
@@ -25,7 +32,7 @@ class Cells(NamedTuple):
     bins: Ints
 
     def given(self, conditions: Sequence[Condition], column: int) -> "Cells":
-        """Cut where the conditions change, and with no mass where they fail."""
+        """Returns the cells split where the conditions change, with no mass where the conditions fail."""
         edges = [condition.edges for condition in conditions if condition.column == column]
         starts = np.unique(np.concatenate([self.starts, *edges]).clip(self.starts[0], self.starts[-1]))
         whole, widths = self.starts.searchsorted(starts, "right") - 1, np.r_[np.diff(starts), 1]
@@ -33,7 +40,7 @@ class Cells(NamedTuple):
         return Cells(starts, widths, mass, self.bins[whole])
 
     def draw(self, bins: Ints, rng: np.random.Generator) -> Floats:
-        """A position in each of those bins."""
+        """Samples one position from each of the given bins."""
         cells = np.zeros(len(bins), np.int64)
         for each in np.unique(self.bins[self.mass > 0]):
             own, rows = np.flatnonzero(self.bins == each), np.flatnonzero(bins == each)
@@ -42,10 +49,12 @@ class Cells(NamedTuple):
 
 
 class Marginals(Generator):
+    """A generator that was fitted to noisy marginals."""
+
     method = "marginals"
 
     def __init__(self, schema: Schema, tensors: Mapping[str, Tensor]) -> None:
-        """A site builds this from what its coordinator sends, so nothing is taken on trust."""
+        """Builds the generator and validates the tensors, since a site receives them from its coordinator."""
         super().__init__(schema, tensors)
         self._cells = [_cells(lattice, tensors, at) for at, lattice in enumerate(self.lattices)]
         self._chain = Chain([int(cells.bins.max()) + 1 for cells in self._cells], tensors["weights"])
@@ -53,7 +62,7 @@ class Marginals(Generator):
             raise ValueError("the weights do not fit the bins")
 
     def propose(self, rows: int, conditions: Sequence[Condition], rng: np.random.Generator) -> Floats:
-        """Each column is drawn so that it meets its conditions, and a row is kept by how likely that was anyway."""
+        """Draws each column so that it meets its conditions, and accepts a row by how likely that was anyway."""
         drawn, positions = torch.zeros(rows, len(self._cells), dtype=torch.int32), np.empty((rows, len(self._cells)))
         likelihood = np.ones(rows)
         for column, cells in enumerate(self._cells):
@@ -67,7 +76,7 @@ class Marginals(Generator):
 
 
 def _cells(lattice: Lattice, tensors: Mapping[str, Tensor], column: int) -> Cells:
-    """Rows of the tensors are filled up beyond the gap, which is a column's last cell."""
+    """Reads and validates one column's cells. The last is for missing values, and what follows it is padding."""
     starts, mass, bins = (tensors[name][column].numpy() for name in ("starts", "mass", "bins"))
     size = int(np.argmax(starts == lattice.gap)) + 1
     cells = Cells(starts[:size], np.r_[np.diff(starts[:size]), 1], mass[:size], bins[:size].astype(np.int64))

@@ -1,4 +1,4 @@
-"""One column's distribution, found by zooming in: each round splits the cells that proved heavy and pools the light."""
+"""Estimates one column's distribution adaptively: each round splits the heavy cells and merges the light ones."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -24,16 +24,27 @@ PEAK, PEAK_PARTS = 2.0, 256
 
 @dataclass(frozen=True)
 class Histogram:
+    """A noisy histogram of one column, whose cells may differ in width.
+
+    Attributes:
+        lattice: The column's lattice.
+        starts: Each cell's first position. The last cell is for missing values.
+        mass: Each cell's share of the rows.
+        variance: The variance of each estimate in `mass`.
+    """
+
     lattice: Lattice
-    # Each cell's first position. The last cell is the gap.
     starts: Floats
-    # Each cell's share of the rows, and the variance of that estimate.
     mass: Floats
     variance: Floats
 
     @classmethod
     def unseen(cls, lattice: Lattice) -> Self:
-        """Categories, or equal cells with one more for each place where spikes are usual: zero and the bounds."""
+        """Returns the uniform histogram from which measuring starts.
+
+        It has a cell for each category, or else equal cells and one more for each place where spikes are usual: zero
+        and the bounds.
+        """
         first, last, gap = lattice.first, lattice.last, lattice.gap
         if lattice.is_ordered and gap - first > 2 * FIRST_CELLS:
             starts = np.r_[np.linspace(first, gap, FIRST_CELLS + 1).round(), first + 1, last, 0, 1]
@@ -48,13 +59,19 @@ class Histogram:
         return np.diff(self.starts, append=self.starts[-1] + 1)
 
     def cuts(self, starts: Floats) -> Floats:
-        """Between the cells, in the column's own units. A value beyond the last position still is not a gap."""
+        """Returns the boundaries between the cells, in the column's own units.
+
+        The last is as large as possible, so that a value beyond the last position does not count as missing.
+        """
         cuts = (starts[1:] - 0.5) * self.lattice.step
         cuts[-1] = np.finfo(float).max
         return cuts
 
     def first_seen(self, answer: Answer, lattice: Lattice) -> "Histogram":
-        """`lattice` may be coarser than this one, which leaves some cells with no position of their own."""
+        """Returns the histogram after its first measurement, on `lattice`.
+
+        That may be coarser than this one, which leaves some cells with no position of their own.
+        """
         moved = (-(-self.starts // round(lattice.step / self.lattice.step))).clip(lattice.first, lattice.last)
         starts, cell = np.unique(np.r_[lattice.first, moved[1:-1], lattice.gap], return_inverse=True)
         noisy, variance = totals(cell, answer.table), totals(cell, np.full(len(cell), answer.variance))
@@ -63,7 +80,7 @@ class Histogram:
         return Histogram(lattice, starts, project(noisy, 1.0), variance)
 
     def zoom(self, deviation: float, rows: int) -> Floats:
-        """The starts of the cells to measure next, under noise of that deviation."""
+        """Returns the starts of the cells to measure next, under noise of that deviation."""
         if not self.lattice.is_ordered:
             return self.starts
         mass, widths, least = self.mass[:-1], self.widths[:-1], max(SIGNAL * deviation, LEAST_MASS, FEWEST_ROWS / rows)
@@ -82,37 +99,43 @@ class Histogram:
         return np.unique(np.concatenate([self.starts[:-1][np.diff(pools, prepend=-1) > 0], *split, self.starts[-1:]]))
 
     def seen(self, starts: Floats, answer: Answer) -> "Histogram":
-        """With the answer for the cells that `zoom` gave. Between two starts that old and new share, one of them has
-        a single cell: both tell the total there, and the other tells how it is spread."""
+        """Returns the histogram updated with the answer for the cells that `zoom` gave.
+
+        Between two starts that the old and the new cells share, one of the two has a single cell. Both tell the total
+        there, and the other tells how it is spread.
+        """
         shared, pieces = np.r_[np.intersect1d(self.starts, starts), np.inf], []
         for old, new in zip(_between(self.starts, shared), _between(starts, shared), strict=True):
             before, now = self.mass[old], answer.table[new]
-            (total,), doubt = Answer(before.sum(keepdims=True), self.variance[old].sum()) | Answer(
-                now.sum(keepdims=True), len(now) * answer.variance
-            )
+            old_total = Answer(before.sum(keepdims=True), self.variance[old].sum())
+            new_total = Answer(now.sum(keepdims=True), len(now) * answer.variance)
+            (total,), total_variance = old_total | new_total
             if len(now) > 1:
                 found, mass = _spread(np.r_[starts[new], starts[new.stop]], now, answer.variance, total)
                 pieces.append((found, mass, np.full(len(mass), answer.variance)))
             elif len(before) > 1:
                 pieces.append((self.starts[old], project(before, total), self.variance[old]))
             else:
-                pieces.append((starts[new], np.array([total]), np.array([doubt])))
+                pieces.append((starts[new], np.array([total]), np.array([total_variance])))
         return Histogram(self.lattice, *map(np.concatenate, zip(*pieces, strict=True)))
 
     @property
     def has_gaps(self) -> bool:
-        """They are believed only if they stand out of the noise, so that a full column stays full."""
+        """Whether the count of missing values stands out of the noise, so that a complete column stays complete."""
         return bool(self.mass[-1] > CERTAIN * np.sqrt(self.variance[-1]))
 
     def distribution(self) -> Floats:
-        """What is missing from a total of one is made up in proportion, so that an empty cell stays empty."""
+        """Returns the cells' probabilities. A total under one is scaled up, so that an empty cell stays empty."""
         mass = (self.mass if self.has_gaps else self.mass[:-1]).clip(0)
         mass = mass / mass.sum() if 0 < mass.sum() < 1 else project(mass, 1.0)
         return np.pad(mass, (0, len(self.mass) - len(mass)))
 
     def levels(self, most: int) -> Ints:
-        """Each cell's group at each level. The finest has at most `most` groups, which are the generator's bins, and
-        each level before it joins those into groups of twice the mass."""
+        """Returns each cell's group at each level of coarseness.
+
+        The finest level has at most `most` groups, which are the generator's bins. Each level before it joins those
+        into groups of twice the mass.
+        """
         mass = self.distribution()
         # Categories are grouped with others about as common. The gap stays alone unless it is empty.
         order = np.argsort(-mass[:-1], kind="stable") if not self.lattice.is_ordered else np.arange(len(mass) - 1)
@@ -127,11 +150,15 @@ class Histogram:
 
 
 def totals(groups: Ints, values: Floats) -> Floats:
+    """Returns the sum of the values in each group."""
     return np.bincount(groups, values).astype(np.float64)
 
 
 def runs(mass: Floats, least: float) -> Ints:
-    """Numbers runs of neighbours that reach the `least` mass. A cell that does so by itself stands alone."""
+    """Groups neighbouring cells into runs of the `least` mass or more, and returns each cell's run.
+
+    A cell that reaches that mass by itself stands alone.
+    """
     groups, group, held = np.empty(len(mass), np.int64), 0, 0.0
     for at, own in enumerate(mass.tolist()):
         if at and (held >= least or (own >= least and (held >= least / 4 or own == np.inf))):
@@ -141,7 +168,7 @@ def runs(mass: Floats, least: float) -> Ints:
 
 
 def project(noisy: Floats, total: float) -> Floats:
-    """The nearest values that are not negative and have that total: all are lowered alike, and cut off at zero."""
+    """Projects onto the non-negative vectors with this total: all values are lowered alike, and cut off at zero."""
     ranked = np.sort(noisy)[::-1]
     lowered = ((ranked.cumsum() - max(total, 0)) / np.arange(1, len(ranked) + 1)).max()
     return np.asarray(np.maximum(noisy - lowered, 0))
@@ -160,8 +187,11 @@ def _smoothed(noisy: Floats, widths: Floats, variance: Floats) -> Floats:
 
 
 def _spread(edges: Floats, noisy: Floats, variance: float, total: float) -> tuple[Floats, Floats]:
-    """The starts and masses of a split cell's parts. Where most are lost in the noise, only those that stand out of
-    it are believed, and the others share the rest evenly."""
+    """Returns the starts and masses of a split cell's parts.
+
+    Where most are lost in the noise, only those that stand out of it are believed, and the others share the rest
+    evenly.
+    """
     deviation = np.sqrt(variance)
     if total > deviation * len(noisy):
         return edges[:-1], project(noisy, total)

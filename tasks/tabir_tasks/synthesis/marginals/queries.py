@@ -1,4 +1,4 @@
-"""What the coordinator asks in a round, and how a site counts it."""
+"""The marginal queries that the coordinator sends in a round, and how a site counts its rows for them."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ FEWEST_BINS, MOST_BINS, ALL_BINS = 8, 32, 1200
 
 
 class Query(NamedTuple):
-    """The table of two columns' groups at one level. A column with itself is its histogram."""
+    """A two-way marginal: the table of two columns' groups at one level. A column with itself is its histogram."""
 
     level: int
     one: int
@@ -36,10 +36,14 @@ class Query(NamedTuple):
 
 @dataclass(frozen=True)
 class Room:
-    """The size of a round's messages, which follows from the schema alone."""
+    """The sizes of a round's messages, which follow from the schema alone.
+
+    Attributes:
+        cells: The most cells that any column's histogram may have.
+        bins: For each column, the most bins that the model tells apart.
+    """
 
     cells: int
-    # For each column, the most bins that the model tells apart.
     bins: tuple[int, ...]
 
     @classmethod
@@ -54,17 +58,19 @@ class Room:
 
     @property
     def queries(self) -> int:
+        """The most queries that a plan can hold."""
         return math.comb(self.columns, 2) + 2 * self.columns
 
     @property
     def counts(self) -> int:
-        """Enough for every histogram and its digits, or for every pair at its finest."""
+        """The length of a site's answer: enough for every histogram and its digits, or every pair at its finest."""
         return max(
             self.columns * (self.cells + MOST_DIGITS), (sum(self.bins) ** 2 - sum(b * b for b in self.bins)) // 2
         )
 
     @property
     def plan(self) -> dict[str, Spec]:
+        """The layout of a broadcast `Plan`."""
         return {
             "cuts": Spec((self.columns, self.cells - 1), torch.float64),
             "groups": Spec((self.columns, LEVELS, self.cells), torch.int32),
@@ -74,6 +80,7 @@ class Room:
 
     @property
     def generator(self) -> dict[str, Spec]:
+        """The layout of the finished generator."""
         return {
             "rows": Spec((), torch.int64),
             "steps": Spec((self.columns,), torch.float64),
@@ -86,13 +93,20 @@ class Room:
 
 @dataclass(frozen=True)
 class Plan:
-    # For each column: the values at which one cell ends and the next begins, and each level's group for each cell.
+    """The queries of one round.
+
+    Attributes:
+        cuts: For each column, the values at which one cell ends and the next begins.
+        groups: For each column, each cell's group at each level.
+        shares: Each query's share of the round's budget.
+    """
+
     cuts: Sequence[Floats]
     groups: Sequence[Ints]
-    # Each query's share of the round's budget.
     shares: Mapping[Query, float]
 
     def tensors(self, room: Room) -> Tensors:
+        """Returns the plan as tensors, padded to the layout `room.plan`."""
         sent = Tensors({name: torch.zeros(spec.shape, dtype=spec.dtype) for name, spec in room.plan.items()})
         for at, (cuts, groups) in enumerate(zip(self.cuts, self.groups, strict=True)):
             sent["cuts"].numpy()[at] = np.pad(cuts, (0, room.cells - 1 - len(cuts)), "edge")
@@ -103,8 +117,11 @@ class Plan:
 
 
 class Questions:
-    """A broadcast plan, made harmless: whatever it holds, a row falls in one cell of each table, no two tables
-    overlap, and the squares of their weights add up to at most one. So one row moves the counts by at most 1."""
+    """A broadcast plan, sanitised so that the counts have an L2 sensitivity of at most 1.
+
+    Whatever the plan holds, a row falls in one cell of each table, no two tables overlap, and the squares of their
+    weights add up to at most one.
+    """
 
     SENSITIVITY = 1.0
 
@@ -118,7 +135,7 @@ class Questions:
         self._weights = np.sqrt(shares / max(1.0, shares.sum())).tolist()
 
     def __iter__(self) -> Iterator[tuple[Query, float, slice]]:
-        """Each query that there is room for, with its weight and its place among the counts."""
+        """Yields each query that there is room for, with its weight and its place among the counts."""
         start = 0
         for (level, one, other), weight in zip(self._queries, self._weights, strict=True):
             size = self._sizes[one][level] * (1 if one == other else self._sizes[other][level])
@@ -126,7 +143,10 @@ class Questions:
                 yield Query(level, one, other), weight, slice(start, start := start + size)
 
     def count(self, columns: Floats, shares: Floats) -> Tensor:
-        """`columns` holds each column's values, and `shares` what each row weighs."""
+        """Returns all the queries' weighted counts as one vector, without noise.
+
+        `columns` holds each column's values, and `shares` each row's weight.
+        """
 
         @cache
         def cells(column: int) -> NDArray[np.int16]:
@@ -148,12 +168,15 @@ class Questions:
         return torch.from_numpy(counts)
 
     def read(self, counts: Floats, deviation: float, public_rows: int) -> dict[Query, "Answer"]:
-        """The summed `counts`, each with noise of that deviation, as shares of the rows that were counted."""
+        """Splits the summed `counts` into an answer for each query, as shares of the rows that were counted.
+
+        `deviation` is that of the noise on each count.
+        """
         tables = [(query, counts[place] / weight, (deviation / weight) ** 2) for query, weight, place in self]
         # Every table adds up to the number of rows, which changes as sites come and go.
         rows = np.average([table.sum() for _, table, _ in tables], weights=[1 / (len(t) * v) for _, t, v in tables])
-        doubt = 1 / sum(1 / (len(table) * variance) for _, table, variance in tables)
-        rows = max(rows, min(public_rows, 3 * math.sqrt(doubt)))
+        rows_variance = 1 / sum(1 / (len(table) * variance) for _, table, variance in tables)
+        rows = max(rows, min(public_rows, 3 * math.sqrt(rows_variance)))
         return {query: Answer(table / rows, variance / rows**2) for query, table, variance in tables}
 
 
@@ -164,6 +187,6 @@ class Answer(NamedTuple):
     variance: float
 
     def __or__(self, other: "Answer") -> "Answer":
-        """Two answers to one query, weighted by their precision."""
+        """Combines two answers to one query, weighted by their precision."""
         gain = self.variance / (self.variance + other.variance)
         return Answer(self.table + gain * (other.table - self.table), gain * other.variance)

@@ -1,4 +1,4 @@
-"""Where the budget goes next: to the pairs on which the model proved most wrong, as finely as their share allows."""
+"""Gives the next budget to the pairs of columns on which the model was most wrong, as finely as their share allows."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ LEAST_SHARE = 0.2
 
 
 def misfit(query: Query, answer: Answer, columns: Sequence[Bins], drawn: Ints) -> float:
-    """How far the model's rows are from an answer that it has not yet seen, beyond what the noise explains.
+    """Returns how far the model's rows are from an answer that it has not yet seen, beyond what the noise explains.
 
     `drawn` holds each column's bins. A large table needs more budget for the same error, so its size counts too.
     """
@@ -27,7 +27,10 @@ def misfit(query: Query, answer: Answer, columns: Sequence[Bins], drawn: Ints) -
 
 
 def choose(needs: Floats, columns: Sequence[Bins], deviation: float) -> dict[Query, float]:
-    """Shares of a budget that would leave noise of `deviation` on a single table. `needs` has a cell for each pair."""
+    """Chooses the pairs to measure and their levels, and returns each query's share of the budget.
+
+    `needs` has a cell for each pair. The whole budget would leave noise of `deviation` on a single table.
+    """
     one, other = np.triu_indices(len(columns), 1)
     shares = needs[one, other] + 1e-12
     shares[shares < LEAST_SHARE * shares.mean()] = 0
