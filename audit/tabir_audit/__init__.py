@@ -1,1 +1,1 @@
-"""Attacks on what a job lets out, and their scoring. They are for auditing one's own records."""
+"""Privacy attacks on what a job releases, and their scoring. They are for auditing one's own records."""

@@ -1,4 +1,4 @@
-"""The audits' charts."""
+"""Draws the ROC curves and bar charts of the audit reports."""
 
 import math
 from collections.abc import Mapping
@@ -10,18 +10,21 @@ from tabir_web.pages.charts import ALARM, COLOURS, INK, MUTED, embedded, new_axe
 
 
 def roc(attacks: Mapping[str, Separation], epsilon: float | None, delta: float | None) -> str:
-    """On log scales, since what matters is being sure of a few records (Carlini et al., 2022)."""
+    """Draws each attack's ROC curve and, if they are given, the highest curve that (epsilon, delta)-DP allows.
+
+    The scales are logarithmic, since what matters is being sure of a few records (Carlini et al., 2022).
+    """
     axes = new_axes(5.6, 4.2)
-    least = 10.0 ** -math.ceil(math.log10(max(10, *(len(each.others) for each in attacks.values()))))
+    min_rate = 10.0 ** -math.ceil(math.log10(max(10, *(len(each.others) for each in attacks.values()))))
     for (name, separation), colour in zip(attacks.items(), COLOURS, strict=False):
         axes.plot(*separation.curve(), label=name, color=colour)
-    false = np.geomspace(least, 1, 200)
-    axes.plot(false, false, color=MUTED, linestyle=":", label="guessing")
+    fpr = np.geomspace(min_rate, 1, 200)
+    axes.plot(fpr, fpr, color=MUTED, linestyle=":", label="guessing")
     if epsilon is not None and delta is not None:
         factor = math.exp(min(epsilon, 50))
-        most = np.minimum(factor * false + delta, 1 - (1 - false - delta).clip(0) / factor)
-        axes.plot(false, most, color=ALARM, linestyle="--", label=f"the most that epsilon {epsilon:.3g} allows")
-    axes.set(xscale="log", yscale="log", xlim=(least, 1), ylim=(least, 1.05))
+        max_tpr = np.minimum(factor * fpr + delta, 1 - (1 - fpr - delta).clip(0) / factor)
+        axes.plot(fpr, max_tpr, color=ALARM, linestyle="--", label=f"the most that epsilon {epsilon:.3g} allows")
+    axes.set(xscale="log", yscale="log", xlim=(min_rate, 1), ylim=(min_rate, 1.05))
     axes.set(xlabel="non-members wrongly accused", ylabel="members found")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
@@ -30,15 +33,15 @@ def roc(attacks: Mapping[str, Separation], epsilon: float | None, delta: float |
 
 
 def bars(values: Mapping[str, float], label: str, line: tuple[str, float]) -> str:
-    """Those past the line are red."""
+    """Draws a horizontal bar chart. `line` is a threshold's caption and value, and the bars beyond it are red."""
     axes = new_axes(5.6, 1.1 + 0.35 * len(values))
-    drawn = axes.barh(
-        list(values), list(values.values()), 0.6, color=[ALARM if v > line[1] else INK for v in values.values()]
-    )
+    caption, threshold = line
+    colours = [ALARM if value > threshold else INK for value in values.values()]
+    drawn = axes.barh(list(values), list(values.values()), 0.6, color=colours)
     axes.bar_label(drawn, fmt="%.2f", padding=3, color=MUTED)
-    axes.axvline(line[1], color=MUTED, linestyle="--", label=line[0])
+    axes.axvline(threshold, color=MUTED, linestyle="--", label=caption)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False, labelcolor=MUTED, borderaxespad=0)
-    axes.set(xlabel=label, xlim=(0, 1.15 * max(line[1], *values.values())))
+    axes.set(xlabel=label, xlim=(0, 1.15 * max(threshold, *values.values())))
     axes.invert_yaxis()
     axes.grid(False, axis="y")
     return embedded(axes)

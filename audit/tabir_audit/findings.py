@@ -1,4 +1,4 @@
-"""What every audit ends in: a verdict that rests on two controls, `audit.json`, and a page."""
+"""The result of every audit: a verdict that rests on two controls, `audit.json`, and a report page."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ ATTACHMENTS = ("reconstruction.npz", "reconstruction.csv", "reconstruction.txt",
 
 
 class Control(BaseModel):
-    """The attack on a case whose answer is known. A broken attack would otherwise look like safety."""
+    """The result of the attack on a case whose answer is known. A broken attack would otherwise look like safety."""
 
     case: str
     leaked: bool
@@ -26,10 +26,18 @@ class Control(BaseModel):
 
 
 class Findings(BaseModel):
+    """What an audit found, as it is written to `audit.json`.
+
+    Attributes:
+        headline: One sentence, for someone who reads no further.
+        must_leak: The positive control. If it does not leak, finding nothing is inconclusive.
+        must_not_leak: The negative control. If it leaks, any result is inconclusive.
+        caveat: A reason, other than the controls, why finding nothing would show nothing.
+    """
+
     format: Literal[1] = 1
     audit: str
     leak_found: bool
-    # One sentence, for someone who reads no further.
     headline: str
     attacker_knows: list[str]
     attacks: dict[str, Figures]
@@ -37,7 +45,6 @@ class Findings(BaseModel):
     must_leak: Control
     must_not_leak: Control
     details: Figures = {}
-    # A reason, other than the controls, why finding nothing would show nothing.
     caveat: str = ""
 
     @computed_field  # type: ignore[prop-decorator]
@@ -55,7 +62,7 @@ class Findings(BaseModel):
 
     @property
     def doubt(self) -> str:
-        """Why the verdict is inconclusive; empty if it is not."""
+        """The reason why the verdict is inconclusive, or an empty string if it is not."""
         if self.must_not_leak.leaked:
             return f"The attack also seemed to succeed on {self.must_not_leak.case}, so its results cannot be trusted."
         if self.verdict == "inconclusive":
@@ -65,15 +72,21 @@ class Findings(BaseModel):
 
 @dataclass(frozen=True)
 class Audit:
+    """A finished audit, ready to be written to a folder.
+
+    Attributes:
+        page: The variables that the report's template is given.
+        files: Attachments to write beside the report, by name.
+        template: The template's name. By default it is the audit's.
+    """
+
     findings: Findings
-    # What the template is given.
     page: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)
-    # By default it is named after the audit.
     template: str = ""
 
     def write(self, out: Path) -> None:
-        """Only the user may read the files, since they can hold records."""
+        """Writes the report, `audit.json` and the attachments for the user's eyes only, as they can hold records."""
         template = f"{self.template or self.findings.audit}.html"
         page = render("tabir_audit", template, findings=self.findings, **self.page)
         files: dict[str, str | bytes] = {
@@ -89,4 +102,5 @@ class Audit:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Formats a count with its noun, as in `1 row` and `1,200 rows`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

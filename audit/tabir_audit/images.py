@@ -30,11 +30,12 @@ OVERSHOOT = 0.25
 
 @dataclass(frozen=True)
 class Images(Sample):
+    """The images of one .npz file or folder. `names` has each one's file in the folder, or position in the array."""
+
     noun = "image"
 
     path: Path
     values: Pixels
-    # Each one's file within the folder, or its position in the array.
     names: NDArray[Any]
     labels: NDArray[np.str_] | None
 
@@ -48,16 +49,21 @@ class Images(Sample):
 
     @property
     def kind(self) -> str:
+        """The images' colour and size, in words."""
         channels, height, width = self.values.shape[1:]
         return f"{'grey' if channels == 1 else 'colour'} images of {width} by {height} pixels"
 
 
 def holds_images(path: Path) -> bool:
+    """Returns whether a path is a folder or an .npz file, and so is read as images and not as a table."""
     return path.is_dir() or path.suffix.lower() == ".npz"
 
 
 def read_alike(paths: Sequence[Path], notes: list[str], *, scale_folders: bool = False) -> list[Images]:
-    """With `scale_folders`, later folders are brought to the first file's size, as they are for training."""
+    """Reads files of images that must have one size and one set of classes, and adds any warnings to `notes`.
+
+    With `scale_folders`, later folders are brought to the first file's size, as they are for training.
+    """
     first = _read(paths[0], notes)
     files = [first, *(_read(path, notes, first if scale_folders else None) for path in paths[1:])]
     for images in files:
@@ -94,9 +100,8 @@ def _from_folder(folder: Path, notes: list[str], like: Images | None) -> Images:
     names = [path.relative_to(folder) for path in paths]
     in_classes = all(len(name.parts) > 1 for name in names) and len(class_folders(folder)) > 1
     labels = np.array([fold(name.parts[0]) for name in names]) if in_classes else None
-    return Images(
-        folder, pixels, np.array([name.as_posix().encode(errors="replace").decode() for name in names]), labels
-    )
+    printable = [name.as_posix().encode(errors="replace").decode() for name in names]
+    return Images(folder, pixels, np.array(printable), labels)
 
 
 def _unscaled(paths: Sequence[Path]) -> Pixels:
@@ -113,9 +118,11 @@ def _unscaled(paths: Sequence[Path]) -> Pixels:
 
 
 def _from_array(path: Path, notes: list[str]) -> Images:
-    records = from_arrays(path, labelled=(labelled := has_labels(path)))
+    labelled = has_labels(path)
+    records = from_arrays(path, labelled=labelled)
     x, y = records.inputs.numpy(), records.targets.numpy()
-    shape, x = x.shape, x[:, None] if x.ndim == 3 else x
+    shape = x.shape
+    x = x[:, None] if x.ndim == 3 else x
     if has_channels_last(shape[1:]):
         x = x.transpose(0, 3, 1, 2)
     if x.ndim != 4 or x.shape[1] not in CHANNELS or not x.size:
@@ -130,7 +137,7 @@ def _from_array(path: Path, notes: list[str]) -> Images:
 
 
 def _class_names(path: Path, y: NDArray[Any]) -> NDArray[np.str_]:
-    """The numbers themselves, unless the file names them as `tabir sample` does."""
+    """Returns each image's class: its number as text, unless the file names the classes as `tabir sample` does."""
     with suppress(InputError, IndexError):
         if (names := read_arrays(path, ["classes"])["classes"]).dtype.kind == "U" and names.ndim == 1:
             return np.take([fold(name) for name in names.tolist()], y)
@@ -138,6 +145,7 @@ def _class_names(path: Path, y: NDArray[Any]) -> NDArray[np.str_]:
 
 
 def _quantised(x: NDArray[Any], path: Path, notes: list[str]) -> Pixels:
+    """Converts pixels to 8 bits, after guessing whether they run from 0 to 255, from 0 to 1, or from -1 to 1."""
     if not np.isfinite(x).all():
         raise InputError(f"{path}: x holds NaN or infinity. Drop those images.")
     least, most = np.quantile(x[:: 1 + len(x) // 1000].astype(np.float32), [0.01, 0.999])
@@ -152,11 +160,12 @@ def _quantised(x: NDArray[Any], path: Path, notes: list[str]) -> Pixels:
 
 
 def as_pixels(levels: NDArray[Any]) -> Pixels:
+    """Rounds and clips grey levels to 8 bits."""
     return np.asarray(levels.round().clip(0, 255), np.uint8)
 
 
 def _with_one_set_of_classes(files: list[Images]) -> list[Images]:
-    """An array's classes are numbers. Beside folders, they are the folders' names in the order that training uses."""
+    """Names the classes alike in all files: an array's numbers become the folders' names, in training's order."""
     folders = [each.path for each in files if each.labels is not None and each.path.is_dir()]
     classes = (described(folders, DataSettings(shape=[1])).class_names or ()) if folders else ()
     if all(name.isdecimal() for name in classes):

@@ -1,7 +1,7 @@
-"""What attacks need of a model's layers: the order in which they run, and kernels that can be differentiated."""
+"""Gives attacks what they need of a model's layers: the order in which they run, and differentiable kernels."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,19 +15,21 @@ from tabir_core.models.learner import Learner
 
 @dataclass(frozen=True)
 class Call:
+    """One call of a layer during a forward pass, with the input that it got."""
+
     name: str
     layer: nn.Module
     input: Tensor
 
     def parameter(self, learner: Learner, kind: str) -> str | None:
-        """The name under which the layer's `weight` or `bias` travels, if it is trained."""
+        """Returns the name under which the layer's `weight` or `bias` is sent, or None if it is not trained."""
         own = getattr(self.layer, kind, None)
         return next((name for name, parameter in learner.parameters().items() if parameter is own), None)
 
 
 @torch.no_grad()
 def calls(learner: Learner, inputs: Tensor) -> list[Call]:
-    """Of the layers that have weights of their own, in order."""
+    """Runs the model on `inputs`, and returns the calls of the layers that have weights of their own, in order."""
     found: list[Call] = []
     with ExitStack() as hooks:
         for name, layer in learner.module.named_modules():
@@ -47,13 +49,11 @@ def calls(learner: Learner, inputs: Tensor) -> list[Call]:
 
 @contextmanager
 def twice_differentiable(module: nn.Module) -> Iterator[None]:
-    """For a forward pass that will be differentiated.
+    """Turns off fused kernels, for a forward pass that will be differentiated.
 
     The fused kernels for attention and recurrent layers have no second derivative. cuDNN's recurrent ones have no
     first derivative either in evaluation mode, which the attacks use.
     """
-    with ExitStack() as settings:
-        settings.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if any(isinstance(layer, nn.RNNBase) for layer in module.modules()):
-            settings.enter_context(without_fused_rnns())
+    has_rnn = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
+    with sdpa_kernel(SDPBackend.MATH), without_fused_rnns() if has_rnn else nullcontext():
         yield

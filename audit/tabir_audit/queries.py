@@ -1,4 +1,4 @@
-"""What a user of the final model can ask of it."""
+"""Queries the final model as any of its users could."""
 
 from dataclasses import dataclass
 
@@ -19,8 +19,14 @@ TOP = 3
 
 @dataclass(frozen=True)
 class Answers:
+    """A model's answers about some records, with one row for each.
+
+    Attributes:
+        losses: Each record's loss.
+        details: For a classifier, the logarithms of its highest probabilities and the true class. Otherwise no columns.
+    """
+
     losses: Scores
-    # For a classifier: the logarithms of its highest probabilities, and the true class. Otherwise no columns.
     details: Scores
 
     @property
@@ -34,6 +40,7 @@ class Answers:
 
 @torch.no_grad()
 def ask(learner: Learner, records: Records) -> Answers:
+    """Runs the model on the records, in evaluation mode."""
     learner.module.eval()
     losses, details = [], []
     for batch in map(learner.prepare, in_order(records)):
@@ -45,12 +52,12 @@ def ask(learner: Learner, records: Records) -> Answers:
             details.append(torch.cat([top.double(), batch.targets[:, None]], 1))
         else:
             details.append(losses[-1].new_zeros(len(batch), 0))
-    held = torch.cat(losses).nan_to_num(MOST_LOSS).clamp(LEAST_LOSS, MOST_LOSS)
-    return Answers(held.cpu().numpy(), torch.cat(details).nan_to_num(0).cpu().numpy())
+    clamped = torch.cat(losses).nan_to_num(MOST_LOSS).clamp(LEAST_LOSS, MOST_LOSS)
+    return Answers(clamped.cpu().numpy(), torch.cat(details).nan_to_num(0).cpu().numpy())
 
 
 def record_losses(learner: Learner, outputs: Tensor, batch: Batch) -> Tensor:
-    """In float64, since a memorised record's loss is below float32's rounding."""
+    """Returns each record's loss in float64, since a memorised record's loss is below float32's rounding."""
     if learner.loss is default_loss:
         return default_loss(outputs.double(), batch.targets)
     if (losses := learner.loss(outputs, batch.targets)).shape[:1] == (len(batch),):

@@ -1,4 +1,4 @@
-"""How well scores tell members from non-members, with intervals that hold for small samples."""
+"""Measures how well scores tell members from non-members, with intervals that hold for small samples."""
 
 import math
 from collections.abc import Sequence
@@ -24,27 +24,27 @@ LEAST_AUC, LEAST_EPSILON = 0.52, 0.5
 
 
 def share_interval(hits: int, trials: int, error: float = 0.05) -> tuple[float, float]:
-    """Clopper and Pearson's."""
+    """Returns the Clopper-Pearson interval for a proportion, at confidence 1 - `error`."""
     low = special.betaincinv(hits, trials - hits + 1, error / 2) if hits else 0
     high = special.betaincinv(hits + 1, trials - hits, 1 - error / 2) if hits < trials else 1
     return float(low), float(high)
 
 
 def share(hits: ArrayLike) -> Figures | None:
-    """How many are true, with a 95% interval; withheld where there are so few that it would span half the scale."""
+    """Returns the share of true values with its 95% interval, or None if so few that it would span half the scale."""
     count, trials = int(np.count_nonzero(hits)), np.size(hits)
     return {"share": count / trials, "interval": share_interval(count, trials)} if trials >= FEWEST_TRIALS else None
 
 
 @dataclass(frozen=True)
 class Separation:
-    """A higher score says "member"."""
+    """An attack's scores for members and for non-members. A higher score says "member"."""
 
     members: Scores
     others: Scores
 
     def auc(self, error: float = 0.05) -> tuple[float, float, float]:
-        """The chance that a member outscores a non-member, ties counting half; and its interval (Newcombe, 2006)."""
+        """Returns the AUC, with ties counting half, and the two ends of its interval (Newcombe, 2006)."""
         m, n = len(self.members), len(self.others)
         auc = float((stats.rankdata(np.concatenate([self.members, self.others]))[:m].sum() - m * (m + 1) / 2) / (m * n))
         grid = np.linspace(0, 1, 20_001)
@@ -53,25 +53,30 @@ class Separation:
         return auc, float(inside.min(initial=auc)), float(inside.max(initial=auc))
 
     def positives(self, rate: float) -> tuple[int, int]:
-        """Members and non-members above the lowest threshold that lets through at most `rate` of the latter."""
+        """Counts true and false positives at the lowest threshold whose false positive rate is at most `rate`."""
         threshold = np.sort(self.others)[-1 - int(rate * len(self.others))]
         return int((self.members > threshold).sum()), int((self.others > threshold).sum())
 
     def least_epsilon(self, delta: float, error: float) -> float:
-        """DP means TPR <= e^epsilon * FPR + delta, so the best threshold bounds epsilon from below."""
-        rates, found = (0.0, *LOW_RATES), [0.0]
+        """Returns a lower bound on epsilon from the best threshold, since DP means TPR <= e^epsilon * FPR + delta."""
+        rates = (0.0, *LOW_RATES)
+        bounds = [0.0]
         for rate in rates:
-            true = share_interval(self.positives(rate)[0], len(self.members), error / len(rates))[0]
-            false = share_interval(int(rate * len(self.others)), len(self.others), error / len(rates))[1]
-            found.append(math.log(max(true - delta, 1e-300) / false))
-        return max(found)
+            tpr = share_interval(self.positives(rate)[0], len(self.members), error / len(rates))[0]
+            fpr = share_interval(int(rate * len(self.others)), len(self.others), error / len(rates))[1]
+            bounds.append(math.log(max(tpr - delta, 1e-300) / fpr))
+        return max(bounds)
 
     def leaks(self, attacks_tried: int) -> bool:
+        """Tests whether the AUC or the bound on epsilon is clearly above chance, allowing for all attacks tried."""
         error = FALSE_ALARMS / attacks_tried
         return self.auc(error)[1] > LEAST_AUC or self.least_epsilon(0, error / 2) > LEAST_EPSILON
 
     def figures(self, delta: float = 0.0, rates: Sequence[float] = LOW_RATES) -> Figures:
-        """A rate of 0 means above every non-member of this sample, whatever its size."""
+        """Returns the AUC, the TPR at each false positive rate in `rates`, and the lower bound on epsilon.
+
+        A rate of 0 means above every non-member of this sample, whatever its size.
+        """
         auc, *interval = self.auc()
         hits = {f"{r:g}": None if 0 < r * len(self.others) < FEWEST_ERRORS else self.positives(r)[0] for r in rates}
         count = len(self.members)
@@ -84,6 +89,7 @@ class Separation:
         }
 
     def curve(self) -> tuple[Scores, Scores]:
+        """Returns the ROC curve's false and true positive rates."""
         is_member = np.arange(len(self.members) + len(self.others)) < len(self.members)
-        false, true, _ = roc_curve(is_member, np.concatenate([self.members, self.others]))
-        return false, true
+        fpr, tpr, _ = roc_curve(is_member, np.concatenate([self.members, self.others]))
+        return fpr, tpr

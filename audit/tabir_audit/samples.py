@@ -1,4 +1,4 @@
-"""What a file of rows and a file of images have in common: parts can be taken, and equal records found."""
+"""The base class of a file of rows and a file of images, which can take parts and find equal records."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -13,12 +13,18 @@ Positions = NDArray[np.intp]
 
 
 class Sample(ABC):
+    """The records of one file.
+
+    Attributes:
+        noun: What messages call one record.
+        values: One record in each row.
+        names: How a person finds each record in the file.
+    """
+
     noun: ClassVar[str]
 
     path: Path
-    # One record in each row.
     values: NDArray[Any]
-    # How a person finds each in the file.
     names: NDArray[Any]
 
     @abstractmethod
@@ -27,12 +33,13 @@ class Sample(ABC):
     @property
     @abstractmethod
     def keys(self) -> NDArray[np.uint64]:
-        """Equal for records that mean the same, however they were stored."""
+        """A hash of each record, equal for records that mean the same however they were stored."""
 
     def __len__(self) -> int:
         return len(self.values)
 
     def split(self, count: int) -> tuple[Self, Self]:
+        """Returns the first `count` records, and the rest."""
         first, rest = np.split(np.arange(len(self)), [count])
         return self.take(first), self.take(rest)
 
@@ -46,9 +53,11 @@ class Sample(ABC):
         return self.take(np.flatnonzero(wanted))
 
     def found_in(self, other: "Sample") -> NDArray[np.bool_]:
+        """Marks the records that `other` holds too."""
         return np.isin(self.keys, other.keys)
 
     def distinct(self) -> Self:
+        """Keeps the first of each set of equal records."""
         return self.take(np.sort(np.unique(self.keys, return_index=True)[1]))
 
 

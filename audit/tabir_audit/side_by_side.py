@@ -1,9 +1,10 @@
-"""Records side by side, for a page: images as one picture, and rows or text cell by cell."""
+"""Shows records beside guesses at them, for a report: images as one picture, and rows or text cell by cell."""
 
 import io
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -18,10 +19,17 @@ MOST_SHOWN = 10
 
 @dataclass(frozen=True)
 class Exhibit:
+    """Records beside guesses at them, as the report's template takes them.
+
+    Attributes:
+        picture: A PNG file, for images and other arrays.
+        columns: A table's column names. Text has none.
+        records: For each record, its versions: a caption, and each cell's text with whether it is right (None in the
+            original).
+    """
+
     picture: bytes = b""
-    # A table's column names; none for text.
     columns: Sequence[str] = ()
-    # For each record, its versions: a caption, and each cell's text with whether it is right (None in the original).
     records: Sequence[Sequence[tuple[str, list[tuple[str, bool | None]]]]] = ()
 
     @property
@@ -30,7 +38,7 @@ class Exhibit:
 
 
 def side_by_side(space: Space, versions: Mapping[str, Tensor], titles: Sequence[str] = ()) -> Exhibit:
-    """The first of `versions` is the originals. The others hold a guess at each, in the same order."""
+    """Lays out records for comparison. The first of `versions` is the originals, and the others guess at each."""
     versions = {caption: records[:MOST_SHOWN] for caption, records in versions.items()}
     if isinstance(space, Arrays):
         originals = next(iter(versions.values()))
@@ -52,24 +60,17 @@ def side_by_side(space: Space, versions: Mapping[str, Tensor], titles: Sequence[
 
 
 def gallery(space: Arrays, versions: Mapping[str, Tensor], titles: Sequence[str], low: float, high: float) -> Exhibit:
-    """`low` is drawn black, and `high` white."""
+    """Draws one row of images for each version, with `low` as black and `high` as white."""
     originals = next(iter(versions.values()))
-    figure = Figure(
-        figsize=(2.3 + 0.8 * len(originals), 0.8 * len(versions) + 0.25 * bool(titles)), layout="constrained"
-    )
+    height = 0.8 * len(versions) + (0.25 if titles else 0)
+    figure = Figure(figsize=(2.3 + 0.8 * len(originals), height), layout="constrained")
+    aspect: Literal["equal", "auto"] = "equal" if space.is_image else "auto"
     figure.get_layout_engine().set(w_pad=0.02, h_pad=0.02, wspace=0, hspace=0)  # type: ignore[union-attr, call-arg]
     grid = figure.subplots(len(versions), len(originals) + 1, squeeze=False, width_ratios=[2.9] + [1] * len(originals))
     for row, (caption, records) in zip(grid, versions.items(), strict=True):
         row[0].text(0.97, 0.5, caption, ha="right", va="center", fontsize=9.5, parse_math=False)
         for axes, planes in zip(row[1:], space.planes((records - low) / (high - low or 1)).clamp(0, 1), strict=True):
-            axes.imshow(
-                _pixels(planes).numpy(),
-                cmap="gray",
-                vmin=0,
-                vmax=1,
-                interpolation="nearest",
-                aspect="equal" if space.is_image else "auto",
-            )
+            axes.imshow(_pixels(planes).numpy(), cmap="gray", vmin=0, vmax=1, interpolation="nearest", aspect=aspect)
         for axes in row:
             axes.set_axis_off()
     for axes, title in zip(grid[0][1:], titles, strict=False):

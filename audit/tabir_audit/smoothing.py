@@ -1,4 +1,4 @@
-"""ReLU and max pooling with their corners rounded.
+"""Smooth versions of ReLU and max pooling, for gradient matching.
 
 A gradient jumps wherever one of these switches, so matching it has no slope to follow there. An attack starts with
 soft versions and hardens them as it converges.
@@ -18,6 +18,8 @@ RELUS = (functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
 
 
 class Softened(TorchFunctionMode):
+    """A context in which ReLU becomes softplus, and 2-D max pooling becomes log-sum-exp."""
+
     def __init__(self, softness: float) -> None:
         """`softness` is the width of a corner, as a share of the size of the layer's inputs."""
         super().__init__()
@@ -38,7 +40,8 @@ class Softened(TorchFunctionMode):
     def _max_pool(
         self, input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **_: Any
     ) -> Tensor:
-        width, size, stride, gap = self._width(input), _pair(kernel_size), _pair(stride or kernel_size), _pair(dilation)
+        width = self._width(input)
+        size, stride, gap = _pair(kernel_size), _pair(stride or kernel_size), _pair(dilation)
         above, beside = _pair(padding)
         scaled = input / width
         if above or beside:

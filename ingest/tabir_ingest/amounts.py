@@ -1,4 +1,4 @@
-"""Amounts of money, such as `$12.50`, `-$3`, `($3)` and `12,50 €`."""
+"""Parses amounts of money, such as `$12.50`, `-$3`, `($3)` and `12,50 €`."""
 
 import re
 from typing import NamedTuple
@@ -15,6 +15,8 @@ _ANY_CURRENCY = re.compile(CURRENCY)
 
 
 class Amount(NamedTuple):
+    """A cell split into its number, still as text, and its currency."""
+
     number: str
     currency: str | None
 
@@ -27,5 +29,5 @@ def split_amount(text: str) -> Amount:
     bare = "".join(bracketed.groups("")) if bracketed else text
     if not (found := _BEFORE.fullmatch(bare) or _AFTER.fullmatch(bare)):
         return Amount(text, None)
-    sign = "-" * bool(bracketed) + found["sign"]
+    sign = ("-" if bracketed else "") + found["sign"]
     return Amount(sign + found["number"].strip(), _CODES.get(found["currency"], found["currency"]))

@@ -1,4 +1,4 @@
-"""Records from NumPy arrays and .npz files."""
+"""Reads records from NumPy arrays and .npz files."""
 
 import io
 import math
@@ -21,8 +21,9 @@ MAX_HEADER_BYTES = 1 << 16
 
 
 def from_arrays(path: Path, person: str | None = None, *, labelled: bool = True) -> TensorRecords:
-    wanted = ["x", *["y"] * labelled, *([person.lower()] if person else [])]
-    found = read_arrays(path, wanted)
+    """Reads an .npz file's `x` as inputs, `y` as targets, and the array named `person` as each record's person."""
+    wanted = ["x", "y"] if labelled else ["x"]
+    found = read_arrays(path, [*wanted, person.lower()] if person else wanted)
     x = found["x"]
     records = from_numbers(x, found["y"] if labelled else np.zeros(x.shape[:1], np.int64), path)
     if not person:
@@ -55,7 +56,7 @@ def read_arrays(path: Path, wanted: list[str]) -> dict[str, NDArray[Any]]:
 
 
 def _size_in_memory(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> int:
-    """The bytes that an array will take as records, going by its header."""
+    """Returns the bytes that an array will take as records, going by its header."""
     with archive.open(entry) as file:
         start = io.BytesIO(file.read(MAX_HEADER_BYTES))
     is_first_version = np.lib.format.read_magic(start) == (1, 0)
@@ -76,6 +77,7 @@ def _read_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> NDArray[Any
 
 
 def has_labels(path: Path) -> bool:
+    """Returns whether an .npz file holds an array named `y`."""
     try:
         with zipfile.ZipFile(path) as archive:
             return "y.npy" in map(str.lower, archive.namelist())
@@ -84,13 +86,18 @@ def has_labels(path: Path) -> bool:
 
 
 def from_numbers(x: NDArray[Any], y: NDArray[Any], source: object) -> TensorRecords:
+    """Checks two numeric arrays and wraps them as records. `source` names them in error messages."""
     if x.dtype.kind not in "fiub" or y.dtype.kind not in "fiub":
         raise InputError(f"{source}: x and y must be numeric, not {x.dtype} and {y.dtype}. Number the classes from 0.")
     if not x.ndim or not y.ndim or len(x) != len(y):
         raise InputError(f"{source}: x has shape {x.shape} and y {y.shape}, but both need one row for each record.")
     x = x[:, None] if x.ndim == 1 else x
     y = y[:, 0] if y.shape[1:] == (1,) else y
-    inputs = x if x.dtype == np.uint8 else x.astype(x.dtype.newbyteorder("=") if x.dtype.kind == "f" else np.int64)
+    inputs = x if x.dtype == np.uint8 else _as_torch_dtype(x)
     inputs = inputs.copy() if min(inputs.strides) < 0 else inputs  # torch cannot share a flipped array
-    targets = y.astype(y.dtype.newbyteorder("=") if y.dtype.kind == "f" else np.int64)
-    return TensorRecords(torch.from_numpy(inputs), torch.from_numpy(targets))
+    return TensorRecords(torch.from_numpy(inputs), torch.from_numpy(_as_torch_dtype(y)))
+
+
+def _as_torch_dtype(array: NDArray[Any]) -> NDArray[Any]:
+    """Converts floats to the native byte order, and everything else to int64."""
+    return array.astype(array.dtype.newbyteorder("=") if array.dtype.kind == "f" else np.int64)

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 
 def rounded_outward(least: float, most: float, *, is_whole: bool) -> tuple[float, float]:
-    """Bounds that hold both values, on a grid of about the size of their distance."""
+    """Returns bounds that hold both values, on a grid whose step is about their distance."""
     lowest, highest = Decimal(str(least)), Decimal(str(most))
     span = highest - lowest or abs(highest) or Decimal(1)
     step = Decimal(10) ** span.adjusted()

@@ -1,4 +1,4 @@
-"""Whether two sets of records are the same, or have some in common."""
+"""Finds out whether two sets of records are the same, or have some in common."""
 
 import math
 from collections import Counter
@@ -20,7 +20,7 @@ LONG_EXCERPT = 30
 
 
 def checksum_of(records: Records) -> str:
-    """Of the records in their order. It can confirm a guess at them, so it is as private as they are."""
+    """Hashes the records in their order. The hash can confirm a guess at them, so it is as private as they are."""
     digest = xxhash.xxh3_128()
     with seeded_torch(0):  # a loader may augment at random
         for batch in in_order(records):
@@ -31,28 +31,29 @@ def checksum_of(records: Records) -> str:
 
 def refuse_overlap(training: Sequence[Records], held_out: Sequence[Records]) -> None:
     """Refuses held-out records that their ids, or more copies than chance explains, show to be training records."""
-    ours, theirs = Joined(training), Joined(held_out)
-    our_ids = ours.ids()
-    for column, ids in theirs.ids().items():
-        if column in our_ids and (both := int(torch.isin(ids[ids != 0].unique(), our_ids[column]).sum())):
+    train, test = Joined(training), Joined(held_out)
+    train_ids = train.ids()
+    for column, ids in test.ids().items():
+        if column in train_ids and (both := int(torch.isin(ids[ids != 0].unique(), train_ids[column]).sum())):
             raise InputError(
                 f"{both} of the held-out records' ids are in --data too. Keep each person in one file. "
                 "If an id only numbers the rows of a file, write `person = false` under it in the schema."
             )
-    if copies := overlap(ours, theirs):
-        raise InputError(f"{copies} of the {len(theirs)} held-out records are in --data too. Keep each in one only.")
+    if copies := overlap(train, test):
+        raise InputError(f"{copies} of the {len(test)} held-out records are in --data too. Keep each in one only.")
 
 
 def refuse_private_test(training: Sequence[Records], test: Records) -> None:
     """Refuses a coordinator's test set that holds the sites' records, since its scores are published without noise."""
-    ours = Joined(training)
-    shared, our_ids = overlap(ours, test), ours.ids()
+    train = Joined(training)
+    shared = overlap(train, test)
+    train_ids = train.ids()
     for column, ids in test.ids().items():
-        if column == PERSON and column in our_ids:
-            shared = max(shared, int(torch.isin(ids, our_ids[column]).sum()))
-        elif column in our_ids:  # files may each number their rows from 1, so the content must match too
-            known = set(zip(our_ids[column].tolist(), _contents(ours), strict=True))
-            same = sum(row in known for row in zip(ids.tolist(), _contents(test), strict=True) if row[0])
+        if column == PERSON and column in train_ids:
+            shared = max(shared, int(torch.isin(ids, train_ids[column]).sum()))
+        elif column in train_ids:  # files may each number their rows from 1, so the content must match too
+            known = set(zip(train_ids[column].tolist(), _content_digests(train), strict=True))
+            same = sum(row in known for row in zip(ids.tolist(), _content_digests(test), strict=True) if row[0])
             shared = max(shared, same if 2 * same > len(test) else 0)
     if shared:
         raise InputError(
@@ -62,19 +63,21 @@ def refuse_private_test(training: Sequence[Records], test: Records) -> None:
 
 
 def overlap(first: Records, second: Records) -> int:
-    """How many of the second's records are among the first's; or 0, if chance explains them."""
-    ours, theirs = _contents(first), _contents(second)
-    seen, wanted = Counter(ours), Counter(theirs)
+    """Counts the records of `second` that are also in `first`. Returns 0 if chance explains them."""
+    first_digests, second_digests = _content_digests(first), _content_digests(second)
+    in_first, in_second = Counter(first_digests), Counter(second_digests)
     # Where records have few values, some are alike by chance: about as many as are within the first.
-    by_chance = 1 - sum(count == 1 for count in seen.values()) / seen.total()
-    copies, expected = sum(count for one, count in wanted.items() if one in seen), by_chance * wanted.total()
-    is_excerpt = wanted.total() - max(wanted.values()) >= LONG_EXCERPT and b"".join(theirs) in b"".join(ours)
-    is_evident = seen == wanted or is_excerpt or copies > expected + 4 * (expected + 0.5) ** 0.5
-    return copies if is_evident or _is_sample(seen, wanted) else 0
+    by_chance = 1 - sum(count == 1 for count in in_first.values()) / in_first.total()
+    expected = by_chance * in_second.total()
+    copies = sum(count for digest, count in in_second.items() if digest in in_first)
+    is_long = in_second.total() - max(in_second.values()) >= LONG_EXCERPT
+    is_excerpt = is_long and b"".join(second_digests) in b"".join(first_digests)
+    is_evident = in_first == in_second or is_excerpt or copies > expected + 4 * (expected + 0.5) ** 0.5
+    return copies if is_evident or _is_sample(in_first, in_second) else 0
 
 
 def _is_sample(whole: Counter[bytes], part: Counter[bytes]) -> bool:
-    """Whether no record is commoner in `part` than in `whole`, where some would be if the two were drawn apart."""
+    """Tests whether no record is commoner in `part` than in `whole`, where some would be in independent draws."""
     if not part <= whole:
         return False
     from scipy.stats import binom  # slow to import
@@ -86,6 +89,6 @@ def _is_sample(whole: Counter[bytes], part: Counter[bytes]) -> bool:
     return bool(binom.logcdf(repeated // 2, repeated, share).sum() < math.log(1e-8))
 
 
-def _contents(records: Records) -> list[bytes]:
-    """A digest of each record, whatever types its numbers are stored in."""
+def _content_digests(records: Records) -> list[bytes]:
+    """Returns a digest of each record that does not depend on the types its numbers are stored in."""
     return [digest for batch in in_order(records) for digest in batch_digests(batch.map(Tensor.float))]

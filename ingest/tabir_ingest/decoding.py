@@ -27,8 +27,11 @@ def decode(path: Path, content: bytes) -> str:
 
 
 def _refuse_mixed_encodings(path: Path, content: bytes) -> None:
-    """One record's stray byte would make a UTF-8 file pass for Windows-1252, and garble every other record."""
-    # The first line that is valid UTF-8, and the first that is not. ASCII is the same in both encodings.
+    """Refuses a file with both UTF-8 lines and others. ASCII lines are the same in both encodings.
+
+    One record's stray byte would make a UTF-8 file pass for Windows-1252, and garble every other record.
+    """
+    # The first line that is valid UTF-8, and the first that is not.
     first_lines: dict[bool, int] = {}
     for number, line in enumerate(content.splitlines(), 1):
         if not line.isascii():

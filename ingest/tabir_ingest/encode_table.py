@@ -1,4 +1,4 @@
-"""Turns a table into values, and those into a model's inputs and targets: each row by itself and the schema alone."""
+"""Encodes a table as a model's inputs and targets. A row's encoding depends on that row and the schema alone."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -28,44 +28,52 @@ SUSPICIOUSLY_LOW = 0.03
 
 @dataclass(frozen=True)
 class Rows:
-    """The rows that have their labels."""
+    """A parsed table, without the rows that lack a label.
+
+    Attributes:
+        cells: The cells as text.
+        values: For each modelled column, numbers within its bounds or categories' positions, with NaN for a missing
+            value.
+        people: Each row's person, if the privacy unit is a person.
+        unique_ids: The id columns in which no id repeats, as numbers.
+        warnings: What looks wrong with the file, though a job can run on it.
+    """
 
     cells: pd.DataFrame
-    # For each column that is modelled: numbers within its bounds or categories' positions, with NaN for a gap.
     values: dict[str, Floats]
     people: torch.Tensor | None
     unique_ids: dict[str, torch.Tensor]
-    # What looks wrong with the file, though a job can run on it.
     warnings: list[str]
 
 
 def read_rows(
     path: Path, schema: Schema, labels: Sequence[str] = (), *, person: str | None = None, check_ids: bool = False
 ) -> Rows:
+    """Reads a table's file and parses it with `rows_of`."""
     return rows_of(read_sheet(path, schema), schema, labels, person=person, check_ids=check_ids)
 
 
 def rows_of(
     sheet: Sheet, schema: Schema, labels: Sequence[str] = (), *, person: str | None = None, check_ids: bool = False
 ) -> Rows:
-    """Reads the schema's columns. All are read before any is refused, so that one message has every problem.
+    """Parses the schema's columns. All are read before any is refused, so that one message has every problem.
 
     Args:
         person: The column of the privacy unit, unless that is a row.
         check_ids: Whether to refuse ids that show one person's rows to lie in several units.
     """
-    path, values = sheet.path, dict[str, Floats]()
+    values: dict[str, Floats] = {}
     notes, warnings, problems = list[str](), list[str](), list[str]()
-    found = ids.read_ids(sheet, schema, person)
+    id_columns = ids.read_ids(sheet, schema, person)
     owners = sheet.cells[person].map(category_key) if person else None
     votes = None if owners is None else 1 / owners.map(owners.value_counts()).to_numpy(float)
     try:
         if person:
-            ids.refuse_unknown_people(sheet, found, person)
+            ids.refuse_unknown_people(sheet, id_columns, person)
         if person and check_ids:
-            ids.refuse_ids_across_units(sheet, found, person)
+            ids.refuse_ids_across_units(sheet, id_columns, person)
         elif check_ids:
-            ids.refuse_repeated_ids(sheet, found)
+            ids.refuse_repeated_ids(sheet, id_columns)
     except InputError as error:
         problems.append(str(error))
     for name in schema.inputs():
@@ -77,27 +85,28 @@ def rows_of(
         raise InputError("\n".join(problems))
     labelled = np.isfinite([np.zeros(len(sheet.cells)), *(values[label] for label in labels)]).all(0)
     if not labelled.any():
-        raise InputError(f"{path}: no row has a value in the label column {' and '.join(map(repr, labels))}.")
+        raise InputError(f"{sheet.path}: no row has a value in the label column {' and '.join(map(repr, labels))}.")
     if not labelled.all():
         notes.append(f"{int((~labelled).sum())} rows without a {' or '.join(labels)} are left out")
     if notes:
-        log.warning("%s: %s.", path, "; ".join(notes))
+        log.warning("%s: %s.", sheet.path, "; ".join(notes))
     cells = sheet.cells.iloc[np.flatnonzero(labelled)]
     people = number_people(map(category_key, cells[person])) if person else None
-    unique_ids = {} if person else ids.unique_ids({name: keys.loc[cells.index] for name, keys in found.items()})
+    unique_ids = {} if person else ids.unique_ids({name: keys.loc[cells.index] for name, keys in id_columns.items()})
     return Rows(cells, {name: column[labelled] for name, column in values.items()}, people, unique_ids, warnings)
 
 
 def for_learning(rows: Rows, schema: Schema, labels: Sequence[str]) -> TensorRecords:
+    """Encodes rows for training: `labels` become the targets, and the other columns the inputs."""
     columns = [(schema.columns[label], rows.values[label]) for label in labels]
     targets = np.stack([values if c.type == "category" else _scaled(c, values) for c, values in columns], 1)
-    kind = torch.int64 if columns[0][0].type == "category" else torch.float32
+    dtype = torch.int64 if columns[0][0].type == "category" else torch.float32
     inputs = encode(schema.inputs(labels), rows.values)
-    return _records(rows, inputs, torch.from_numpy(targets).to(kind).squeeze(1))
+    return _records(rows, inputs, torch.from_numpy(targets).to(dtype).squeeze(1))
 
 
 def for_counting(rows: Rows) -> TensorRecords:
-    """Each record's inputs are its values as they are, in the schema's order. It has no target."""
+    """Returns records whose inputs are the rows' plain values, in the schema's order, with no real target."""
     values = torch.from_numpy(np.stack(list(rows.values.values()), 1))
     return _records(rows, values, torch.zeros(len(values), dtype=torch.int64))
 
@@ -107,6 +116,7 @@ def _records(rows: Rows, inputs: torch.Tensor, targets: torch.Tensor) -> TensorR
 
 
 def encode(columns: Mapping[str, Column], values: Mapping[str, Floats]) -> torch.Tensor:
+    """Encodes categories one-hot, and each number as its value scaled to [-1, 1] beside a flag for missing."""
     return torch.from_numpy(np.hstack([_encode(column, values[name]) for name, column in columns.items()]))
 
 
@@ -130,8 +140,9 @@ def _is_suspiciously_low(numbers: Floats, column: Column) -> bool:
 def _within_bounds(
     sheet: Sheet, schema: Schema, name: str, votes: Floats | None, notes: list[str], warnings: list[str]
 ) -> Floats:
-    """A column's values, clamped. What that changed is added to `notes`, and what looks wrong to `warnings`."""
-    column, values = schema.columns[name], read_column(sheet, schema, name, votes)
+    """Parses and clamps a column. Adds what that changed to `notes`, and what looks wrong to `warnings`."""
+    column = schema.columns[name]
+    values = read_column(sheet, schema, name, votes)
     numbers = values.numbers
     if values.unreadable:
         notes.append(f"{values.unreadable} unknown or unreadable in {name} count as missing")

@@ -1,4 +1,4 @@
-"""Keyed hashes of records. Each depends on its own record alone, so adding or removing one changes no other."""
+"""Hashes records with a key. Each hash depends on its own record alone, so adding or removing one changes no other."""
 
 import hashlib
 from collections import Counter
@@ -16,7 +16,7 @@ from tabir_core.seeds import seeded_torch
 
 
 def unit_hashes(records: Records, key: bytes, id_column: str | None = None) -> Tensor:
-    """A uniform number from 0 to 1 for each record, from its person, its id in `id_column`, or else its content.
+    """Hashes each record to a uniform number from 0 to 1: by its person, its id in `id_column`, or else its content.
 
     The records of one person get the same number. Copies of one record get different ones.
     """
@@ -30,13 +30,13 @@ def unit_hashes(records: Records, key: bytes, id_column: str | None = None) -> T
 
 
 def keyed_hashes(items: Iterable[bytes], key: bytes) -> Tensor:
-    """A uniform float64 from 0 to 1 for each item."""
+    """Hashes each item to a uniform float64 from 0 to 1."""
     digests = b"".join(hashlib.blake2b(item, key=key, digest_size=8).digest() for item in items)
     return torch.from_numpy((np.frombuffer(digests, "<u8") >> 11) * 2.0**-53)
 
 
 def numbered(digests: Iterable[bytes]) -> Iterator[bytes]:
-    """Tells copies apart by counting them. Whichever copy is removed, only the last number goes."""
+    """Appends a count to each digest, to tell copies apart. Whichever copy is removed, only the last number goes."""
     seen = Counter[bytes]()
     for digest in digests:
         seen[digest] += 1
@@ -44,7 +44,7 @@ def numbered(digests: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def record_digests(records: Records) -> list[bytes]:
-    """A digest of each record's content. It can confirm a guess, so it is as private as the record."""
+    """Returns a digest of each record's content. It can confirm a guess, so it is as private as the record."""
     if not len(records):
         return []
     if is_repeatable(records):
@@ -59,13 +59,13 @@ def record_digests(records: Records) -> list[bytes]:
 
 
 def is_repeatable(records: Records) -> bool:
-    """Whether reading the first records twice gives the same, as it does not if a dataset augments them."""
+    """Tests whether two reads of the first records agree, which they do not if the dataset augments them."""
     first = torch.arange(min(len(records), 256))
     return batch_digests(records.take(first)) == batch_digests(records.take(first))
 
 
 def _seeded_digests(records: Records, count: int) -> list[bytes]:
-    """For a dataset that draws from torch's generator: every record is read with the same draws."""
+    """Digests the first `count` records, each read with the same seed, for a dataset that uses torch's generator."""
     digests = []
     for position in torch.arange(count).split(1):
         with seeded_torch(0):
@@ -74,6 +74,7 @@ def _seeded_digests(records: Records, count: int) -> list[bytes]:
 
 
 def batch_digests(batch: Batch) -> list[bytes]:
+    """Returns a digest of the bytes of each record's inputs and target."""
     parts = [part.detach().cpu().reshape(len(batch), -1) for part in (*tree_leaves(batch.inputs), batch.targets)]
     rows = torch.cat([part.contiguous().view(torch.uint8) for part in parts], 1).numpy()
     return [xxhash.xxh3_128_digest(row) for row in rows]

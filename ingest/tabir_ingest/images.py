@@ -1,4 +1,4 @@
-"""Folders of images: one folder for each class, or for images without labels just the one."""
+"""Reads folders of images: one subfolder for each class, or a single folder of images without labels."""
 
 import re
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ MOST_HELD_BYTES = 2 << 30
 
 @dataclass(frozen=True)
 class ImageFiles(Records):
+    """Records that are decoded from their image files each time they are taken."""
+
     paths: Sequence[Path]
     targets: Tensor
     shape: tuple[int, ...]
@@ -35,38 +37,42 @@ class ImageFiles(Records):
         return Batch(self.pixels(positions) / 255, self.targets[positions])
 
     def pixels(self, positions: Tensor) -> Tensor:
+        """Decodes the images at these positions to uint8, resized to `shape`."""
         return torch.stack([_decode(self.paths[position], self.shape) for position in positions.tolist()])
 
 
 def image_paths(folder: Path) -> list[Path]:
+    """Lists the image files at any depth of a folder, sorted and without hidden ones."""
     found = (path for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES and path.is_file())
     return sorted(path for path in found if not any(map(_is_hidden, path.relative_to(folder).parts)))
 
 
 def class_folders(folder: Path) -> list[str]:
+    """Lists the names of the subfolders that hold images."""
     return [path.name for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name) and image_paths(path)]
 
 
 def described(folders: Sequence[Path], data: DataSettings) -> DataSettings:
-    """With the classes and the shape that it lacks read from these folders, which only a simulation may do."""
+    """Fills in the classes, shape and range that `data` lacks from these folders, which only a simulation may do."""
     names = {fold(name): name for folder in folders for name in class_folders(folder)}.values()
     if len(names) < 2 and not data.classes:
         raise InputError(f"{folders[0]} must hold a folder of images for each class, and at least two of them.")
     in_order = sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), fold(name)))
-    shape = data.shape or _own_shape([path for folder in folders for path in image_paths(folder)])
-    return data.model_copy(
-        update={"classes": data.classes or in_order, "shape": shape, "range": data.range or [0.0, 1.0]}
-    )
+    shape = data.shape or _typical_shape([path for folder in folders for path in image_paths(folder)])
+    facts = {"classes": data.classes or in_order, "shape": shape, "range": data.range or [0.0, 1.0]}
+    return data.model_copy(update=facts)
 
 
 def read_images(folder: Path, data: DataSettings, *, labelled: bool = True) -> ImageFiles | TensorRecords:
+    """Reads a folder of images as records, which are held in memory unless they exceed `MOST_HELD_BYTES`."""
     if not (paths := image_paths(folder)):
         raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}).")
     if not data.shape or (labelled and not data.classes):
         raise InputError("A folder of images needs data.shape and data.classes in the job. `tabir init` writes them.")
     if len(data.shape) not in (2, 3) or (1, *data.shape)[-3] not in (1, 3):
         raise InputError(f"For images, data.shape is [channels, height, width] with 1 or 3 channels, not {data.shape}.")
-    codes, labels = {fold(name): code for code, name in enumerate(data.class_names or ())}, []
+    codes = {fold(name): code for code, name in enumerate(data.class_names or ())}
+    labels = []
     for path in paths if labelled else ():
         name, *inside = path.relative_to(folder).parts
         if not inside or fold(name) not in codes:
@@ -83,6 +89,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def open_image(path: Path) -> Image.Image:
+    """Opens an image, turned upright by its EXIF tag and with 8 bits a channel."""
     try:
         with Image.open(path, formats=FORMATS) as file:
             image = ImageOps.exif_transpose(file)
@@ -101,8 +108,8 @@ def _decode(path: Path, shape: tuple[int, ...]) -> Tensor:
     return torch.tensor(np.asarray(image)).reshape(height, width, channels).permute(2, 0, 1).reshape(shape)
 
 
-def _own_shape(paths: Sequence[Path], longest: int = 64) -> list[int]:
-    """The middle size of a sample, scaled down to what trains quickly."""
+def _typical_shape(paths: Sequence[Path], longest: int = 64) -> list[int]:
+    """Returns the median shape of a sample of the images, scaled down to what trains quickly."""
     images = [open_image(path) for path in paths[:: max(1, len(paths) // 50)]]
     size = np.median([(image.height, image.width) for image in images], 0)
     is_colour = any(np.ptp(np.asarray(image.convert("RGB")), axis=2).any() for image in images)

@@ -1,4 +1,4 @@
-"""What the cells of one column mean: a number, a moment or a category's position, with NaN for none."""
+"""Parses the cells of one column into numbers, times or categories' positions, with NaN for a missing value."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tabir_core.data.schema import Column, Schema, category_key
 from tabir_core.errors import InputError
 from tabir_ingest.amounts import split_amount
-from tabir_ingest.dates import SEVERAL_CENTURIES, moments
+from tabir_ingest.dates import SEVERAL_CENTURIES, parse_dates
 from tabir_ingest.read_table import Sheet
 
 Floats = NDArray[np.float64]
@@ -28,22 +28,33 @@ WRITTEN_WITH_A_POINT = {"$", "US$", "£", "¥"}
 
 @dataclass(frozen=True)
 class Values:
+    """A parsed column, and how many of its cells were unreadable and so count as missing."""
+
     numbers: Floats
     unreadable: int
 
 
+def declared_gaps(schema: Schema, column: Column) -> set[str]:
+    """Returns the keys of the spellings that the schema lists as missing, for all columns or for this one."""
+    return {category_key(spelling) for spelling in (*schema.missing, *column.missing)}
+
+
 def read_column(sheet: Sheet, schema: Schema, name: str, votes: Floats | None = None) -> Values:
-    """`votes` is each row's say in how the column is read, where a person has several rows."""
+    """Parses one column, and refuses it if it is ambiguous or has too many unreadable cells.
+
+    Args:
+        votes: Each row's weight in choosing between two readings, where a person has several rows.
+    """
     column, cells = schema.columns[name], sheet.cells[name]
-    which, distinct = pd.factorize(cells)
+    by_row, distinct = pd.factorize(cells)
     texts = [str(text) for text in distinct]
     keys = [column.key(text) for text in texts]
     known = column.codes if column.type == "category" else {}
-    gaps = (GAPS - known.keys()) | {category_key(spelling) for spelling in (*schema.missing, *column.missing)}
+    gaps = (GAPS - known.keys()) | declared_gaps(schema, column)
     is_gap = np.array([key in gaps for key in keys])
 
     def locate(position: int) -> str:
-        row = cells.index[int(np.argmax(which == position))]
+        row = cells.index[int(np.argmax(by_row == position))]
         return f"{sheet.path}, row {row}, column {name!r}: {texts[position]!r:.60}"
 
     if column.type == "category":
@@ -57,7 +68,7 @@ def read_column(sheet: Sheet, schema: Schema, name: str, votes: Floats | None = 
         disputed = np.isfinite(one) & np.isfinite(other) & (one != other)
         is_usual = not (is_date or sheet.may_use_decimal_commas)
         is_doubted = sheet.shows_decimal_commas or any(map(_may_have_a_decimal_comma, compress(texts, disputed)))
-        chosen = _settle(one[which], other[which], column, is_usual, is_doubted, votes) if disputed.any() else 0
+        chosen = _choose(one[by_row], other[by_row], column, is_usual, is_doubted, votes) if disputed.any() else 0
         if chosen is None:
             fix = (
                 'give the column a format in the schema, such as format = "%d/%m/%Y"'
@@ -66,14 +77,14 @@ def read_column(sheet: Sheet, schema: Schema, name: str, votes: Floats | None = 
             )
             raise InputError(f"{locate(int(np.argmax(disputed)))} can be read in two ways. To settle it, {fix}.")
         values = np.where(disputed, (one, other)[chosen], np.fmax(one, other))
-        if (is_open := values == SEVERAL_CENTURIES).any():
+        if (is_ambiguous := values == SEVERAL_CENTURIES).any():
             raise InputError(
-                f"{locate(int(np.argmax(is_open)))} fits the column's bounds in two centuries. "
+                f"{locate(int(np.argmax(is_ambiguous)))} fits the column's bounds in two centuries. "
                 "Write years with four digits, or narrow the bounds to a hundred years."
             )
     values[is_gap] = np.nan
     unreadable = np.isnan(values) & ~is_gap
-    count = int(unreadable[which].sum())
+    count = int(unreadable[by_row].sum())
     # Where other values are expected, only many of them and no known one mean a misread file.
     is_expected = column.others and (count < 50 or np.isfinite(values).any())
     if count > MOST_UNREADABLE * len(cells) and not is_expected:
@@ -82,15 +93,15 @@ def read_column(sheet: Sheet, schema: Schema, name: str, votes: Floats | None = 
             f"{locate(int(np.argmax(unreadable)))} is not {wanted}, and {count} of the {len(cells)} rows are like it. "
             "Mend the file, or add the spelling to the schema (to `missing`, if it means no value)."
         )
-    return Values(values[which], count)
+    return Values(values[by_row], count)
 
 
 def readings(texts: list[str], column: Column) -> list[Floats]:
-    """The two ways in which a number or a date can be meant."""
+    """Parses the texts in both possible ways: with a decimal point and a decimal comma, or month and day first."""
     if column.type == "datetime":
-        return moments(texts, column)
+        return parse_dates(texts, column)
     numbers = [split_amount(text.translate(PLAIN_SIGNS)).number for text in texts]
-    return [_numbers_with(mark, numbers) for mark in ".,"]
+    return [_parse_numbers(mark, numbers) for mark in ".,"]
 
 
 def _may_have_a_decimal_comma(text: str) -> bool:
@@ -109,10 +120,10 @@ def _refuse_mixed_currencies(texts: list[str], is_number: NDArray[np.bool_], loc
             )
 
 
-def _settle(
+def _choose(
     one: Floats, other: Floats, column: Column, one_is_usual: bool, is_doubted: bool, votes: Floats | None
 ) -> int | None:
-    """Which reading holds for the cells that have two, going by the rows that make sense in only one.
+    """Chooses reading 0 or 1 for the cells that have two, going by the rows that make sense in only one.
 
     Between the two verdicts lies None, so no single row or person can change how the others are read.
     """
@@ -130,7 +141,8 @@ def _settle(
     return None
 
 
-def _numbers_with(mark: str, texts: list[str]) -> Floats:
+def _parse_numbers(mark: str, texts: list[str]) -> Floats:
+    """Parses numbers whose decimal mark is `mark`, with NaN for text that is no finite number."""
     group = "[" + (",.".replace(mark, "")) + r"\s'\u2019]"
     point = re.escape(mark)
     whole = rf"(\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)"

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -25,14 +26,34 @@ NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]\d+)?")
 
 @dataclass(frozen=True)
 class Sheet:
-    """The cells of the schema's columns as text, indexed by their row in the file."""
+    """The cells of the schema's columns as text, indexed by their row in the file.
+
+    Attributes:
+        may_use_decimal_commas: Whether semicolons separate the cells. They do where the comma is a decimal mark, so
+            `1.250` may then be over a thousand.
+        shows_decimal_commas: Whether a cell such as `1,5` suggests the same.
+    """
 
     path: Path
     cells: pd.DataFrame
-    # Semicolons separate cells where the comma is a decimal mark, so there `1.250` may be over a thousand.
     may_use_decimal_commas: bool
-    # Whether a cell such as `1,5` casts the same doubt.
     shows_decimal_commas: bool = False
+
+
+class Header(NamedTuple):
+    """A table's column names, whether the file has them or they were made up, and the label's name among them."""
+
+    names: list[str]
+    in_file: bool
+    label: str | None
+
+
+class _Start(NamedTuple):
+    """Where a reading's table starts: how many of the schema's columns that row has, and how many rows are above it."""
+
+    columns_found: int
+    rows_above: int
+    reading: Reading
 
 
 def read_sheet(path: Path, schema: Schema, optional: Collection[str] = ()) -> Sheet:
@@ -42,10 +63,10 @@ def read_sheet(path: Path, schema: Schema, optional: Collection[str] = ()) -> Sh
         if not schema.header and _is_punctuated(readings):
             readings = [reading for reading in readings if reading.separator != SPACES]
         # In a tie the first wins, so spaces separate the cells only where nothing else does as well.
-        matches = [(*_best_start(reading, schema), reading) for reading in readings]
-        score, start, reading = max(matches, key=lambda match: match[0])
-        is_whole = score >= len(schema.columns) - len(optional) * schema.header
-        if reading.separator is None and is_whole and sum(match[0] == score for match in matches) > 1:
+        starts = [_best_start(reading, schema) for reading in readings]
+        score, start, reading = max(starts, key=lambda each: each.columns_found)
+        is_whole = score >= len(schema.columns) - (len(optional) if schema.header else 0)
+        if reading.separator is None and is_whole and sum(each.columns_found == score for each in starts) > 1:
             raise InputError(f"{path}: several worksheets hold the schema's columns. Keep one.")
         rows = [(line, row) for line, row in enumerate(reading.rows(True), 1) if line > start and "".join(row).strip()]
     if not rows:
@@ -86,8 +107,8 @@ def read_sheet(path: Path, schema: Schema, optional: Collection[str] = ()) -> Sh
     return Sheet(path, cells, reading.separator == ";", any(DECIMAL_COMMA.search("\n".join(own)) for own in numbers))
 
 
-def find_header(path: Path, label: str | None) -> tuple[list[str], bool, str | None]:
-    """For a table with no schema yet: its columns' names, whether the file has them, and the label's among them."""
+def find_header(path: Path, label: str | None) -> Header:
+    """Finds the column names of a table that has no schema yet, and the label's among them."""
     with reading_table(path):
         readings = readings_of(path)
         starts = [_first_rows(reading) for reading in readings if reading.separator != SPACES]
@@ -105,15 +126,15 @@ def find_header(path: Path, label: str | None) -> tuple[list[str], bool, str | N
         for names in headers:
             named = [name for name in names if column_key(name) == column_key(label)]
             if named and not named[0].isdecimal():
-                return _distinct(path, names), True, named[0]
+                return Header(_checked_names(path, names), True, named[0])
     if not (first := next(iter(_possible_headers(starts[0])), None)):
         raise InputError(f"{path} has no rows.")
     has_header = not any(map(_is_number, first[:1] + first[1:][: len(first) // 2]))
-    names = _distinct(path, first) if has_header else [f"column_{place + 1}" for place in range(_width(starts[0]))]
+    names = _checked_names(path, first) if has_header else [f"column_{place + 1}" for place in range(_width(starts[0]))]
     if label is None:
-        return names, has_header, None
+        return Header(names, has_header, None)
     if not has_header and (numbered := f"column_{label.removeprefix('column_')}") in names:
-        return names, False, numbered
+        return Header(names, False, numbered)
     hint = (
         f"Its columns are {', '.join(names):.400}."
         if has_header
@@ -127,12 +148,12 @@ def _first_rows(reading: Reading) -> list[Row]:
 
 
 def _width(rows: list[Row]) -> int:
-    """The commonest number of cells."""
+    """Returns the commonest number of cells in a row."""
     return statistics.mode(map(len, rows[::-1])) if rows else 0
 
 
 def _evenness(rows: list[Row]) -> tuple[bool, float, int]:
-    """Ranks a reading. A wrong separator leaves rows whole, or cuts them unevenly."""
+    """Scores how evenly a reading splits the rows. A wrong separator leaves them whole, or cuts them unevenly."""
     width = _width(rows)
     return width > 1, round(sum(len(row) == width for row in rows) / max(1, len(rows)), 1), width
 
@@ -143,7 +164,7 @@ def _is_even(rows: list[Row]) -> bool:
 
 
 def _is_punctuated(readings: list[Reading]) -> bool:
-    """Whether a separator other than spaces splits most rows."""
+    """Returns whether a separator other than spaces splits most rows."""
     return any(_width(_first_rows(reading)) > 1 for reading in readings if reading.separator not in (None, SPACES))
 
 
@@ -158,28 +179,27 @@ def _has_column_of_numbers(rows: list[Row]) -> bool:
 
 
 def _is_header_between_spaces(names: list[str], rows: list[Row]) -> bool:
-    """Not so for `age, blood pressure, outcome`, whose spaces only follow its separators."""
+    """Tests whether spaces separate these names. In `age, blood pressure, outcome` they only follow the separators."""
     return len(names) == _width(rows) and not re.search("[,;|]", "".join(names))
 
 
 def _possible_headers(rows: list[Row]) -> list[list[str]]:
-    """The names in each of the first rows that fills most of the columns in use."""
+    """Returns the names in each of the first rows that fills most of the columns in use."""
     in_use = {position for row in rows for position, cell in enumerate(row) if cell.strip()}
     width = min(_width(rows), len(in_use))
     filled = ([as_written(cell.strip()) for cell in row if cell.strip()] for row in rows[:HEADER_WITHIN])
     return [names for names in filled if 2 * len(names) > width]
 
 
-def _distinct(path: Path, names: list[str]) -> list[str]:
+def _checked_names(path: Path, names: list[str]) -> list[str]:
+    """Returns the column names, after refusing too many or repeated ones."""
     check_columns(path, len(names))
-    keys = Counter(map(column_key, names))
-    if twice := next((name for name in names if keys[column_key(name)] > 1), None):
-        raise InputError(f"{path} has more than one column named {twice!r}. Rename or remove one.")
+    _refuse_repeated_names(path, names, list(map(column_key, names)))
     return names
 
 
-def _best_start(reading: Reading, schema: Schema) -> tuple[int, int]:
-    """How many of the schema's columns the likeliest first row has, and how many rows stand above it."""
+def _best_start(reading: Reading, schema: Schema) -> _Start:
+    """Finds the likeliest first row of the table under one reading."""
     wanted = {column_key(name) for name in schema.columns}
 
     def score(row: Row) -> int:
@@ -189,17 +209,17 @@ def _best_start(reading: Reading, schema: Schema) -> tuple[int, int]:
         fits = len(row) >= len(wanted) and not "".join(row[len(wanted) :]).strip()
         return len(wanted) if fits and not is_title else 0
 
-    best, start = 0, 0
+    best = _Start(0, 0, reading)
     for above, row in enumerate(islice(reading.rows(False), HEADER_WITHIN)):
-        if (own := score(row)) > best:
-            best, start = own, above
-        if best == len(wanted):
+        if (found := score(row)) > best.columns_found:
+            best = _Start(found, above, reading)
+        if best.columns_found == len(wanted):
             break
-    return best, start
+    return best
 
 
 def _header_keys(row: Row, wanted: set[str]) -> list[str]:
-    """Each cell's `column_key`, without the apostrophes that Tabir writes unless the schema's name has them."""
+    """Returns each cell's `column_key`, without the apostrophes that Tabir writes unless the schema's name has them."""
     keys = {cell: column_key(cell) for cell in set(row)}
     keys |= {cell: column_key(as_written(cell)) for cell, key in keys.items() if "'" in cell and key not in wanted}
     return [keys[cell] for cell in row]
@@ -213,16 +233,22 @@ def _without_apostrophes(cells: list[str], column: Column) -> list[str]:
 
 
 def _positions(path: Path, header: list[str], schema: Schema, optional: Collection[str]) -> dict[str, int]:
-    counts, places = Counter(header), {key: position for position, key in enumerate(header)}
+    """Maps the schema's columns to their positions in the header, and refuses missing or repeated ones."""
+    places = {key: position for position, key in enumerate(header)}
     present = {name: places[key] for name in schema.columns if (key := column_key(name)) in places}
     if lacking := [name for name in schema.columns if name not in present and name not in optional]:
-        hint = " If the file has no header, put header = false in the schema." * (not present)
+        hint = " If the file has no header, put header = false in the schema." if not present else ""
         if present and all(schema.columns[name].type == "id" for name in lacking):
             hint = " If these records have no ids, add the column and leave it blank."
         raise InputError(f"{path} lacks the schema's column {', '.join(map(repr, lacking[:10]))}.{hint}")
-    if twice := [name for name in schema.columns if counts[column_key(name)] > 1]:
-        raise InputError(f"{path} has more than one column named {twice[0]!r}. Rename or remove one.")
+    _refuse_repeated_names(path, schema.columns, header)
     return present
+
+
+def _refuse_repeated_names(path: Path, names: Collection[str], header_keys: list[str]) -> None:
+    counts = Counter(header_keys)
+    if twice := [name for name in names if counts[column_key(name)] > 1]:
+        raise InputError(f"{path} has more than one column named {twice[0]!r}. Rename or remove one.")
 
 
 def _check_widths(path: Path, rows: list[tuple[int, Row]], fewest: int, most: int) -> None:
@@ -235,7 +261,7 @@ def _check_widths(path: Path, rows: list[tuple[int, Row]], fewest: int, most: in
 
 
 def _check_widths_between_spaces(path: Path, rows: list[tuple[int, Row]], width: int) -> None:
-    """An empty cell leaves no trace between spaces, and would move each later cell into the wrong column."""
+    """Refuses a row of another width: an empty cell leaves no trace between spaces, and would shift the later ones."""
     for line, row in rows:
         if len(row) != width:
             raise InputError(

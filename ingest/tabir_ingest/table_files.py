@@ -31,9 +31,14 @@ Row = Sequence[str]
 
 @dataclass(frozen=True)
 class Reading:
-    """One way to see a file as rows: by one separator, or one worksheet."""
+    """One way to see a file as rows: by one separator, or one worksheet.
 
-    # Given whether to insist on balanced quotes, which a wrong separator would break.
+    Attributes:
+        rows: Yields the rows. Its argument says whether to insist on balanced quotes, which a wrong separator would
+            break.
+        separator: The separator of a text file, and None for other formats.
+    """
+
     rows: Callable[[bool], Iterable[Row]]
     separator: str | None = None
 
@@ -51,6 +56,7 @@ def reading_table(path: Path) -> Iterator[None]:
 
 
 def readings_of(path: Path) -> list[Reading]:
+    """Opens a file, and returns a reading for each separator or worksheet, or the only one of a Parquet file."""
     content = read_file(path)
     match path.suffix.lower():
         case ".parquet":
@@ -65,14 +71,14 @@ def _split(text: str, separator: str, strict: bool) -> Iterator[Row]:
     lines: Iterable[str] = io.StringIO(text, newline="")
     if separator == SPACES:
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    done = 0
+    count = 0
     try:
         for row in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict):
-            done += 1
+            count += 1
             yield row
     except csv.Error as error:
         if strict:
-            raise csv.Error(f"row {done + 1} has a quote that is not closed where its cell ends ({error})") from error
+            raise csv.Error(f"row {count + 1} has a quote that is not closed where its cell ends ({error})") from error
 
 
 def _read_parquet(path: Path, content: bytes) -> pd.DataFrame:
@@ -82,20 +88,24 @@ def _read_parquet(path: Path, content: bytes) -> pd.DataFrame:
 
 
 def _check_parquet_size(path: Path, content: bytes) -> None:
+    """Refuses a Parquet file with too many columns, cells or unpacked bytes for its size.
+
+    The metadata counts a repeated text once, so texts are unpacked and measured, in batches that are sure to fit.
+    """
     import pyarrow as pa  # type: ignore[import-untyped]
     from pyarrow import parquet
 
     file = parquet.ParquetFile(io.BytesIO(content))
-    about, max_bytes = file.metadata, limits.max_unpacked_bytes(len(content))
-    limits.check_columns(path, about.num_columns)
-    groups = [about.row_group(number) for number in range(about.num_row_groups)]
-    chunks = [group.column(number) for group in groups for number in range(about.num_columns)]
-    cells = max(about.num_rows, sum(chunk.num_values for chunk in chunks))
+    metadata = file.metadata
+    max_bytes = limits.max_unpacked_bytes(len(content))
+    limits.check_columns(path, metadata.num_columns)
+    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+    chunks = [group.column(number) for group in groups for number in range(metadata.num_columns)]
+    cells = max(metadata.num_rows, sum(chunk.num_values for chunk in chunks))
     if cells > (max_cells := limits.max_cells(len(content))):
         raise InputError(f"{path} has {cells:,} cells, and a file of its size may have {max_cells:,}. {SAVE_AS_CSV}")
     limits.check_unpacked_bytes(path, sum(chunk.total_uncompressed_size for chunk in chunks), max_bytes, SAVE_AS_CSV)
 
-    # The metadata counts a repeated text once, so texts are unpacked and measured, in batches that are sure to fit.
     longest = Counter[str]()
     for chunk in chunks:
         if chunk.physical_type.endswith("BYTE_ARRAY"):
@@ -116,7 +126,7 @@ def _frame_rows(frame: pd.DataFrame, strict: bool) -> Iterator[Row]:
 
 
 def _read_workbook(path: Path, content: bytes) -> list[list[Row]]:
-    """Each worksheet's rows, without their trailing empty cells."""
+    """Reads each worksheet's rows, without their trailing empty cells."""
     from openpyxl import load_workbook  # type: ignore[import-untyped]
 
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -124,7 +134,8 @@ def _read_workbook(path: Path, content: bytes) -> list[list[Row]]:
         size = sum(entry.file_size for entry in archive.infolist())
     max_bytes = limits.max_unpacked_bytes(len(content), limits.FREE_WORKBOOK_BYTES)
     limits.check_unpacked_bytes(path, size, max_bytes, SAVE_AS_CSV)
-    sheets, cells_left = [], limits.max_cells(len(content))
+    sheets = []
+    cells_left = limits.max_cells(len(content))
     with (
         warnings.catch_warnings(action="ignore"),  # about styles and extensions, which are not read
         closing(load_workbook(io.BytesIO(content), read_only=True, data_only=True, keep_links=False)) as book,

@@ -45,6 +45,7 @@ def write_rows(file: TextIO, rows: Iterable[Iterable[str]], separator: str = ","
 
 
 def csv_bytes(rows: Iterable[Iterable[str]]) -> bytes:
+    """Returns the rows as a UTF-8 CSV file, with every cell escaped by `as_text`."""
     text = io.StringIO()
     write_rows(text, (map(as_text, row) for row in rows))
     return text.getvalue().encode()
@@ -52,6 +53,9 @@ def csv_bytes(rows: Iterable[Iterable[str]]) -> bytes:
 
 @cache
 def _inner_formulas(separator: str) -> re.Pattern[str]:
-    # A tab is always a break: spreadsheets offer to split by it together with any other separator.
+    """Returns a pattern for the breaks inside a cell that a formula follows.
+
+    A tab is always a break: spreadsheets offer to split by it together with any other separator.
+    """
     breaks = _CELL_BREAKS.replace(separator, "") + "\t"
     return re.compile(rf"[{breaks}](?={_INNER_FORMULA})")

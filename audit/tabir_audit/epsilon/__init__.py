@@ -1,1 +1,1 @@
-"""An audit of epsilon itself: canaries through the real site code give a lower bound, to hold against the claim."""
+"""Audits epsilon itself: canaries sent through the real site code give a lower bound, to compare with the claim."""

@@ -1,4 +1,4 @@
-"""From right guesses to a lower bound on epsilon (Steinke, Nasr and Jagielski, 2023)."""
+"""Turns correct guesses about canaries into a lower bound on epsilon (Steinke, Nasr and Jagielski, 2023)."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,8 @@ GUESSES = ((1 / 128, 0), (1 / 16, 0), (1 / 4, 0), (1 / 64, 1 / 64), (1 / 8, 1 / 
 ERROR = 0.05
 
 
-def chance(canaries: int, guesses: int, right: int, epsilon: float, delta: float) -> float:
-    """An upper bound on the chance of so many right guesses against an (epsilon, delta)-DP algorithm."""
+def p_value(canaries: int, guesses: int, right: int, epsilon: float, delta: float) -> float:
+    """Returns an upper bound on the chance of so many right guesses against an (epsilon, delta)-DP algorithm."""
     best = stats.binom(guesses, special.expit(epsilon))
     short = np.arange(1, right + 1)
     alpha = (best.pmf(right - short).cumsum() / short).max(initial=0)
@@ -21,16 +21,23 @@ def chance(canaries: int, guesses: int, right: int, epsilon: float, delta: float
 
 
 def least_epsilon(canaries: int, guesses: int, right: int, delta: float, error: float) -> float:
+    """Returns the lower bound on epsilon that `right` correct guesses give, at confidence 1 - `error`."""
+
     def excess(epsilon: float) -> float:
-        return chance(canaries, guesses, right, epsilon, delta) - error
+        return p_value(canaries, guesses, right, epsilon, delta) - error
 
     return 0.0 if excess(0) >= 0 else float(optimize.bisect(excess, 0, 30, xtol=1e-4))
 
 
 def best_bound(scores: Scores, is_in: NDArray[np.bool_], delta: float) -> Figures:
-    """It allows for having tried each of GUESSES."""
-    ranked, count, found = is_in[np.argsort(-scores)], len(scores), []
-    for top, bottom in ((int(count * share_in), int(count * share_out)) for share_in, share_out in GUESSES):
+    """Returns the best lower bound on epsilon over `GUESSES`, with a Bonferroni correction for trying them all."""
+    ranked = is_in[np.argsort(-scores)]
+    count = len(scores)
+
+    def bound(share_in: float, share_out: float) -> Figures:
+        top, bottom = int(count * share_in), int(count * share_out)
         right = int(ranked[:top].sum() + (~ranked[count - bottom :]).sum())
-        found.append((least_epsilon(count, top + bottom, right, delta, ERROR / len(GUESSES)), top + bottom, right))
-    return dict(zip(("epsilon_lower_bound", "guesses", "right"), max(found), strict=True))
+        epsilon = least_epsilon(count, top + bottom, right, delta, ERROR / len(GUESSES))
+        return {"epsilon_lower_bound": epsilon, "guesses": top + bottom, "right": right}
+
+    return max((bound(*shares) for shares in GUESSES), key=lambda figures: tuple(figures.values()))

@@ -1,4 +1,4 @@
-"""Made-up secrets, and records that hold them."""
+"""Makes up secrets (canaries), and plants them in a site's records."""
 
 import secrets
 from collections.abc import Sequence
@@ -16,19 +16,21 @@ DIGITS = 6
 
 @dataclass(frozen=True)
 class Secret:
+    """A canary: a prompt and the random code that follows it. `repeats` is how many records hold it."""
+
     prompt: str
     code: str
-    # How many records hold it.
     repeats: int
 
     @classmethod
     def made_up(cls, repeats: int) -> "Secret":
+        """Draws a secret with a pronounceable random name in its prompt, and a code of `DIGITS` digits."""
         door = "".join(secrets.choice("BDFGKLMNPRSTVZ") + secrets.choice("AEIOU") for _ in range(3))
         return cls(f"Key to {door}: ", f"{secrets.randbelow(10**DIGITS):0{DIGITS}d}", repeats)
 
 
 class Speller:
-    """Gives each digit a token of its own, however the tokenizer would join them, so that all codes compare."""
+    """Tokenizes secrets with one token for each digit, however the tokenizer would join them, so all codes compare."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -49,14 +51,12 @@ class Speller:
 
 
 def plant(records: Records, planted: Sequence[Secret], speller: Speller) -> Records:
-    """With a further record for each repeat: the secret, followed by some of the site's own text."""
+    """Returns the records and one more for each repeat of a secret: the secret, then some of the site's own text."""
     rows = []
     for secret in planted:
         own = records.take(torch.randint(len(records), (secret.repeats,)))
-        text, tokens = (
-            torch.cat([own.inputs, own.targets[:, -1:]], 1),
-            torch.cat([speller.prompt(secret), speller.code(secret)]),
-        )
+        text = torch.cat([own.inputs, own.targets[:, -1:]], 1)
+        tokens = torch.cat([speller.prompt(secret), speller.code(secret)])
         if len(tokens) > text.shape[1]:
             raise InputError(
                 f"A secret takes {len(tokens)} tokens, and a record holds {text.shape[1]}. Lengthen the records."

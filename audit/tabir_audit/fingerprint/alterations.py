@@ -1,4 +1,4 @@
-"""What happens to an image when it is shared."""
+"""Alters images as sharing them does: by JPEG compression and by resizing."""
 
 import io
 from collections.abc import Callable
@@ -31,9 +31,11 @@ ALTERATIONS: dict[str, Alteration] = {
 
 
 def altered(pixels: Pixels, alteration: Alteration) -> Pixels:
+    """Applies an alteration to each image of a batch."""
     images = np.stack([np.asarray(alteration(as_image(planes))) for planes in pixels])
     return images.reshape(len(pixels), *pixels.shape[2:], -1).transpose(0, 3, 1, 2)
 
 
 def as_image(planes: Pixels) -> Image.Image:
+    """Converts one image from (channels, height, width) to a Pillow image."""
     return Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))

@@ -10,7 +10,7 @@ from scipy import special
 
 from tabir_audit.findings import Audit, Figures, Findings, counted
 from tabir_audit.fingerprint import measures, pictures
-from tabir_audit.fingerprint.detector import Answers, Detector, parts
+from tabir_audit.fingerprint.detector import Answers, Detector, split_slices
 from tabir_audit.fingerprint.sources import REAL, UNDECIDED, UNKNOWN, Sources
 from tabir_audit.fingerprint.traces import middle, traces
 from tabir_audit.rates import share
@@ -22,7 +22,7 @@ ANSWERS, MOST_SHOWN = "answers.csv", 24
 
 
 class Fingerprints(Findings):
-    """What leaks here is where an image came from."""
+    """The findings of a fingerprint audit, where what leaks is the source of an image."""
 
     @property
     def title(self) -> str:
@@ -31,29 +31,32 @@ class Fingerprints(Findings):
 
 @dataclass(frozen=True)
 class Namer:
-    """Puts answers into words, but only those that the test showed to be better than guesses."""
+    """Puts the detector's answers into words, but only those that the test showed to be better than guesses."""
 
     generators: Sequence[str]
     detects: bool = True
     attributes: bool = True
 
     def __call__(self, answers: Answers) -> list[tuple[str, str]]:
-        """For each image, whether it is real, and if it is not, its generator."""
+        """Says for each image whether it is real or generated, and names its generator if it is generated."""
         if not self.detects:
             return [(UNDECIDED, "")] * len(answers.odds)
-        return [
-            ("generated", UNKNOWN if not familiar else self.generators[at] if self.attributes else UNDECIDED)
-            if generated
-            else (REAL, "")
-            for generated, at, familiar in zip(
-                answers.is_generated, answers.generator, answers.is_familiar, strict=True
-            )
-        ]
+        images = zip(answers.is_generated, answers.generator, answers.is_familiar, strict=True)
+        return [self._name(*image) for image in images]
+
+    def _name(self, is_generated: bool, generator: int, is_familiar: bool) -> tuple[str, str]:
+        if not is_generated:
+            return REAL, ""
+        if not is_familiar:
+            return "generated", UNKNOWN
+        return "generated", self.generators[generator] if self.attributes else UNDECIDED
 
 
 def audit_fingerprint(sources: Sources) -> Audit:
+    """Trains a detector on the samples, tests it and its controls, and applies it to the images in question."""
     pixels = {name: middle(images.values) for name, images in sources.samples.items()}
-    names, count = list(pixels)[1:], len(pixels[REAL])
+    names = list(pixels)[1:]
+    count = len(pixels[REAL])
     log.info("Learning from %d images of each source.", count)
     traced = {name: traces(each) for name, each in pixels.items()}
     detector = Detector(list(traced.values()))
@@ -62,7 +65,7 @@ def audit_fingerprint(sources: Sources) -> Audit:
     open_set = measures.open_set(traced[REAL], {name: traced[name] for name in names})
     log.info("Trying altered images, and the two controls.")
     must_leak, must_not_leak = measures.controls(pixels[REAL])
-    learnt, calibrating, kept = (len(range(count)[part]) for part in parts(count))
+    learnt, calibrating, kept = (len(range(count)[part]) for part in split_slices(count))
 
     generators = {
         name: measures.detection(real, each) | {"found": measures.separation(real, each).leaks(len(names))}
@@ -70,7 +73,7 @@ def audit_fingerprint(sources: Sources) -> Audit:
     }
     found = any(each["found"] for each in generators.values())
     attributes = not summary["attribution"] or summary["attribution"]["interval"][0] > 1 / len(names)
-    questioned, answers = _answers(sources, detector, Namer(names, found and not must_not_leak.leaked, attributes))
+    questioned = _answers(sources, detector, Namer(names, found and not must_not_leak.leaked, attributes))
     counts = Counter((row["answer"], row["generator"]) for row in questioned).most_common()
     findings = Fingerprints(
         audit="fingerprint",
@@ -101,29 +104,31 @@ def audit_fingerprint(sources: Sources) -> Audit:
         "fingerprints": pictures.fingerprints(pixels),
         "questioned": list(zip(questioned, thumbnails[:MOST_SHOWN], strict=False)),
     }
-    return Audit(findings, page, answers)
+    files = {ANSWERS: csv_bytes([questioned[0], *(row.values() for row in questioned)])} if questioned else {}
+    return Audit(findings, page, files)
 
 
-def _answers(sources: Sources, detector: Detector, namer: Namer) -> tuple[list[dict[str, str]], dict[str, bytes]]:
-    rows, samples = [], np.concatenate([images.keys for images in sources.samples.values()])
+def _answers(sources: Sources, detector: Detector, namer: Namer) -> list[dict[str, str]]:
+    """Classifies the images in question, and returns a row of `answers.csv` for each."""
+    sample_keys = np.concatenate([images.keys for images in sources.samples.values()])
+    rows = []
     for images in sources.questioned:
         for block in np.array_split(np.arange(len(images)), 1 + len(images) // 2_000):
-            answers = detector(traces(middle((some := images.take(block)).values)))
-            chances, seen = special.expit(answers.odds), np.isin(some.keys, samples)
+            batch = images.take(block)
+            answers = detector(traces(middle(batch.values)))
+            is_sample = np.isin(batch.keys, sample_keys)
             rows += [
                 {
                     "file": images.path.name,
-                    "image": str(name),
+                    "image": str(batch.names[at]),
                     "answer": answer,
                     "generator": generator,
-                    "chance_generated": f"{chance:.3f}" if namer.detects else "",
-                    "among_samples": "yes" if is_sample else "no",
+                    "chance_generated": f"{special.expit(answers.odds[at]):.3f}" if namer.detects else "",
+                    "among_samples": "yes" if is_sample[at] else "no",
                 }
-                for name, (answer, generator), chance, is_sample in zip(
-                    some.names, namer(answers), chances, seen, strict=True
-                )
+                for at, (answer, generator) in enumerate(namer(answers))
             ]
-    return rows, {ANSWERS: csv_bytes([rows[0], *(row.values() for row in rows)])} if rows else {}
+    return rows
 
 
 def _confusion(answers: Answers, names: Sequence[str]) -> Figures:

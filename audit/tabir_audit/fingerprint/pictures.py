@@ -1,4 +1,4 @@
-"""Fingerprints as pictures: how a generator's images differ from real ones, on average."""
+"""Draws fingerprints: how a generator's images differ from real ones, on average."""
 
 import io
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ SAMPLES = 3
 
 
 def fingerprints(sources: Mapping[str, Pixels]) -> dict[str, dict[str, str]]:
-    """For each source: samples, noise and spectrum. The first is real, and its two halves show what chance does."""
+    """Draws each source's samples, noise and spectrum. The first is real, and its halves show what chance does."""
     noises = _differences(noise, *sources.values())
     spectra = _differences(lambda pixels: np.fft.fftshift(spectrum(pixels), (2, 3)), *sources.values())
     return {
@@ -26,7 +26,7 @@ def fingerprints(sources: Mapping[str, Pixels]) -> dict[str, dict[str, str]]:
 
 
 def _differences(measure: Callable[[Pixels], Singles], real: Pixels, *generated: Pixels) -> list[str]:
-    """On one scale, with white for no difference, and on which chance is pale."""
+    """Draws each source's mean difference from the real images, on one scale where none is white and chance is pale."""
     one, other, *means = (measure(pixels).mean((0, 1)) for pixels in (real[::2], real[1::2], *generated))
     maps = np.array([(one - other) / 2**0.5, *(mean - (one + other) / 2 for mean in means)])
     strongest = max(np.quantile(np.abs(maps), 0.995), 2 * np.abs(maps[0]).max(), 1e-6)
@@ -35,5 +35,6 @@ def _differences(measure: Callable[[Pixels], Singles], real: Pixels, *generated:
 
 
 def png(planes: Pixels) -> str:
+    """Encodes one image as a PNG data URI."""
     as_image(planes).save(file := io.BytesIO(), "PNG")
     return data_uri(file.getvalue(), "png")

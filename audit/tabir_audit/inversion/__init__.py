@@ -1,1 +1,1 @@
-"""Gradient inversion: records rebuilt from what a coordinator saw. Only `scoring` sees the true ones."""
+"""Gradient inversion: rebuilds records from what a coordinator saw. Only `scoring` sees the true ones."""

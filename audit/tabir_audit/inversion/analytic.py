@@ -1,4 +1,4 @@
-"""What can be read off a gradient with no search: labels, tokens, and the inputs of a first linear layer."""
+"""Reads off a gradient what needs no search: labels, tokens, and the inputs of a first linear layer."""
 
 import torch
 from scipy.optimize import nnls
@@ -16,10 +16,10 @@ TYPICAL_SIZE = 0.6
 
 
 def linear_inputs(evidence: Evidence, space: Space, count: int) -> Tensor | None:
-    """Points for the inputs of a first linear layer with a bias (Phong et al., 2017); None if there is no such layer.
+    """Recovers the inputs of a first linear layer with a bias as points, or None without one (Phong et al., 2017).
 
     A unit's weight gradient over its bias gradient is a mixture of the records, and is one record exactly if no other
-    woke that unit. Under Adam it is that record's signs, which still give every category.
+    activated that unit. Under Adam it is that record's signs, which still give every category.
     """
     if (ratios := _ratios(evidence, space)) is None:
         return None
@@ -33,14 +33,14 @@ def linear_inputs(evidence: Evidence, space: Space, count: int) -> Tensor | None
 
 
 def is_read_off(evidence: Evidence, space: Space, inputs: Tensor) -> Tensor:
-    """For each guess, whether some unit of a first linear layer has just that for its gradient."""
+    """Marks each guess that equals the gradient ratio of some unit of a first linear layer."""
     if (ratios := _ratios(evidence, space)) is None:
         return torch.zeros(len(inputs), dtype=torch.bool)
     return torch.cdist(inputs.flatten(1).to(ratios), ratios.flatten(1), p=torch.inf).amin(1).cpu() < SAME
 
 
 def _ratios(evidence: Evidence, space: Space) -> Tensor | None:
-    """Each unit's weight gradient over its bias gradient, in the shape of a record."""
+    """Returns each unit's weight gradient over its bias gradient, in the shape of a record."""
     if isinstance(space, Text):
         return None
     learner, gradient = evidence.learner, evidence.gradient
@@ -53,8 +53,8 @@ def _ratios(evidence: Evidence, space: Space) -> Tensor | None:
     return (gradient[weight][units] / gradient[bias][units, None]).view(-1, *space.point_shape) if len(units) else None
 
 
-def output_pull(evidence: Evidence, inputs: Tensor) -> Tensor | None:
-    """The gradient of the last layer's bias, or without a bias what has the same signs after a ReLU."""
+def output_bias_gradient(evidence: Evidence, inputs: Tensor) -> Tensor | None:
+    """Returns the gradient of the last layer's bias, or without a bias what has the same signs after a ReLU."""
     learner = evidence.learner
     last = calls(learner, inputs)[-1]
     if not isinstance(last.layer, nn.Linear):
@@ -68,42 +68,48 @@ def output_pull(evidence: Evidence, inputs: Tensor) -> Tensor | None:
 
 
 def labels(evidence: Evidence, space: Space, classes: int, count: int) -> Tensor:
-    """The labels of `count` records, from the last layer (Zhao et al., 2020; Wainakh et al., 2022)."""
+    """Infers the labels of `count` records from the last layer (Zhao et al., 2020; Wainakh et al., 2022)."""
     learner = evidence.learner
     dummies = space.inputs(space.settle(torch.rand(16, *space.point_shape, device=learner.device)))
-    pull, outputs = output_pull(evidence, dummies), learner.predict(dummies).detach().requires_grad_()
-    if pull is None or pull.shape != outputs.shape[1:]:
+    bias_grad = output_bias_gradient(evidence, dummies)
+    outputs = learner.predict(dummies).detach().requires_grad_()
+    if bias_grad is None or bias_grad.shape != outputs.shape[1:]:
         return torch.arange(count) % classes
     if learner.loss is default_loss:
-        # The pull is the mean prediction, less the share of the records that each class has.
-        shares = (outputs.softmax(1).mean(0) - pull).detach().cpu().clamp(min=0)
-        present = (pull < 0).cpu()
+        # The bias gradient is the mean prediction, less the share of the records that each class has.
+        shares = (outputs.softmax(1).mean(0) - bias_grad).detach().cpu().clamp(min=0)
+        present = (bias_grad < 0).cpu()
     else:
-        losses = (
-            learner.loss(outputs, torch.full((16,), label, device=learner.device)).mean() for label in range(classes)
-        )
-        pulls = torch.stack([torch.autograd.grad(loss, outputs)[0].sum(0) for loss in losses], 1)
-        system = torch.cat([pulls, torch.ones(1, classes).to(pulls)]).double().cpu()
-        shares = torch.from_numpy(nnls(system.numpy(), [*pull.tolist(), 1.0])[0])
+        targets = (torch.full((16,), label, device=learner.device) for label in range(classes))
+        losses = (learner.loss(outputs, target).mean() for target in targets)
+        by_label = torch.stack([torch.autograd.grad(loss, outputs)[0].sum(0) for loss in losses], 1)
+        system = torch.cat([by_label, torch.ones(1, classes).to(by_label)]).double().cpu()
+        shares = torch.from_numpy(nnls(system.numpy(), [*bias_grad.tolist(), 1.0])[0])
         present = torch.zeros(classes, dtype=torch.bool)
-    # A class that pulls the other way is there for certain. The rest go to whichever class is owed most.
-    owed, found = count * shares / shares.sum().clamp(min=1e-12), list[int]()
+    # A class with a negative gradient is there for certain. The rest go to whichever class is owed most.
+    owed = count * shares / shares.sum().clamp(min=1e-12)
+    found = []
     for _ in range(count):
         found.append(label := int((owed + 2 * count * present).argmax()))
-        owed[label], present[label] = owed[label] - 1, False
+        owed[label] -= 1
+        present[label] = False
     return torch.tensor(sorted(found))
 
 
 def tokens(evidence: Evidence, text: Text, count: int) -> Tensor:
-    """Only the embeddings of tokens that occur have a gradient (Melis et al., 2019). Under noise, the likeliest."""
-    learner, most = evidence.learner, count * text.point_shape[0]
+    """Infers which tokens occur, since only their embeddings have a gradient (Melis et al., 2019).
+
+    Under noise, it returns the likeliest ones.
+    """
+    learner = evidence.learner
+    most = count * text.point_shape[0]
     probe = torch.zeros(1, text.size, dtype=torch.int64, device=learner.device)
     embedding = next(call for call in calls(learner, probe) if call.name == text.embedding)
     if (weight := embedding.parameter(learner, "weight")) is None:
         return text.tokens
     sizes = evidence.gradient[weight].norm(dim=1)
     found = sizes.argsort(descending=True)[: min(most, max(1, int((sizes > SAME * sizes.max()).sum())))]
-    pull = output_pull(evidence, probe) if text.is_language_model else None
-    if pull is not None and len(pull) == len(sizes):  # a record's last token is only ever a target
-        found = torch.cat([found, pull.argsort()[: min(most, int((pull < 0).sum()))]])
+    bias_grad = output_bias_gradient(evidence, probe) if text.is_language_model else None
+    if bias_grad is not None and len(bias_grad) == len(sizes):  # a record's last token is only ever a target
+        found = torch.cat([found, bias_grad.argsort()[: min(most, int((bias_grad < 0).sum()))]])
     return torch.tensor(sorted(set(found.tolist())))

@@ -1,4 +1,4 @@
-"""Every attack on one piece of evidence."""
+"""Runs every gradient inversion attack on one update."""
 
 from dataclasses import dataclass
 
@@ -19,25 +19,34 @@ EXPLAINS = 1e-4
 
 @dataclass(frozen=True)
 class Effort:
+    """How hard the attacks search. Past `most_records` records, each dummy record stands for several."""
+
     iterations: int = 500
     restarts: int = 3
-    # Past this many records, the made-up ones each stand for several.
     most_records: int = 32
 
 
 @dataclass(frozen=True)
 class Guesses:
-    # Each attack's records, as the model's inputs.
+    """What the attacks made of one update. The dictionaries are keyed by the attack's name.
+
+    Attributes:
+        inputs: Each attack's records, as the model's inputs.
+        found: Each attack's points and mismatch.
+        proven: Which of each attack's records the update itself confirms.
+        labels: The labels read off the gradient, for a classifier.
+        tokens: The tokens read off the gradient, for text.
+    """
+
     inputs: dict[str, Tensor]
     found: dict[str, Reconstruction]
-    # Which of each attack's records the update itself bears out.
     proven: dict[str, Tensor]
     labels: Tensor | None
     tokens: Tensor | None
 
     @property
     def chosen(self) -> str:
-        """The attack that the attacker would believe."""
+        """The attack with the lowest mismatch, which is the one that the attacker would believe."""
         return min(self.found, key=lambda name: self.found[name].mismatch)
 
     @property
@@ -48,8 +57,15 @@ class Guesses:
 def attack(
     evidence: Evidence, space: Space, classes: int | None, effort: Effort, *, stop_if_exact: bool = False
 ) -> Guesses:
-    """`classes` is given where each record has one class for its label."""
-    count, found, tokens = min(evidence.records, effort.most_records), dict[str, Reconstruction](), None
+    """Runs the analytic, L2 and cosine attacks on one update.
+
+    Args:
+        classes: The number of classes, where each record has one class for its label.
+        stop_if_exact: Whether to skip gradient matching if the analytic attack already explains the update.
+    """
+    count = min(evidence.records, effort.most_records)
+    found: dict[str, Reconstruction] = {}
+    tokens = None
     with blaming("Differentiating the model twice, as gradient matching must,"):
         if isinstance(space, Text):
             space = space.limited_to(tokens := analytic.tokens(evidence, space, count))
@@ -66,6 +82,9 @@ def attack(
 
 
 def _proven(evidence: Evidence, space: Space, inputs: Tensor, mismatch: float) -> Tensor:
-    # With about as many unknowns as the update has values, wrong records explain it too.
+    """Marks the guesses that the update confirms: those read off it, or all of them if they explain it.
+
+    With about as many unknowns as the update has values, wrong records explain it too, so that then proves nothing.
+    """
     is_determined = 2 * len(inputs) * space.size <= sum(g.numel() for g in evidence.gradient.values())
     return analytic.is_read_off(evidence, space, inputs) | (is_determined and mismatch < EXPLAINS)

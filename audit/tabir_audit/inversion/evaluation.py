@@ -1,4 +1,4 @@
-"""Where attacks, their controls and the scorer meet."""
+"""Runs the gradient inversion attacks and their controls, and scores them against the true records."""
 
 from dataclasses import dataclass, replace
 
@@ -24,16 +24,19 @@ KNOWLEDGE = [
 
 @dataclass(frozen=True)
 class Outcome:
+    """The attacks' guesses at one update, and each attack's score."""
+
     guesses: Guesses
     scores: dict[str, Score]
 
     @property
     def strongest(self) -> str:
-        """For the records' owner: the attack that rebuilt most of them, or else the one that the attacker chose."""
+        """The attack that rebuilt most records, which matters to their owner. In a tie it is the attacker's choice."""
         return max(self.scores, key=lambda name: (self.scores[name].figures["rebuilt"], name == self.guesses.chosen))
 
     @property
     def worst(self) -> Score:
+        """The score of the strongest attack."""
         return self.scores[self.strongest]
 
     def without_lookalikes(self) -> "Outcome":
@@ -56,14 +59,13 @@ class Evaluator:
         self._subject, self._records, self._effort = subject, truth, effort
         batches = list(in_order(truth))
         inputs = torch.cat([subject.learner.prepare(batch).inputs.cpu() for batch in batches])
-        self.truth, self.labels = (
-            inputs.float() if inputs.is_floating_point() else inputs,
-            torch.cat([batch.targets for batch in batches]),
-        )
+        self.truth = inputs.float() if inputs.is_floating_point() else inputs
+        self.labels = torch.cat([batch.targets for batch in batches])
         classes = Facts.of(subject.job).classes
         self._classes = len(classes) if classes and self.labels.dim() == 1 else None
 
     def guess(self, evidence: Evidence, *, brief: bool = False, stop_if_exact: bool = False) -> Guesses:
+        """Attacks an update. With `brief`, the search takes a third of the iterations."""
         effort = replace(self._effort, iterations=max(1, self._effort.iterations // 3)) if brief else self._effort
         return attack(evidence, self.space, self._classes, effort, stop_if_exact=stop_if_exact)
 
@@ -76,7 +78,7 @@ class Evaluator:
         return Outcome(guesses, scores)
 
     def must_leak(self, evidence: Evidence, round_number: int) -> tuple[Control, Score]:
-        """Some records are harder than others, so one that stands gets a second, and a full, try."""
+        """Attacks an undefended update of one record. Some are harder than others, so a failure gets a full retry."""
         training = self._subject.job.settings.training.in_round(round_number)
         for position, brief in ((0, True), (len(self.truth) - 1, False)):
             update = of_one_record(self._subject, evidence, self._records.take(torch.tensor([position])), training)
@@ -87,10 +89,12 @@ class Evaluator:
         return Control(case=case, leaked=worst.leaks, figures=worst.figures), worst
 
     def must_not_leak(self, evidence: Evidence) -> tuple[Control, Score]:
+        """Attacks an update of pure noise."""
         worst = self.scored(self.guess(of_no_record(evidence), brief=True)).worst
         return Control(case="an update of pure noise", leaked=worst.leaks, figures=worst.figures), worst
 
     def exhibit(self, found: Score, most: int | None = None) -> Exhibit:
+        """Lays out up to `most` true records beside their guesses and baselines, the rebuilt ones first."""
         order = (~found.rebuilt).int().argsort(stable=True)[:most]
         versions = {
             "True record": found.matches,

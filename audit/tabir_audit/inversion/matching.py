@@ -1,11 +1,11 @@
-"""Gradient matching: move made-up records until their gradient is the one that was seen.
+"""Gradient matching: optimises dummy records until their gradient is the one that was seen.
 
 An attack is an objective, a prior and an optimiser. All restarts go through the model together.
 """
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -32,14 +32,25 @@ SMALLEST_MISMATCH = 1e-7
 
 @dataclass(frozen=True)
 class Reconstruction:
+    """The records that one attack found.
+
+    Attributes:
+        mismatch: 1 - cosine between their gradient and the one seen. It is the attacker's only measure of success.
+        prior_weight: The weight of the prior in the best restart, if the attack has a prior.
+    """
+
     points: Tensor
-    # 1 - cosine between its gradient and the one seen. The attacker's only measure of success.
     mismatch: float
     prior_weight: float | None = None
 
 
 class Matcher:
-    """Its unknowns are `points`; how hard each `pulls`, if that is not known; and where `along` the travel."""
+    """Searches for `count` records whose gradient matches an update.
+
+    The search has three unknowns. `points` are the records. `pulls` are the logs of their weights in the loss, or
+    without labels the gradients of the loss by their outputs. `along` is the logit of how far along the weights' path
+    the gradient is taken, for an update of several steps.
+    """
 
     def __init__(self, evidence: Evidence, space: Space, count: int, labels: Tensor | None) -> None:
         self._evidence, self._space, self._count = evidence, space, count
@@ -51,12 +62,13 @@ class Matcher:
         self._is_batched = True
 
     def cosine(self, restarts: int, iterations: int) -> Reconstruction:
-        """Geiping et al. (2020): the angle between the gradients, a prior, and Adam.
+        """Minimises the angle between the gradients, plus a prior, with Adam (Geiping et al., 2020).
 
         With noise of unknown size on D values, the likeliest records minimise D/2 log(mismatch) + prior. So the prior
         fades as the match improves. Its weight is the one that best predicts values held out of the fit.
         """
-        unknowns, fitted = self._start(restarts), self._is_fitted
+        unknowns = self._start(restarts)
+        fitted = self._is_fitted
         weights = torch.tensor([PRIOR_WEIGHTS[at % len(PRIOR_WEIGHTS)] for at in range(restarts)], device=self._device)
         rate = RATE * self._count**0.4
         adam = torch.optim.Adam(unknowns.values(), rate, betas=(0.9, 0.99))
@@ -75,8 +87,9 @@ class Matcher:
         return self._best(unknowns, ~fitted if (~fitted).sum() >= 30 else None, weights)
 
     def l2(self, restarts: int, iterations: int) -> Reconstruction:
-        """Zhu et al. (2019): the distance between the gradients, no prior, and L-BFGS."""
-        unknowns, scale = self._start(restarts), self._seen.square().sum().clamp(min=1e-30)
+        """Minimises the distance between the gradients, with no prior, by L-BFGS (Zhu et al., 2019)."""
+        unknowns = self._start(restarts)
+        scale = self._seen.square().sum().clamp(min=1e-30)
         for softness in (SOFTNESS / 2, SOFTNESS / 20):
             budget = max(1, iterations // 2)
             lbfgs = torch.optim.LBFGS(
@@ -94,7 +107,7 @@ class Matcher:
         return self._best(unknowns.map(lambda unknown: unknown.detach().nan_to_num(0, 0, 0)), None)
 
     def assess(self, points: Tensor) -> Reconstruction:
-        """Of points that were found some other way, and so have no labels yet."""
+        """Measures the mismatch of points that were found some other way, and so have no labels yet."""
         learner, seen = self._learner, self._evidence.gradient
         matcher = Matcher(self._evidence, self._space, len(points), None)
         nudge = 1e-3 / float(self._seen.norm().clamp(min=1e-30))
@@ -104,34 +117,25 @@ class Matcher:
         if self._labels is not None:
             # A step along the gradient makes a record's own label likelier.
             kinds = self._labels.unique()
-            gains = torch.stack(
-                [_losses(learner.loss, before, kind) - _losses(learner.loss, after, kind) for kind in kinds]
-            )
-            matcher._labels, unknowns["pulls"] = kinds[gains.argmax(0)], points.new_zeros(1, len(points))
+            gains = [_losses(learner.loss, before, kind) - _losses(learner.loss, after, kind) for kind in kinds]
+            matcher._labels = kinds[torch.stack(gains).argmax(0)]
+            unknowns["pulls"] = points.new_zeros(1, len(points))
         return matcher._best(Tensors(unknowns), None)
 
     def _start(self, restarts: int) -> Tensors:
         points = self._space.start(restarts, self._count).to(self._device)
-        unknowns = Tensors(
-            points=points, pulls=points.new_zeros(restarts, self._count), along=points.new_zeros(restarts)
-        )
+        pulls = points.new_zeros(restarts, self._count)
+        unknowns = Tensors(points=points, pulls=pulls, along=points.new_zeros(restarts))
         if self._labels is None and not self._is_language_model:
             # Whatever the loss, a record adds the gradient of its outputs times some vector. Start from the one
             # that best explains what was seen.
             with twice_differentiable(self._learner.module):
                 outputs = self._space.predict(self._learner, {}, points[0])
             pulls = torch.zeros_like(outputs, requires_grad=True)
-            found = torch.autograd.grad(
-                (outputs * pulls).sum(),
-                list(self._learner.parameters().values()),
-                create_graph=True,
-                allow_unused=True,
-                materialize_grads=True,
-            )
-            (best,) = torch.autograd.grad(torch.cat([g.flatten() for g in found]) @ self._seen, pulls)
-            unknowns["pulls"] = best.sign() + torch.randn(restarts, *best.shape, device=self._device) * (
-                self._count > 1
-            )
+            found = _differentiable_gradient((outputs * pulls).sum(), self._learner.parameters())
+            (best,) = torch.autograd.grad(torch.cat([g.flatten() for g in found.values()]) @ self._seen, pulls)
+            spread = 1.0 if self._count > 1 else 0.0
+            unknowns["pulls"] = best.sign() + spread * torch.randn(restarts, *best.shape, device=self._device)
         return unknowns.map(Tensor.requires_grad_)
 
     def _loss(self, weights: dict[str, Tensor], unknowns: dict[str, Tensor], softness: float) -> Tensor:
@@ -148,7 +152,7 @@ class Matcher:
         return losses.mean() if is_even or losses.dim() != 1 else (losses * pulls.exp()).mean()
 
     def _gradients(self, unknowns: Tensors, softness: float) -> Tensor:
-        """One row for each restart. Several steps are one gradient, taken on the way (Zhu et al., 2023)."""
+        """Returns a flat gradient for each restart. Several steps count as one, taken on the way (Zhu et al., 2023)."""
         start, travel = self._learner.weights(), self._evidence.travel
 
         def weights_at(along: Tensor) -> dict[str, Tensor]:
@@ -162,26 +166,18 @@ class Matcher:
                 name: w if w.requires_grad else w.detach().requires_grad_()
                 for name, w in weights_at(own["along"]).items()
             }
-            found = torch.autograd.grad(
-                self._loss(weights, own, softness),
-                list(weights.values()),
-                create_graph=True,
-                allow_unused=True,
-                materialize_grads=True,
-            )
-            return self._as_seen(dict(zip(weights, found, strict=True)))
+            return self._as_seen(_differentiable_gradient(self._loss(weights, own, softness), weights))
 
+        restarts = len(unknowns["along"])
         with twice_differentiable(self._learner.module):
-            if self._is_batched and len(unknowns["along"]) > 1:
+            if self._is_batched and restarts > 1:
                 try:
                     gradients: Tensor = torch.vmap(batched)(dict(unknowns))
                     return gradients
                 except RuntimeError as error:
                     log.debug("Restarts go one at a time, since the model does not run under vmap: %s", error)
                     self._is_batched = False
-            return torch.stack(
-                [singly({n: u[at] for n, u in unknowns.items()}) for at in range(len(unknowns["along"]))]
-            )
+            return torch.stack([singly({n: u[at] for n, u in unknowns.items()}) for at in range(restarts)])
 
     def _as_seen(self, gradient: dict[str, Tensor]) -> Tensor:
         if self._evidence.signs_only:
@@ -202,9 +198,15 @@ class Matcher:
         gradients = self._gradients(settled, 0).detach()
         at = int(self._mismatch(gradients, where).nan_to_num(math.inf).argmin())
         mismatch = float(self._mismatch(gradients, None)[at].nan_to_num(2))
-        return Reconstruction(
-            settled["points"][at].cpu(), mismatch, None if weights is None else round(float(weights[at]), 3)
-        )
+        prior_weight = None if weights is None else round(float(weights[at]), 3)
+        return Reconstruction(settled["points"][at].cpu(), mismatch, prior_weight)
+
+
+def _differentiable_gradient(loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns a gradient that can be differentiated again, with zeros for the weights that the loss did not use."""
+    tensors = list(weights.values())
+    found = torch.autograd.grad(loss, tensors, create_graph=True, allow_unused=True, materialize_grads=True)
+    return dict(zip(weights, found, strict=True))
 
 
 def _losses(loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, label: Tensor) -> Tensor:

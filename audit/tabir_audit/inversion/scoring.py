@@ -19,8 +19,17 @@ UNMISTAKABLE = 0.05
 
 @dataclass(frozen=True)
 class Score:
+    """One attack's guesses, each paired with a true record. The tensors have a row for each guess.
+
+    Attributes:
+        positions: Its true record's position.
+        matches: That true record.
+        baseline: The best guess at that record without the update.
+        rebuilt: Whether the guess beats the baseline by more than luck explains.
+        is_unmistakable: Whether it is nearer than another record of the same kind would be.
+    """
+
     guesses: Tensor
-    # For each guess: its true record's position, that record, the baseline's guess of it, and whether it is rebuilt.
     positions: Tensor
     matches: Tensor
     baseline: Tensor
@@ -34,6 +43,7 @@ class Score:
         return bool(self.rebuilt.any())
 
     def without_lookalikes(self) -> "Score":
+        """Returns the score in which only the unmistakable guesses count as rebuilt."""
         rebuilt = self.rebuilt & self.is_unmistakable
         return replace(self, rebuilt=rebuilt, figures=self.figures | {"rebuilt": int(rebuilt.sum())})
 
@@ -41,7 +51,7 @@ class Score:
 def score(
     space: Space, guesses: Tensor, truth: Tensor, people: Tensor | None = None, proven: Tensor | None = None
 ) -> Score:
-    """Guesses come in no order, so each is paired with a true record by the best assignment.
+    """Scores guesses against the truth. They come in no order, so each gets a true record by the best assignment.
 
     `proven` marks the guesses that the update itself bears out.
     """
@@ -50,33 +60,34 @@ def score(
     apart = torch.cdist(guesses.flatten(1).float(), truth.flatten(1).float(), p=torch.inf).double()
     costs = (errors + space.grain).log() + 1e-6 * apart / (1 + apart)
     rows, positions = map(torch.from_numpy, linear_sum_assignment(costs.numpy()))
-    rows, positions = rows[order := positions.argsort()], positions[order]
+    order = positions.argsort()
+    rows, positions = rows[order], positions[order]
     guesses, matches, errors = guesses[rows], truth[positions], errors[rows, positions]
     others = [_others(space, truth, int(position), people) for position in positions]
-    baseline = torch.stack(
-        [_baseline(space, match, truth[near[:NEIGHBOURS]]) for match, near in zip(matches, others, strict=True)]
-    )
-    share = (errors + space.grain) / (space.errors(baseline, matches).diagonal() + space.grain)
+    neighbours = (truth[near[:NEIGHBOURS]] for near in others)
+    baseline = torch.stack([_baseline(space, match, near) for match, near in zip(matches, neighbours, strict=True)])
+    error_ratio = (errors + space.grain) / (space.errors(baseline, matches).diagonal() + space.grain)
     luck = torch.tensor([_luck(space, *each, truth) for each in zip(guesses, matches, others, strict=True)])
     # In d dimensions a guess falls within a share t of some squared distance by a chance of t^(d/2).
-    rebuilt = (share <= 0.5) & (luck.minimum(share ** (space.size / 2)) * len(guesses) <= FALSE_ALARMS)
+    rebuilt = (error_ratio <= 0.5) & (luck.minimum(error_ratio ** (space.size / 2)) * len(guesses) <= FALSE_ALARMS)
     is_right = errors < space.grain
     if proven is not None:
         # However common such a record is, it was no lucky guess.
         rebuilt |= proven[rows] & is_right & (apart[rows, positions] < SAME)
     figures = space.figures(guesses, matches, truth) | {"rebuilt": int(rebuilt.sum()), "guesses": len(guesses)}
-    is_unmistakable, blind = is_right | (share <= UNMISTAKABLE), space.figures(baseline, matches, truth)
-    return Score(guesses, positions, matches, baseline, rebuilt, is_unmistakable, figures, blind)
+    is_unmistakable = is_right | (error_ratio <= UNMISTAKABLE)
+    baseline_figures = space.figures(baseline, matches, truth)
+    return Score(guesses, positions, matches, baseline, rebuilt, is_unmistakable, figures, baseline_figures)
 
 
 def _others(space: Space, truth: Tensor, position: int, people: Tensor | None) -> Tensor:
-    """The positions, nearest first, of the records that are neither copies of this one nor its person's."""
+    """Returns the positions, nearest first, of the records that are neither copies of this one nor its person's."""
     errors, nearest = space.errors(truth[position, None], truth)[0].sort()
     return nearest[(errors >= space.grain) & (True if people is None else people[nearest] != people[position])]
 
 
 def _luck(space: Space, guess: Tensor, record: Tensor, others: Tensor, truth: Tensor) -> float:
-    """How many records would agree so well with the guess by accident.
+    """Estimates how many records would agree so well with the guess by accident.
 
     Each estimate is multiplied by the number of records that it stands for. The nearest show which cells go together.
     """
@@ -88,7 +99,7 @@ def _luck(space: Space, guess: Tensor, record: Tensor, others: Tensor, truth: Te
 
 
 def _baseline(space: Space, record: Tensor, others: Tensor) -> Tensor:
-    """The best guess of someone who sees no update, but knows everyone else's records.
+    """Returns the best guess of someone who sees no update, but knows everyone else's records.
 
     An update shows what records are like in general, as it is meant to. Only what is one record's own is a leak.
     """

@@ -1,4 +1,8 @@
-"""Reasons, other than the controls, not to believe a result. Noise would hide them, so they are for jobs without DP."""
+"""Finds reasons, other than the controls, not to believe a result.
+
+Noise would hide them, so they are for jobs without DP. Each `doubt_about_*` returns its reason as text for the report,
+or an empty string.
+"""
 
 from tabir_audit.findings import counted
 from tabir_audit.inversion.attacks import EXPLAINS, Effort, Guesses
@@ -15,6 +19,7 @@ ALIKE = 0.999
 
 
 def doubt_about_crowd(evidence: Evidence, effort: Effort) -> str:
+    """Warns if the update mixes more records than the attacks can separate."""
     if evidence.records <= effort.most_records:
         return ""
     return (
@@ -25,7 +30,7 @@ def doubt_about_crowd(evidence: Evidence, effort: Effort) -> str:
 
 
 def doubt_about_attack(evidence: Evidence) -> str:
-    """An update of one record is itself a case that must leak, even if the control had better luck."""
+    """Warns if the update is of one record. That is itself a case that must leak, even if the control was luckier."""
     if evidence.records > 1:
         return ""
     return (
@@ -37,7 +42,7 @@ def doubt_about_attack(evidence: Evidence) -> str:
 def doubt_about_truth(
     subject: Subject, capture: Capture, site: str | None, evidence: Evidence, truth: Records, guesses: Guesses
 ) -> str:
-    """Why the truth may not be what the update was made from."""
+    """Warns if the records given as the truth may not be those that the update was made from."""
     sites = [site] if site else list(capture.weights)
     rows = sum(capture.weights[name] for name in sites)
     # The sizes of sites that sat the round out are not known.
@@ -59,7 +64,7 @@ def doubt_about_truth(
 
 
 def are_lookalikes(subject: Subject, evidence: Evidence, truth: Records, outcome: Outcome) -> bool:
-    """Whether the true records that the guesses resemble are shown not to be the update's own.
+    """Tests whether the true records that the guesses resemble are shown not to be the update's own.
 
     A guess at one handwritten 3 is near any other, and a small truth gives too weak a baseline to tell.
     """
@@ -76,6 +81,7 @@ def are_lookalikes(subject: Subject, evidence: Evidence, truth: Records, outcome
 
 
 def _repeatability(subject: Subject, evidence: Evidence, records: Records) -> float:
-    """The likeness that the right records would have. Dropout, which the attacker leaves out, takes it below 1."""
-    site, plain = as_at_a_site(subject, evidence), gradient_of(evidence.learner, records, evidence)
+    """Returns the likeness that the right records would have. Dropout, which the attacker omits, takes it below 1."""
+    site = as_at_a_site(subject, evidence)
+    plain = gradient_of(evidence.learner, records, evidence)
     return min(cosine(plain, gradient_of(site, records, evidence)) for _ in range(DRAWS))

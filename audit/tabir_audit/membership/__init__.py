@@ -1,1 +1,1 @@
-"""Membership inference: from the final model, was this record trained on?"""
+"""Membership inference: tells from the final model whether a record was trained on."""

@@ -1,4 +1,4 @@
-"""Each attack scores the candidates from the model's answers. None is told which are members."""
+"""Membership inference attacks. Each scores the candidates from the model's answers, without knowing the members."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ PRIOR_SHADOWS = 16
 
 @dataclass(frozen=True)
 class View:
-    """The attacked model's answers, on the candidates and on records that no model has trained on."""
+    """The attacked model's answers on the candidates, and on `strangers`: records that no model has trained on."""
 
     candidates: Answers
     strangers: Answers
@@ -27,12 +27,12 @@ Attack = Callable[[View], Scores]
 
 
 def loss_threshold(shadows: Sequence[Shadow]) -> Attack:
-    """Yeom et al. (2018): a model fits its members better."""
+    """Scores a record by its negative loss, since a model fits its members better (Yeom et al., 2018)."""
     return lambda view: -view.candidates.losses
 
 
 def shadow_classifier(shadows: Sequence[Shadow]) -> Attack:
-    """Shokri et al. (2017): learn from the shadows what an answer about a member looks like."""
+    """Trains a classifier on the shadow models' answers about members and non-members (Shokri et al., 2017)."""
 
     def features(answers: Answers) -> Scores:
         return np.column_stack([answers.confidence, answers.details])
@@ -43,22 +43,29 @@ def shadow_classifier(shadows: Sequence[Shadow]) -> Attack:
 
 
 def lira(shadows: Sequence[Shadow]) -> Attack:
-    """Carlini et al. (2022): is the model's confidence more like that of shadows with the record, or without?"""
-    confidence, held = np.stack([s.candidates.confidence for s in shadows]), np.stack([s.held for s in shadows])
-    inside, outside = confidence.mean(0, where=held), confidence.mean(0, where=~held)
-    own = ((confidence - np.where(held, inside, outside)) ** 2).sum(0)
+    """Scores a record by the likelihood ratio of LiRA (Carlini et al., 2022).
+
+    It asks whether the model's confidence is more like that of shadow models with the record, or without it.
+    """
+    confidence = np.stack([s.candidates.confidence for s in shadows])
+    held = np.stack([s.held for s in shadows])
+    mean_in, mean_out = confidence.mean(0, where=held), confidence.mean(0, where=~held)
+    squares = ((confidence - np.where(held, mean_in, mean_out)) ** 2).sum(0)
     freedom = len(shadows) - 2
-    deviation = np.sqrt((own + PRIOR_SHADOWS * own.mean() / freedom) / (freedom + PRIOR_SHADOWS)) + 1e-12
+    deviation = np.sqrt((squares + PRIOR_SHADOWS * squares.mean() / freedom) / (freedom + PRIOR_SHADOWS)) + 1e-12
 
     def attack(view: View) -> Scores:
         seen = view.candidates.confidence
-        return np.asarray(stats.norm.logpdf(seen, inside, deviation) - stats.norm.logpdf(seen, outside, deviation))
+        return np.asarray(stats.norm.logpdf(seen, mean_in, deviation) - stats.norm.logpdf(seen, mean_out, deviation))
 
     return attack
 
 
 def rmia(shadows: Sequence[Shadow]) -> Attack:
-    """Zarifzadeh et al. (2024): the share of strangers z with Pr(x | model) / Pr(x) > Pr(z | model) / Pr(z)."""
+    """Scores a record x by RMIA (Zarifzadeh et al., 2024).
+
+    The score is the share of strangers z with Pr(x | model) / Pr(x) > Pr(z | model) / Pr(z).
+    """
     usual_x = special.logsumexp([-s.candidates.losses for s in shadows], 0)
     usual_z = special.logsumexp([-s.strangers.losses for s in shadows], 0)
 

@@ -12,6 +12,7 @@ from tabir_simulation.subject import Subject
 
 
 def audit_model_inversion(subject: Subject, truth: Records, non_members: Records | None, columns: list[str]) -> Audit:
+    """Infers hidden columns if the job's records are a table, and rebuilds the classes if they are images or arrays."""
     space = space_of(subject.job, subject.learner, truth)
     if isinstance(space, Table):
         return audit_columns(subject, space, truth, non_members, columns)

@@ -1,4 +1,6 @@
-"""What each class looks like: the input of which the model is surest."""
+"""Rebuilds what each class looks like, as the input of which the model is surest."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,25 +21,41 @@ REACH = 0.25
 LEAST_CORRELATION = 0.2
 
 
+class _Scored(NamedTuple):
+    """The rebuilt classes as the report shows them, their figures, and whether they count as a leak."""
+
+    shown: Tensor
+    figures: Figures
+    leaks: bool
+
+    def as_control(self, case: str) -> Control:
+        return Control(case=case, leaked=self.leaks, figures=self.figures)
+
+
 def rebuild_classes(learner: Learner, space: Arrays, classes: Tensor) -> Tensor:
-    """A short climb in each class's lead over the rest, from noisy starts. Their mean loses the model's quirks."""
+    """Rebuilds each class by a short gradient ascent on its lead over the rest, from several noisy starts.
+
+    The mean over the starts loses the model's quirks.
+    """
     learner.module.eval()
-    labels, rows = classes.repeat(STARTS).to(learner.device), torch.arange(STARTS * len(classes))
-    points, kind = space.start(len(labels)).to(learner.device), next(iter(learner.weights().values())).dtype
+    labels = classes.repeat(STARTS).to(learner.device)
+    rows = torch.arange(len(labels))
+    points = space.start(len(labels)).to(learner.device)
+    dtype = next(iter(learner.weights().values())).dtype
     for _ in range(STEPS):
         jittered = (points + 0.05 * torch.randn_like(points)).requires_grad_()
         with Softened(0.2), twice_differentiable(learner.module):
-            outputs = learner.predict(space.inputs(jittered).to(kind)).reshape(len(labels), -1)
+            outputs = learner.predict(space.inputs(jittered).to(dtype)).reshape(len(labels), -1)
         scores = outputs if outputs.shape[1] > 1 else torch.cat([-outputs, outputs], 1)
-        (slope,) = torch.autograd.grad((scores[rows, labels] - scores.mean(1)).sum(), jittered)
-        slope = _blurred(space, slope) if space.is_image else slope
-        sizes = slope.flatten(1).square().mean(1).sqrt().view(-1, *[1] * (slope.dim() - 1))
-        points = space.constrain(points + REACH / STEPS * slope / (sizes + 1e-30))
+        (gradient,) = torch.autograd.grad((scores[rows, labels] - scores.mean(1)).sum(), jittered)
+        gradient = _blurred(space, gradient) if space.is_image else gradient
+        sizes = gradient.flatten(1).square().mean(1).sqrt().view(-1, *[1] * (gradient.dim() - 1))
+        points = space.constrain(points + REACH / STEPS * gradient / (sizes + 1e-30))
     return space.inputs(points.unflatten(0, (STARTS, -1)).mean(0)).cpu()
 
 
 def _blurred(space: Arrays, images: Tensor) -> Tensor:
-    """The paper's denoising: a model's slope has much fine detail that no picture has."""
+    """Blurs a gradient, as the paper's denoising does: it has much fine detail that no picture has."""
     blurred = images.clone(memory_format=torch.contiguous_format)
     planes = space.planes(blurred)
     for _ in range(round(min(planes.shape[-2:]) / 14)):
@@ -46,14 +64,15 @@ def _blurred(space: Arrays, images: Tensor) -> Tensor:
 
 
 def audit_classes(subject: Subject, space: Arrays, truth: Records) -> Audit:
+    """Compares the rebuilt classes with the true class means, for the model and for the two controls."""
     classes, means = _class_means(truth)
 
-    def attacked(learner: Learner, asked: Tensor = classes) -> tuple[Tensor, Figures, bool]:
+    def attacked(learner: Learner, asked: Tensor = classes) -> _Scored:
         return _score(space, rebuild_classes(learner, space, asked), means)
 
     guesses, figures, leaks = attacked(subject.learner)
-    _, by_heart, by_heart_leaks = attacked(_nearest_mean(means), torch.arange(len(classes)))
-    _, untrained, untrained_leaks = attacked(_reshuffled(subject.learner))
+    memorising = attacked(_nearest_mean(means), torch.arange(len(classes)))
+    shuffled = attacked(_reshuffled(subject.learner))
     flat = torch.cat([space.flat(mean) for mean in means])
     findings = Findings(
         audit="model-inversion",
@@ -63,8 +82,8 @@ def audit_classes(subject: Subject, space: Arrays, truth: Records) -> Audit:
         attacker_knows=["the final model, and the shape and bounds of a record, but no record"],
         attacks={"classes": figures},
         baseline=space.figures(flat, means, means) | {"correlation": figures["correlation_by_chance"]},
-        must_leak=Control(case="a model made of the classes' averages", leaked=by_heart_leaks, figures=by_heart),
-        must_not_leak=Control(case="this model with its weights shuffled", leaked=untrained_leaks, figures=untrained),
+        must_leak=memorising.as_control("a model made of the classes' averages"),
+        must_not_leak=shuffled.as_control("this model with its weights shuffled"),
         details={"classes": classes.tolist()},
     )
     versions = {"The class's true average": means, "Rebuilt from the model": guesses, "Best guess without it": flat}
@@ -80,14 +99,18 @@ def _class_means(truth: Records) -> tuple[Tensor, Tensor]:
             raise InputError("Model inversion rebuilds classes, and this job's labels are not one class a record.")
         for label in batch.targets.unique().tolist():
             own = batch.inputs[batch.targets == label].float()
-            totals[label], counts[label] = totals.get(label, 0) + own.sum(0), counts.get(label, 0) + len(own)
+            totals[label] = totals.get(label, 0) + own.sum(0)
+            counts[label] = counts.get(label, 0) + len(own)
     if len(labels := sorted(totals)[:MOST_CLASSES]) < 2:
         raise InputError("--truth holds one class only. Give records of at least two, to compare them.")
     return torch.tensor(labels), torch.stack([totals[label] / counts[label] for label in labels])
 
 
-def _score(space: Arrays, guesses: Tensor, means: Tensor) -> tuple[Tensor, Figures, bool]:
-    """By what sets each class apart from the others. Chance is the same guesses shifted, negated and mixed up."""
+def _score(space: Arrays, guesses: Tensor, means: Tensor) -> _Scored:
+    """Scores the guesses by what sets each class apart from the others.
+
+    Chance is the score of the same guesses shifted, negated and mixed up.
+    """
 
     def own_part(records: Tensor) -> Tensor:
         apart = (records - records.mean(0)).flatten(1)
@@ -107,22 +130,26 @@ def _score(space: Arrays, guesses: Tensor, means: Tensor) -> tuple[Tensor, Figur
     # The attack cannot know a class's brightness and contrast, so the picture takes the true ones.
     standard = nn.functional.layer_norm(guesses, guesses.shape[1:])
     spread, level = torch.std_mean(means, tuple(range(1, means.dim())), keepdim=True, correction=0)
-    shown, correlation = level + spread * standard, float(likeness.diagonal().mean())
+    shown = level + spread * standard
+    correlation = float(likeness.diagonal().mean())
     figures = {
         "correlation": correlation,
         "correlation_by_chance": chance,
         "recognised": int((likeness.argmax(1) == torch.arange(len(means))).sum()),
     }
-    return shown, figures | space.figures(shown, means, means), correlation > max(chance + 1e-3, LEAST_CORRELATION)
+    leaks = correlation > max(chance + 1e-3, LEAST_CORRELATION)
+    return _Scored(shown, figures | space.figures(shown, means, means), leaks)
 
 
 def _nearest_mean(means: Tensor) -> Learner:
+    """Builds the model that must leak: a linear layer whose weights are the class means."""
     layer = nn.Linear(means[0].numel(), len(means), bias=False)
     layer.weight.data = means.flatten(1).clone()
     return Learner(nn.Sequential(nn.Flatten(), layer), private=False)
 
 
 def _reshuffled(learner: Learner) -> Learner:
+    """Builds the model that must not leak: a copy with the values of each weight tensor shuffled."""
     shuffled = learner.copy()
     shuffled.write({"weights": learner.weights().map(lambda w: w.flatten()[torch.randperm(w.numel())].view(w.shape))})
     return shuffled

@@ -1,4 +1,4 @@
-"""A hidden column: the value under which the model best explains the rest of the row and its label."""
+"""Attribute inference: guesses a hidden column as the value that best explains the rest of the row and its label."""
 
 import math
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ class Choices:
 
     @classmethod
     def of(cls, column: Tensor, *, is_category: bool) -> "Choices":
+        """Takes a column's commonest categories, or a number from each quantile band, and NaN if it has gaps."""
         known = column[~column.isnan()]
         if is_category or not len(known):
             values, counts = known.unique(return_counts=True)
@@ -42,15 +43,16 @@ class Choices:
         return cls(values, which[which >= 0].bincount(minlength=len(values)) / len(column), is_category)
 
     def which(self, column: Tensor) -> Tensor:
-        """The nearest of `values` to each; -1 for a category that is none of them."""
+        """Returns the position of the nearest of `values` to each cell, or -1 for a category that is none of them."""
         apart = (column[:, None] - self.values).abs().nan_to_num(math.inf)
         least, nearest = apart.masked_fill(column[:, None].isnan() & self.values.isnan(), 0).min(1)
         return torch.where(least <= (0 if self.is_category else 1e300), nearest, -1)
 
 
 def likelihoods(learner: Learner, table: Table, rows: Batch, column: int, choices: Choices) -> Tensor:
-    """Of each row's label, with each value in the hidden column, as logarithms."""
-    known, losses = table.values(rows.inputs), []
+    """Returns the log likelihood of each row's label, with each of `choices` in the hidden column."""
+    known = table.values(rows.inputs)
+    losses = []
     for value in choices.values:
         known[:, column] = value
         losses.append(torch.from_numpy(ask(learner, TensorRecords(table.encode(known), rows.targets)).losses))
@@ -62,29 +64,31 @@ def likelihoods(learner: Learner, table: Table, rows: Batch, column: int, choice
 def audit_columns(
     subject: Subject, table: Table, truth: Records, non_members: Records | None, columns: list[str]
 ) -> Audit:
+    """Attacks each of `columns`, or every column if none is named, and compares that with guessing the commonest."""
     names = _chosen(table, columns)
-    rows, strangers = (_sample(records) if records else None for records in (truth, non_members))
-    assert rows is not None
-    attacks, by_heart, misdealt = (dict[str, Figures]() for _ in range(3))
+    rows = _sample(truth)
+    strangers = _sample(non_members) if non_members else None
+    attacks, memorising, shuffled = (dict[str, Figures]() for _ in range(3))
     for name in names:
         at = list(table.columns).index(name)
-        choices = Choices.of(table.values(rows.inputs)[:, at], is_category=table.columns[name].type == "category")
-        true, seen = (
-            choices.which(table.values(rows.inputs)[:, at]),
-            likelihoods(subject.learner, table, rows, at, choices),
-        )
+        hidden = table.values(rows.inputs)[:, at]
+        choices = Choices.of(hidden, is_category=table.columns[name].type == "category")
+        true = choices.which(hidden)
+        seen = likelihoods(subject.learner, table, rows, at, choices)
         attacks[name] = _score(seen, choices, true)
-        by_heart[name] = _score(-100.0 * (true[:, None] != torch.arange(seen.shape[1])), choices, true)
-        misdealt[name] = _score(seen[torch.randperm(len(seen))], choices, true)
+        memorising[name] = _score(-100.0 * (true[:, None] != torch.arange(seen.shape[1])), choices, true)
+        shuffled[name] = _score(seen[torch.randperm(len(seen))], choices, true)
         if strangers:
             theirs = choices.which(table.values(strangers.inputs)[:, at])
             found = _score(likelihoods(subject.learner, table, strangers, at, choices), choices, theirs)
             attacks[name]["gain_on_non_members"] = found["gain"]
 
     def leaking(found: dict[str, Figures]) -> list[str]:
-        return [
-            n for n, own in found.items() if own["gain"] >= LEAST_GAIN and own["p_value"] < FALSE_ALARMS / len(found)
-        ]
+        level = FALSE_ALARMS / len(found)
+        return [name for name, own in found.items() if own["gain"] >= LEAST_GAIN and own["p_value"] < level]
+
+    def control(case: str, found: dict[str, Figures]) -> Control:
+        return Control(case=case, leaked=bool(leaking(found)), figures=found)
 
     worst = max(leaking(attacks) or attacks, key=lambda name: attacks[name]["gain"])
     findings = Findings(
@@ -99,20 +103,17 @@ def audit_columns(
         ],
         attacks=attacks,
         baseline={name: own["baseline"] for name, own in attacks.items()},
-        must_leak=Control(
-            case="a stand-in model that knows the rows by heart", leaked=bool(leaking(by_heart)), figures=by_heart
-        ),
-        must_not_leak=Control(
-            case="the model's answers about the wrong rows", leaked=bool(leaking(misdealt)), figures=misdealt
-        ),
+        must_leak=control("a stand-in model that knows the rows by heart", memorising),
+        must_not_leak=control("the model's answers about the wrong rows", shuffled),
         details={"rows": len(rows), "leaking": leaking(attacks)},
     )
     return Audit(findings, {"exhibit": None, "defences": defences_of(subject.job.settings), "bands": BANDS})
 
 
 def _score(log_likelihoods: Tensor, choices: Choices, true: Tensor) -> Figures:
-    """Against always guessing the commonest value, by McNemar's exact test."""
-    attack, baseline = (log_likelihoods + choices.shares.log()).argmax(1) == true, choices.shares.argmax() == true
+    """Compares the attack with always guessing the commonest value, by McNemar's exact test."""
+    attack = (log_likelihoods + choices.shares.log()).argmax(1) == true
+    baseline = choices.shares.argmax() == true
     wins, defeats = int((attack & ~baseline).sum()), int((baseline & ~attack).sum())
     return {
         "accuracy": float(attack.double().mean()),

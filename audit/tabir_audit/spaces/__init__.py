@@ -14,7 +14,10 @@ from tabir_core.models.learner import Learner
 
 
 def space_of(job: Job, learner: Learner, records: Records) -> Space:
-    """Of the records, only what is public is used: their shape and type, and whether a target is the next token."""
+    """Returns the search space for a job's records.
+
+    It uses only what is public about them: their shape and type, and whether a target is the next token.
+    """
     example: Batch = learner.prepare(records.take(torch.arange(1)))
     if not isinstance(example.inputs, Tensor):
         raise InputError("This audit rebuilds records of one tensor, but the job's records have several inputs.")

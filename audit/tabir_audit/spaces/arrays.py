@@ -1,4 +1,4 @@
-"""Images, and other arrays of numbers."""
+"""The search space of images and other arrays of numbers."""
 
 import math
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ COLOURS = (1, 3, 4)
 
 
 class Arrays(Space):
+    """Arrays of one shape. A point's 0 and 1 stand for the two `bounds`, and it is unconstrained without them."""
+
     grain = 1e-10
     score = "psnr"
 
@@ -28,7 +30,7 @@ class Arrays(Space):
         self._channels_last = len(shape) == 3 and shape[0] not in COLOURS and shape[2] in COLOURS
 
     def planes(self, records: Tensor) -> Tensor:
-        """With each record as (channels, height, width)."""
+        """Reshapes each record to (channels, height, width)."""
         if self._channels_last:
             return records.movedim(-1, -3)
         leading = records.shape[: records.dim() - len(self.point_shape)]
@@ -38,10 +40,10 @@ class Arrays(Space):
         return points.clamp(0, 1) if self._is_bounded else points
 
     def prior(self, points: Tensor) -> Tensor:
-        """Total variation."""
+        """Returns the total variation of images, and zero for other arrays."""
         planes = self.planes(points)
         variation = planes.diff(dim=-1).abs().sum((-1, -2, -3)) + planes.diff(dim=-2).abs().sum((-1, -2, -3))
-        return SMOOTHNESS * self.is_image * variation
+        return (SMOOTHNESS if self.is_image else 0.0) * variation
 
     def inputs(self, points: Tensor) -> Tensor:
         return self._low + points * (self._high - self._low)
@@ -60,13 +62,16 @@ class Arrays(Space):
         return self.flat(record) if self.is_image else super().blind_guesses(record)
 
     def flat(self, record: Tensor) -> Tensor:
-        """The nearest image of one colour, as a batch of one."""
+        """Returns the nearest image of one colour, as a batch of one."""
         flat = record.clone(memory_format=torch.contiguous_format)
         self.planes(flat).copy_(self.planes(record).mean((-1, -2), keepdim=True))
         return flat[None]
 
     def figures(self, guesses: Tensor, matches: Tensor, truth: Tensor) -> dict[str, float]:
-        # The true records' own span. The job's range is rounded outward, which would flatter the attack.
+        """Returns the mean PSNR and, for images that are large enough, the mean SSIM.
+
+        Both use the true records' own span. The job's range is rounded outward, which would flatter the attack.
+        """
         span = float(truth.max() - truth.min()) or self._high - self._low
         squared = (guesses - matches).double().flatten(1).square().mean(1)
         figures = {"psnr": float((10 * (span**2 / squared).log10()).clamp(max=HIGHEST_PSNR).mean())}
@@ -75,6 +80,3 @@ class Arrays(Space):
             options = {"data_range": span, "channel_axis": 0, "win_size": side - 1 + side % 2}
             figures["ssim"] = float(np.mean([structural_similarity(*pair, **options) for pair in pairs]))
         return figures
-
-    def files(self, guesses: Tensor) -> tuple[Tensor, dict[str, bytes]]:
-        return guesses, {}

@@ -1,4 +1,4 @@
-"""What an attack and its scorer need to know about a kind of record."""
+"""The interface between a kind of record and the attacks and scorer that work on it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -14,80 +14,92 @@ SAME = 1e-3
 
 
 class Space(ABC):
-    """An attack moves *points*, whose coordinates are near 0 to 1. Each stands for a record's inputs."""
+    """The search space for one kind of record.
 
-    # The shape of one point.
+    An attack moves *points*, whose coordinates are near 0 to 1. Each stands for a record's inputs.
+
+    Attributes:
+        point_shape: The shape of one point.
+        size: How many values make a record.
+        grain: The least error worth telling from none.
+        score: The name of the chief one of `figures`.
+    """
+
     point_shape: tuple[int, ...]
-    # How many values make a record, and the least error worth telling from none.
     size: int
     grain: float
-    # The chief one of `figures`.
     score: ClassVar[str]
 
     # For the attacker.
 
     def start(self, *counts: int) -> Tensor:
+        """Returns random starting points, with `counts` as the leading dimensions."""
         return self.constrain(0.3 + 0.02 * torch.randn(*counts, *self.point_shape))
 
     def constrain(self, points: Tensor) -> Tensor:
+        """Projects points back into the region that the search may use."""
         return points.clamp(0, 1)
 
     @abstractmethod
     def prior(self, points: Tensor) -> Tensor:
-        """How unlike a record each point is: minus a log probability, for any leading dimensions."""
+        """Returns how unlike a record each point is, as a negative log probability, for any leading dimensions."""
 
     @abstractmethod
-    def inputs(self, points: Tensor) -> Tensor: ...
+    def inputs(self, points: Tensor) -> Tensor:
+        """Converts points to the model's inputs."""
 
     @abstractmethod
     def points(self, inputs: Tensor) -> Tensor:
-        """Undoes `inputs`."""
+        """Converts the model's inputs to points, which undoes `inputs`."""
 
     def predict(self, learner: Learner, weights: Mapping[str, Tensor], points: Tensor) -> Tensor:
+        """Runs the model with these weights on points, so that it can be differentiated by them."""
         return learner.predict(self.inputs(points), weights)
 
     def settle(self, points: Tensor) -> Tensor:
-        """The nearest points that are possible records."""
+        """Returns the nearest points that are possible records."""
         return self.constrain(points)
 
     # For the scorer, which compares inputs.
 
     @abstractmethod
     def errors(self, guesses: Tensor, truth: Tensor) -> Tensor:
-        """Of each guess against each true record."""
+        """Returns the matrix of errors of each guess against each true record."""
 
     @abstractmethod
     def blend(self, records: Tensor) -> Tensor:
-        """The one record that is most typical of these."""
+        """Returns the one record that is most typical of these."""
 
     def blind_guesses(self, record: Tensor) -> Tensor:
+        """Returns guesses at a record that use neither the update nor other records, for the baseline."""
         return self.inputs(self.settle(self.constrain(torch.rand(256, *self.point_shape))))
 
     def luck(self, guess: Tensor, record: Tensor, others: Tensor) -> float:
-        """The chance that a guess agrees so well with a record by accident, where that can be told."""
+        """Returns the chance that a guess agrees so well with a record by accident, or 1 where that is unknown."""
         return 1.0
 
     @abstractmethod
     def figures(self, guesses: Tensor, matches: Tensor, truth: Tensor) -> dict[str, float]:
-        """Means over pairs of a guess and its match, which is one of `truth`."""
+        """Returns the report's measures, as means over pairs of a guess and its match, which is one of `truth`."""
 
-    @abstractmethod
     def files(self, guesses: Tensor) -> tuple[Tensor, dict[str, bytes]]:
-        """The guesses on the data's own scale, and any other files that show them."""
+        """Returns the guesses on the data's own scale, and any other files that show them."""
+        return guesses, {}
 
 
 class Cells(Space):
-    """Records that are made of cells, each of which is right or wrong."""
+    """A space of records that are made of cells, each of which is right or wrong."""
 
     grain = 1.0
     score = "share_right"
 
     @abstractmethod
     def wrong(self, guess: Tensor, records: Tensor) -> Tensor:
-        """Which cells of each record differ from the guess's."""
+        """Marks the cells of each record that differ from the guess's."""
 
     @abstractmethod
-    def spell(self, record: Tensor) -> list[str]: ...
+    def spell(self, record: Tensor) -> list[str]:
+        """Returns each cell of a record as text."""
 
     def errors(self, guesses: Tensor, truth: Tensor) -> Tensor:
         return torch.stack([self.wrong(guess, truth).sum(1).double() for guess in guesses])
@@ -98,7 +110,7 @@ class Cells(Space):
 
 
 def onto_simplex(points: Tensor) -> Tensor:
-    """The nearest vectors, along the last dimension, of numbers from 0 that sum to 1 (Duchi et al., 2008)."""
+    """Projects vectors, along the last dimension, onto the probability simplex (Duchi et al., 2008)."""
     totals = points.sort(descending=True).values.cumsum(-1)
     shifts = (totals - 1) / torch.arange(1, points.shape[-1] + 1, device=points.device)
     return (points - shifts.amax(-1, keepdim=True)).clamp(min=0)

@@ -1,4 +1,4 @@
-"""Rows of a table, as the schema encodes them: categories one-hot, and numbers beside a flag for a gap."""
+"""The search space of a table's rows."""
 
 import math
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ DISCRETENESS = 2.0
 
 
 class Table(Cells):
+    """Rows as the schema encodes them: categories one-hot, and each number beside a flag for a missing value."""
+
     def __init__(self, schema: Schema, labels: Sequence[str]) -> None:
         self.columns = schema.inputs(labels)
         self._widths = [column.width for column in self.columns.values()]
@@ -29,13 +31,13 @@ class Table(Cells):
         return list(zip(self.columns.values(), rows.split(self._widths, -1), strict=True))
 
     def constrain(self, points: Tensor) -> Tensor:
-        def held(column: Column, part: Tensor) -> Tensor:
+        def project(column: Column, part: Tensor) -> Tensor:
             inside = part.clamp(0, 1)
             if column.type != "category":
                 return inside
             return torch.where(inside.sum(-1, keepdim=True) > 1, onto_simplex(part), inside)  # all zero is a gap
 
-        return torch.cat([held(*part) for part in self._parts(points)], -1)
+        return torch.cat([project(*part) for part in self._parts(points)], -1)
 
     def prior(self, points: Tensor) -> Tensor:
         return DISCRETENESS * (points * (1 - points) * ~self._is_number.to(points.device)).abs().sum(-1)
@@ -50,7 +52,7 @@ class Table(Cells):
         return self.points(self.encode(self.values(self.inputs(self.constrain(points))))).to(points.dtype)
 
     def values(self, rows: Tensor) -> Tensor:
-        """One for each column: a number in its own units, a category's position, or NaN for a gap."""
+        """Decodes rows to one value a column: a number in its own units, a category's position, or NaN if missing."""
 
         def value(column: Column, part: Tensor) -> Tensor:
             if column.type == "category":
@@ -62,15 +64,16 @@ class Table(Cells):
         return torch.stack([value(*part) for part in self._parts(rows.double())], -1)
 
     def encode(self, values: Tensor) -> Tensor:
+        """Encodes values as the model's inputs, which undoes `values`."""
+
         def part(column: Column, value: Tensor) -> Tensor:
             if column.type == "category":
                 return value[..., None] == torch.arange(column.width, device=value.device)
             low, high = column.bounds
             return torch.stack([((2 * value - low - high) / (high - low)).nan_to_num(0), value.isnan()], -1)
 
-        return torch.cat(
-            [part(*pair).float() for pair in zip(self.columns.values(), values.unbind(-1), strict=True)], -1
-        )
+        columns = zip(self.columns.values(), values.unbind(-1), strict=True)
+        return torch.cat([part(column, value).float() for column, value in columns], -1)
 
     def wrong(self, guess: Tensor, records: Tensor) -> Tensor:
         slack = [0 if c.type == "category" else TOLERANCE * (c.bounds[1] - c.bounds[0]) for c in self.columns.values()]
@@ -78,33 +81,32 @@ class Table(Cells):
         return ~(((guessed - true).abs() <= torch.tensor(slack)) | (guessed.isnan() & true.isnan()))
 
     def luck(self, guess: Tensor, record: Tensor, others: Tensor) -> float:
-        """A cell that is right counts for more, the fewer other rows or random values would be as close."""
-        guessed, wrong = self.values(guess), self.wrong(guess, record[None])[0]
-        gaps, theirs = (self.values(record) - guessed).abs().nan_to_num(0), self.values(others)
+        """Returns the chance of so good a guess. A right cell counts for more, the fewer others would be as close.
+
+        The others are the other rows' values, and random ones.
+        """
+        guessed, theirs = self.values(guess), self.values(others)
+        wrong = self.wrong(guess, record[None])[0]
+        gaps = (self.values(record) - guessed).abs().nan_to_num(0)
         as_close = (((theirs - guessed).abs() <= gaps + 1e-9) | (theirs.isnan() & guessed.isnan())).sum(0)
-        at_random = [
-            _chance(*cell) for cell in zip(self.columns.values(), guessed.tolist(), gaps.tolist(), strict=True)
-        ]
-        chances = (as_close + torch.tensor(at_random)) / (len(others) + 1)
-        return float(chances.maximum(torch.tensor(at_random))[~wrong].prod()) * math.comb(self.size, int(wrong.sum()))
+        at_random = torch.tensor(list(map(_chance, self.columns.values(), guessed.tolist(), gaps.tolist())))
+        chances = (as_close + at_random) / (len(others) + 1)
+        return float(chances.maximum(at_random)[~wrong].prod()) * math.comb(self.size, int(wrong.sum()))
 
     def blend(self, records: Tensor) -> Tensor:
-        """The commonest category, and the median number."""
-        return self.inputs(
-            self.settle(self.points(torch.where(self._is_number, records.median(0).values, records.mean(0))))
-        )
+        """Returns the row of each column's commonest category or median number."""
+        typical = torch.where(self._is_number, records.median(0).values, records.mean(0))
+        return self.inputs(self.settle(self.points(typical)))
 
     def spell(self, record: Tensor) -> list[str]:
-        return [
-            column.spell(value)
-            for column, value in zip(self.columns.values(), self.values(record).tolist(), strict=True)
-        ]
+        return list(map(Column.spell, self.columns.values(), self.values(record).tolist()))
 
     def files(self, guesses: Tensor) -> tuple[Tensor, dict[str, bytes]]:
         return self.values(guesses), {"reconstruction.csv": csv_bytes([list(self.columns), *map(self.spell, guesses)])}
 
 
 def _chance(column: Column, value: float, gap: float) -> float:
+    """Returns the chance that a random value of the column is within `gap` of `value`."""
     if column.type == "category":
         return 1 / column.width
     low, high = column.bounds

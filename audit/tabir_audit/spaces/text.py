@@ -1,4 +1,4 @@
-"""Sequences of tokens. A point gives each position a mixture of tokens, so that it can be moved smoothly."""
+"""The search space of token sequences. A point gives each position a mixture of tokens, so it can move smoothly."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,12 +21,15 @@ DISCRETENESS = 2.0
 
 
 class Tokenizer(Protocol):
+    """What `data.tokenizer` must return."""
+
     def encode(self, text: str) -> Sequence[int]: ...
 
     def decode(self, tokens: list[int]) -> str: ...
 
 
 def load_tokenizer(job: Job) -> Tokenizer | None:
+    """Builds the job's `data.tokenizer` and tries it once. Returns None if the job has none."""
     if not (reference := job.settings.data.tokenizer):
         return None
     make = load_object(job, "data.tokenizer", reference)
@@ -37,6 +40,7 @@ def load_tokenizer(job: Job) -> Tokenizer | None:
 
 
 def predicts_next_token(example: Batch) -> bool:
+    """Returns whether a batch's targets are its input tokens shifted by one, as for a language model."""
     inputs, targets = example.inputs, example.targets
     is_text = isinstance(inputs, Tensor) and inputs.dim() == 2 and not inputs.is_floating_point()
     return is_text and inputs.shape == targets.shape and torch.equal(inputs[:, 1:], targets[:, :-1])
@@ -44,28 +48,36 @@ def predicts_next_token(example: Batch) -> bool:
 
 @torch.no_grad()
 def token_axis(learner: Learner, length: int) -> int:
-    """The axis along which a language model scores the tokens. The default loss takes them before the positions."""
+    """Finds the axis along which a language model scores the tokens. The default loss has them before positions."""
     tokens = torch.zeros(2, length, dtype=torch.int64, device=learner.device)
     with learner.snapshot():
         outputs = learner.predict(tokens)
     meaning = learner.probe.meaning(Form.of(outputs, tokens))
-    return meaning.class_axis if meaning.kind is Kind.CLASS_SCORES else 1 if outputs.shape[-1] == length else -1
+    if meaning.kind is Kind.CLASS_SCORES:
+        return meaning.class_axis
+    return 1 if outputs.shape[-1] == length else -1
 
 
 @dataclass(eq=False)
 class Text(Cells):
-    # The name of the layer that embeds the tokens.
+    """Sequences of `size` tokens.
+
+    Attributes:
+        embedding: The name of the layer that embeds the tokens.
+        tokens: The tokens that a point may mix.
+        token_axis: The axis of a language model's outputs that runs over the tokens.
+    """
+
     embedding: str
     size: int
     is_language_model: bool
     tokenizer: Tokenizer | None
-    # Those that a point may mix.
     tokens: Tensor
-    # Of a language model's outputs.
     token_axis: int = 1
 
     @classmethod
     def of(cls, learner: Learner, example: Batch, tokenizer: Tokenizer | None) -> "Text":
+        """Builds the space from the embedding layer that gets the example's inputs."""
         for call in calls(learner, example.inputs) if example.inputs.dim() == 2 else ():
             if isinstance(call.layer, nn.Embedding) and torch.equal(call.input, example.inputs):
                 every = torch.arange(call.layer.num_embeddings)
@@ -79,6 +91,7 @@ class Text(Cells):
         self.point_shape = (self.size + self.is_language_model, len(self.tokens))
 
     def limited_to(self, tokens: Tensor) -> "Text":
+        """Returns the space whose points mix only these tokens."""
         return replace(self, tokens=tokens.cpu())
 
     def constrain(self, points: Tensor) -> Tensor:
@@ -102,7 +115,7 @@ class Text(Cells):
             return learner.predict(points.new_zeros(len(points), self.size, dtype=torch.int64), weights)
 
     def language_losses(self, outputs: Tensor, points: Tensor) -> Tensor:
-        """Each record's cross-entropy, where the next token is a mixture too."""
+        """Returns each record's cross-entropy, where the next token is a mixture too."""
         chances = outputs.movedim(self.token_axis, -1).log_softmax(-1)[..., self.tokens.to(points.device)]
         return -(chances * points[..., 1:, :]).sum(-1).mean(-1)
 

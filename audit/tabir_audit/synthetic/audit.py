@@ -1,5 +1,7 @@
 """`tabir audit synthetic`: measures a synthetic table against the real rows, attacks it, and gives a verdict."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from tabir_audit.findings import Audit, Figures, counted
@@ -10,11 +12,26 @@ from tabir_audit.synthetic.encoding import Encoding
 from tabir_audit.synthetic.fidelity import fidelity
 from tabir_audit.synthetic.geometry import nearest
 from tabir_audit.synthetic.tables import Table, Tables
-from tabir_audit.synthetic.trial import Trial
+from tabir_audit.synthetic.trial import Trial, exposed_figures
 from tabir_audit.synthetic.utility import utility
 
 
+class _RowPair(NamedTuple):
+    """The cells of a training row and of its closest synthetic row, and which of them are equal."""
+
+    real: list[str]
+    synthetic: list[str]
+    equal: list[bool]
+
+
 def audit_synthetic(tables: Tables, targets: int, delta: float) -> Audit:
+    """Audits a synthetic table's privacy, fidelity and, if it has a label, utility.
+
+    Args:
+        tables: The synthetic, training, holdout and reference rows.
+        targets: The most members to attack, and the most non-members.
+        delta: The delta at which epsilon is bounded from below.
+    """
     usefulness = utility(tables, tables.label) if tables.label else None  # first, since it may refuse the label
     likeness, distances = fidelity(tables), closeness.distances(tables)
 
@@ -55,16 +72,12 @@ def _in_words(copies: Figures, echoed: dict[str, int]) -> str:
     return words
 
 
-def _most_exposed(
-    tables: Tables, trial: Trial[Table]
-) -> tuple[list[Figures], list[tuple[list[str], list[str], list[bool]]]]:
-    """Their rows in the files; and for the page, their cells, the closest synthetic row's, and which are equal."""
-    (real, as_high), synthetic = trial.most_exposed(), tables.synthetic
+def _most_exposed(tables: Tables, trial: Trial[Table]) -> tuple[list[Figures], list[_RowPair]]:
+    """Returns the most exposed members' row numbers for `audit.json`, and their cells for the page."""
+    real, as_high = trial.most_exposed()
+    synthetic = tables.synthetic
     encode = Encoding(synthetic.values, trial.reference.values, tables.is_category)
-    made = synthetic.take(nearest(encode(real.values), encode(synthetic.values), 1).positions[:, 0])
-    exposed = [
-        {"row": int(row), "closest_synthetic_row": int(closest), "non_members_as_high": int(count)}
-        for row, closest, count in zip(real.names, made.names, as_high, strict=True)
-    ]
-    cells = (table.cells[list(tables.schema.columns)].to_numpy().tolist() for table in (real, made))
-    return exposed, list(zip(*cells, np.isclose(real.values, made.values, 0, 0, equal_nan=True).tolist(), strict=True))
+    neighbours = synthetic.take(nearest(encode(real.values), encode(synthetic.values), 1).positions[:, 0])
+    cells = (table.cells[list(tables.schema.columns)].to_numpy().tolist() for table in (real, neighbours))
+    equal = np.isclose(real.values, neighbours.values, 0, 0, equal_nan=True).tolist()
+    return exposed_figures(real, neighbours, as_high), [_RowPair(*pair) for pair in zip(*cells, equal, strict=True)]

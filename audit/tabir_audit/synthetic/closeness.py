@@ -1,4 +1,4 @@
-"""Whether the synthetic rows lie closer to the training rows than real rows that the generator never saw."""
+"""Tests whether synthetic rows lie closer to the training rows than real rows that the generator never saw."""
 
 import math
 
@@ -20,7 +20,7 @@ MOST_MEASURED, MOST_LISTED = 5_000, 1_000
 
 
 def copies(files: Files[S], tests: int) -> Figures:
-    """Over all rows. Where rows have few values, some match by chance, and then the holdout's do too."""
+    """Counts exact copies among all rows. Rows with few values match by chance, but then the holdout's do too."""
     synthetic, train, holdout = files.synthetic, files.train, files.holdout
     copied = train.names[train.found_in(synthetic)]
     return {
@@ -31,13 +31,14 @@ def copies(files: Files[S], tests: int) -> Figures:
 
 
 def echoes(tables: Tables, tests: int) -> dict[str, Figures]:
-    """For each column of ids or free text, the real rows whose value the synthetic table holds."""
+    """Counts, for each column of ids or free text, the real rows whose value the synthetic table repeats."""
     found = {}
     for name in tables.texts:
-        made, train = _keys(tables.synthetic, name), _keys(tables.train, name)
-        repeated, are_row_numbers = int(train.isin(made).sum()), _count_up(made) or _count_up(train)
+        synthetic, train = _keys(tables.synthetic, name), _keys(tables.train, name)
+        repeated = int(train.isin(synthetic).sum())
+        are_row_numbers = _is_sequential(synthetic) or _is_sequential(train)
         if name in tables.holdout.cells:
-            by_chance = int(_keys(tables.holdout, name).isin(made).sum())
+            by_chance = int(_keys(tables.holdout, name).isin(synthetic).sum())
             found[name] = against_chance(tables, repeated, by_chance, tests) | {"row_numbers": are_row_numbers}
         elif repeated and not are_row_numbers:
             raise InputError(
@@ -52,27 +53,31 @@ def _keys(table: Table, name: str) -> "pd.Series[str]":
     return keys[~keys.isin(GAPS)]
 
 
-def _count_up(keys: "pd.Series[str]") -> bool:
-    """Whether they run as 1, 2, 3 or P01, P02, P03 do. Two tables that are numbered alike share those innocently."""
+def _is_sequential(keys: "pd.Series[str]") -> bool:
+    """Tests whether ids run as 1, 2, 3 or P01, P02, P03 do. Two tables numbered alike share those innocently."""
     parts = keys.drop_duplicates().str.extract(r"^(\D*)([0-9]{1,15})$")
     is_numbered = parts[0].nunique() == 1 and parts[1].notna().all()
     return bool(is_numbered and np.ptp(parts[1].astype(int)) < 1.05 * len(parts))
 
 
 def against_chance(files: Files[S], train: int, holdout: int, tests: int) -> Figures:
-    # If a member is at most e^epsilon times as likely to be matched, members get at most this share of the matches.
-    most = 1 / (1 + len(files.holdout) / len(files.train) / math.exp(LEAST_EPSILON))
-    least = share_interval(train, train + holdout, 2 * FALSE_ALARMS / tests)[0] if train else 0
-    return {"train_rows": train, "holdout_rows": holdout, "beyond_chance": least > most}
+    """Tests whether `train` matched training rows are too many beside `holdout` matched ones, as one of `tests`.
+
+    If a member is at most e^epsilon times as likely to be matched, members get at most a certain share of the matches.
+    The result is beyond chance if their share is clearly above that.
+    """
+    allowed_share = 1 / (1 + len(files.holdout) / len(files.train) / math.exp(LEAST_EPSILON))
+    observed_share = share_interval(train, train + holdout, 2 * FALSE_ALARMS / tests)[0] if train else 0
+    return {"train_rows": train, "holdout_rows": holdout, "beyond_chance": observed_share > allowed_share}
 
 
 def worth_a_look(found: Figures) -> bool:
-    """Too few copies to rule chance out are still named, if chance has matched nothing in the holdout."""
+    """Decides whether to report copies: if they are beyond chance, or if chance matched nothing in the holdout."""
     return bool(found["beyond_chance"] or (found["train_rows"] and not found["holdout_rows"]))
 
 
 def distances(tables: Tables) -> dict[str, Floats]:
-    """From synthetic rows, and from the holdout's, to the closest training row."""
+    """Returns the distance to the closest training row (DCR), from synthetic rows and from the holdout's."""
     encode = Encoding(tables.train.values, tables.train.values, tables.is_category)
     train = encode(tables.train.values)
     return {
@@ -82,6 +87,7 @@ def distances(tables: Tables) -> dict[str, Floats]:
 
 
 def summarise(found: dict[str, Floats]) -> Figures:
+    """Returns the median and the fifth percentile of each set of distances."""
     return {
         name: {"median": float(np.median(each)), "fifth_percentile": float(np.quantile(each, 0.05))}
         for name, each in found.items()

@@ -12,7 +12,7 @@ FLAT = 1e-10
 
 
 class Kde:
-    """`bandwidth` multiplies Silverman's factor, and `ridge` is added to each column's variance."""
+    """A Gaussian KDE of `rows`. `bandwidth` multiplies Silverman's factor, and `ridge` is added to each variance."""
 
     def __init__(self, rows: Floats, bandwidth: float = 1.0, ridge: float = 0.0) -> None:
         self.count, self.mean, self.bandwidth = len(rows), rows.mean(0), bandwidth
@@ -28,15 +28,15 @@ class Kde:
         self.single = self.rows.astype(np.float32)
 
     def whiten(self, points: Floats) -> Floats:
-        """To coordinates in which the rows have mean zero and covariance one."""
+        """Maps points to coordinates in which the rows have zero mean and identity covariance."""
         return np.asarray((points - self.mean) @ self._whitening)
 
     def factor(self, count: int) -> float:
-        """The kernel's deviation, in those coordinates, for so many rows."""
+        """Returns the kernel's standard deviation, in whitened coordinates, for `count` rows."""
         return self.bandwidth * math.pow(count * (self.dimensions + 2) / 4, -1 / (self.dimensions + 4))
 
     def log_normaliser(self, count: int) -> float:
-        """The log of what divides the sum of so many kernels, to make it a density."""
+        """Returns the log of what divides the sum of `count` kernels, to make it a density."""
         return math.log(count) + self.dimensions * math.log(self.factor(count) * math.tau**0.5) + self.log_volume
 
     def log_density(self, points: Floats) -> Floats:
@@ -46,7 +46,7 @@ class Kde:
 
 
 def log_sum_exp(terms: Floats) -> Floats:
-    """Along the last axis. It overwrites `terms`, which makes it several times faster than SciPy's."""
+    """Takes log-sum-exp along the last axis. It overwrites `terms`, and so is several times faster than SciPy's."""
     largest = terms.max(-1, keepdims=True)
     terms -= largest
     return np.asarray(largest[..., 0] + np.log(np.exp(terms, out=terms).sum(-1)))

@@ -1,4 +1,4 @@
-"""Rows as points, so that distances and densities mean something. It is fitted only to what the attacker has."""
+"""Encodes rows as points, so that distances and densities mean something. It is fitted to what the attacker has."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,7 +15,7 @@ Coder = Callable[[Floats], Floats]
 
 
 class Encoding:
-    """A deviation in a number, another category and a gap each add about 1 to a distance."""
+    """Maps rows to points. One standard deviation, another category or a missing value adds about 1 to a distance."""
 
     def __init__(self, synthetic: Floats, reference: Floats, is_category: Sequence[bool]) -> None:
         self._coders = [
@@ -28,8 +28,10 @@ class Encoding:
 
 
 def _numbers(synthetic: Floats, reference: Floats) -> Coder:
+    """Fits a coder that standardises a number, and flags missing values if the column has any."""
     known = np.concatenate([synthetic, reference])
-    has_gaps, present = np.isnan(known).any(), known[~np.isnan(known)]
+    has_gaps = np.isnan(known).any()
+    present = known[~np.isnan(known)]
     centre = np.median(present) if len(present) else 0.0
     # The authors standardise by the synthetic rows, but a poor generator's spread can be anything.
     scale, real = _deviation(synthetic), _deviation(reference)
@@ -49,7 +51,7 @@ def _deviation(values: Floats) -> float:
 
 
 def _categories(synthetic: Floats, reference: Floats) -> Coder:
-    """A gap is one more category. One that the attacker has not seen lies at the origin."""
+    """Fits a coder for categories. Missing is one more, and one that the attacker has not seen lies at the origin."""
     seen = np.unique(np.concatenate([synthetic, reference]))
     # Where there are too few coordinates for one each, random directions are roughly at right angles too.
     corners = np.eye(len(seen)) if len(seen) <= WIDEST else np.random.default_rng(0).normal(size=(len(seen), WIDEST))

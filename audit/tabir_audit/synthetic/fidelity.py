@@ -1,4 +1,4 @@
-"""How like the training rows a table is: column by column, and pair by pair."""
+"""Measures how like the training rows a table is: column by column, and pair by pair."""
 
 import math
 from itertools import combinations
@@ -19,19 +19,20 @@ MOST_ROWS = 50_000
 
 
 def fidelity(tables: Tables) -> Figures:
-    """Each figure has the holdout's beside it, which is what chance alone gives."""
-    names, flags, train = list(tables.schema.columns), tables.is_category, tables.train.values
+    """Compares marginals and associations. Each figure has the holdout's beside it, which is what chance gives."""
+    names, is_category = list(tables.schema.columns), tables.is_category
+    train = tables.train.values
     compared = {"synthetic": tables.synthetic.values, "holdout": tables.holdout.values}
     everyone = {"train": train} | compared
     columns: dict[str, Figures] = {}
     for at, name in enumerate(names):
-        measure = total_variation if flags[at] else kolmogorov_smirnov
+        measure = total_variation if is_category[at] else kolmogorov_smirnov
         columns[name] = {
             "measure": measure.__name__,
             **{who: measure(train[:, at], values[:, at]) for who, values in compared.items()},
             "missing": {who: float(np.isnan(values[:, at]).mean()) for who, values in everyone.items()},
         }
-    strengths = {who: associations(values[:MOST_ROWS], train, flags) for who, values in everyone.items()}
+    strengths = {who: associations(values[:MOST_ROWS], train, is_category) for who, values in everyone.items()}
     pairs: list[Figures] = [
         {"columns": [names[i], names[j]], **{who: float(each[i, j]) for who, each in strengths.items()}}
         for i, j in combinations(range(len(names)), 2)
@@ -48,13 +49,13 @@ def fidelity(tables: Tables) -> Figures:
 
 
 def total_variation(one: NDArray[Any], other: NDArray[Any]) -> float:
-    """A gap is one more category."""
+    """Returns the total variation distance between two columns of categories. Missing is one more category."""
     first, second = (pd.Series(values).fillna(-1).value_counts(normalize=True) for values in (one, other))
     return float(first.sub(second, fill_value=0).abs().sum() / 2)
 
 
 def kolmogorov_smirnov(one: Floats, other: Floats) -> float:
-    """Of the values that are there, unless the shares of gaps differ by more."""
+    """Returns the KS statistic of the values present, or the difference in the shares missing if that is larger."""
     gaps = abs(float(np.isnan(one).mean() - np.isnan(other).mean()))
     one, other = (np.sort(values[~np.isnan(values)]) for values in (one, other))
     if not (len(one) and len(other)):
@@ -65,7 +66,7 @@ def kolmogorov_smirnov(one: Floats, other: Floats) -> float:
 
 
 def associations(values: Floats, train: Floats, is_category: list[bool]) -> Floats:
-    """Spearman's correlation between two numbers, and Cramér's V where there is a category. A constant has none."""
+    """Returns Spearman's correlation for pairs of numbers, Cramér's V for other pairs, and 0 for a constant."""
     ranks = pd.DataFrame(stats.rankdata(values, axis=0, nan_policy="omit"))
     strengths = np.nan_to_num(ranks.corr().to_numpy())
     groups = [_groups(*column) for column in zip(values.T, train.T, is_category, strict=True)]
@@ -85,7 +86,7 @@ def _groups(values: Floats, train: Floats, is_category: bool) -> Positions:
 
 
 def _cramers_v(one: Positions, other: Positions) -> float:
-    """Less what chance adds, so that tables of different sizes can be compared."""
+    """Returns Cramér's V less what chance adds, so that tables of different sizes can be compared."""
     rows, columns = int(one.max()) + 1, int(other.max()) + 1
     counts = np.bincount(one * columns + other, minlength=rows * columns).reshape(rows, columns)
     phi_squared = (counts**2 / np.outer(counts.sum(1), counts.sum(0))).sum() - 1

@@ -15,9 +15,16 @@ from tabir_audit.synthetic.files import FEWEST
 
 @dataclass(frozen=True)
 class Outcome:
+    """The attacks' scores in one game.
+
+    Attributes:
+        gen_lra: Gen-LRA's scores, by its number of neighbours k.
+        rivals: The other attacks' scores, by name.
+        other_tests: How many tests the verdict rests on besides these.
+    """
+
     gen_lra: dict[int, Separation]
     rivals: dict[str, Separation]
-    # Tests that the verdict rests on besides these.
     other_tests: int = 0
 
     @property
@@ -30,11 +37,12 @@ class Outcome:
 
     @property
     def attacks(self) -> dict[str, Separation]:
+        """Each attack's scores, with Gen-LRA at its best k."""
         return {"gen_lra": self.gen_lra[self.best_k]} | self.rivals
 
     @property
     def tests(self) -> int:
-        """Each k is one more chance of a false alarm."""
+        """The number of tests behind the verdict. Each k is one more chance of a false alarm."""
         return len(self.tried) + self.other_tests
 
     @property
@@ -44,18 +52,27 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Game(Generic[S]):
+    """A membership inference game against fixed non-members.
+
+    Attributes:
+        others: The non-members.
+        reference: The attacker's own real records.
+        view: Builds the attacker's view from the values of the targets, the synthetic records and the reference.
+    """
+
     others: S
     reference: S
-    # From the values of the targets, the synthetic records and the reference.
     view: Callable[..., View]
     other_tests: int = 0
 
     def play(self, members: S, synthetic: S) -> Outcome:
-        # Sorting hides which targets are members, and equal ones get one score, whatever the rounding.
+        """Runs every attack on the members and the non-members together.
+
+        The targets are sorted, which hides which are members. Equal ones get one score, whatever the rounding.
+        """
         _, first, which = np.unique(np.hstack([members.keys, self.others.keys]), return_index=True, return_inverse=True)
-        view = self.view(
-            np.vstack([members.values, self.others.values])[first], synthetic.values, self.reference.values
-        )
+        targets = np.vstack([members.values, self.others.values])[first]
+        view = self.view(targets, synthetic.values, self.reference.values)
 
         def scored(scores: Scores) -> Separation:
             return Separation(*np.split(scores[which], [len(members)]))
@@ -67,11 +84,11 @@ class Game(Generic[S]):
         )
 
     def must_leak(self, members: S) -> Control:
-        """With too few records to catch even this, finding nothing shows nothing."""
+        """Attacks copies of half the members. If records are too few to catch this, finding nothing shows nothing."""
         return _control("copies of half of the members", self.play(members, members.head(len(members) // 2)))
 
     def must_not_leak(self, train: S, most: int) -> Control:
-        """Other training records stand in for a perfect generator, which also exposes a holdout that is unlike them."""
+        """Attacks other training records in place of a perfect generator. This also exposes a holdout unlike them."""
         members, rest = train.head(2 * most).split(min(most, len(train) // 2))
         # A rare record that stands twice in the file is one record, and the stand-in must not hold it.
         is_twin = (rest.found_in(members) | rest.found_in(self.others)) & ~rest.found_in(self.reference)

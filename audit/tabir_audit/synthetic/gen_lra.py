@@ -36,14 +36,22 @@ def gen_lra(
     bandwidth: float = 1.0,
     floor: float | None = None,
 ) -> Floats:
-    """A score for each target row: the higher, the likelier that the generator of `synthetic` was trained on it.
+    """Scores each target row by Gen-LRA: the higher, the likelier that the generator was trained on it.
 
-    It is the sum, over the k synthetic rows s nearest to the target x, of log p(s | R + x) - log p(s | R), where R is
-    `reference` and p a Gaussian KDE whose Silverman factor is multiplied by `bandwidth`. Nearness is Euclidean, so
-    standardise the columns first. With fewer than k synthetic rows, all are used.
+    The score is the sum, over the k synthetic rows s nearest to the target x, of log p(s | R + x) - log p(s | R), where
+    R is `reference` and p a Gaussian KDE. Nearness is Euclidean, so standardise the columns first.
 
-    `floor` is added to each density, and 0 gives the formula as it stands. By default it is the authors' 1e-20, or 0
-    where the reference rows' own densities are not far above that.
+    Args:
+        targets: The rows to score, as numbers of shape (rows, columns).
+        synthetic: The generator's rows, with the same columns.
+        reference: Two or more other real rows from the same population, with the same columns.
+        k: How many of a target's nearest synthetic rows count. With fewer than k synthetic rows, all are used.
+        bandwidth: What the KDE's Silverman factor is multiplied by.
+        floor: What is added to each density; 0 gives the formula as it stands. By default it is the authors' 1e-20, or
+            0 where the reference rows' own densities are not far above that.
+
+    Returns:
+        One float64 score for each target row.
     """
     x, s, r = _points("targets", targets, 1), _points("synthetic", synthetic, 1), _points("reference", reference, 2)
     if not x.shape[1] == s.shape[1] == r.shape[1]:
@@ -61,9 +69,10 @@ def gen_lra(
 
 
 def log_ratios(targets: Floats, synthetic: Floats, near: Positions, kde: Kde, floor: float | None = None) -> Floats:
-    """log p(s | R + x) - log p(s | R), for each target x and each synthetic row s in its row of `near`."""
+    """Returns log p(s | R + x) - log p(s | R), for each target x and each synthetic row s in its row of `near`."""
     used, which, counts = np.unique(near.ravel(), return_inverse=True, return_counts=True)
-    n, x, synthetic = kde.count, kde.whiten(targets), kde.whiten(synthetic[used])
+    x, synthetic = kde.whiten(targets), kde.whiten(synthetic[used])
+    n = kde.count
     a = n / (n**2 - 1)
     growth = 1 + a * np.square(x).sum(1)
     # A kernel is exp(-old |s - r|^2) before the refit, and exp((v'(s - r))^2 - new |s - r|^2) after it.
@@ -87,8 +96,9 @@ def log_ratios(targets: Floats, synthetic: Floats, near: Positions, kde: Kde, fl
 
 
 def _log_kernel_sums(v: Floats, growth: Floats, s: Floats, kde: Kde, squares: Floats) -> Floats:
-    """For each v, the log of the sum over the reference rows r of exp((v'(s - r))^2 - squares[r])."""
-    sums, least = np.empty(len(v)), squares.min()
+    """Returns, for each v, the log of the sum over the reference rows r of exp((v'(s - r))^2 - squares[r])."""
+    sums = np.empty(len(v))
+    least = squares.min()
     # No exponent is above -squares / growth, so rows beyond growth * reach are negligible beside the nearest.
     reach = least + math.log(kde.count / NEGLIGIBLE)
     is_mild = (growth - 1) * reach <= MILD
@@ -96,8 +106,10 @@ def _log_kernel_sums(v: Floats, growth: Floats, s: Floats, kde: Kde, squares: Fl
     # Most targets barely change the kernels, so the changes need only single precision and a few terms of a series.
     if len(mild := np.flatnonzero(is_mild)):
         mild = mild[np.argsort(growth[mild])]  # like with like, so that most blocks need the fewest terms
-        weights, within = np.exp(least - squares), np.flatnonzero(squares <= reach * growth[mild[-1]])
-        offsets, shares = kde.single.take(within, 0), (weights[within] / weights.sum()).astype(np.float32)
+        weights = np.exp(least - squares)
+        within = np.flatnonzero(squares <= reach * growth[mild[-1]])
+        shares = (weights[within] / weights.sum()).astype(np.float32)
+        offsets = kde.single.take(within, 0)
         offsets -= s.astype(np.float32)
         for block in blocks(len(mild), len(within)):
             products = v[mild[block]].astype(np.float32) @ offsets.T
@@ -112,7 +124,7 @@ def _log_kernel_sums(v: Floats, growth: Floats, s: Floats, kde: Kde, squares: Fl
 
 
 def _mean_expm1(t: Singles, shares: Singles) -> Singles:
-    """The weighted mean, along each row, of exp(t) - 1 = t + t^2 / 2! + t^3 / 3! + ..."""
+    """Returns the weighted mean, along each row, of exp(t) - 1 = t + t^2 / 2! + t^3 / 3! + ..."""
     total, power, order = t @ shares, t * t, 2
     while (term := power @ shares / float(math.factorial(order))).max() > NEGLIGIBLE:
         total += term
@@ -122,7 +134,7 @@ def _mean_expm1(t: Singles, shares: Singles) -> Singles:
 
 
 def _usual_floor(kde: Kde) -> float:
-    """The authors' floor, unless ordinary densities come near it, as in wide tables: it would flatten every score."""
+    """Returns the authors' floor, or 0 if it would flatten every score, as the low densities of wide tables make it."""
     ordinary = -kde.dimensions / 2 * math.log(math.tau * math.e) - kde.log_volume  # that of a normal distribution
     return FLOOR if ordinary > math.log(FLOOR * 1e12) else 0.0
 

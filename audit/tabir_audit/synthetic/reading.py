@@ -1,4 +1,4 @@
-"""Reads an audit's files alike. Nothing is clamped, and a category that only one file has is a category."""
+"""Reads an audit's tables by one schema. Nothing is clamped, and a category that only one file has is kept."""
 
 import logging
 import re
@@ -11,10 +11,10 @@ import pandas as pd
 from tabir_audit.findings import counted
 from tabir_audit.synthetic.files import checked
 from tabir_audit.synthetic.tables import Table, Tables
-from tabir_core.data.schema import Column, Schema, category_key, column_key
+from tabir_core.data.schema import Column, Schema, column_key
 from tabir_core.errors import InputError
 from tabir_ingest.drafting import ANY_NUMBER, draft_schema
-from tabir_ingest.parse_values import GAPS, read_column
+from tabir_ingest.parse_values import GAPS, declared_gaps, read_column
 from tabir_ingest.read_table import Sheet, find_header, read_sheet
 from tabir_ingest.write_table import as_text
 
@@ -27,7 +27,7 @@ LARGEST = 1e100
 def read_tables(
     synthetic: Path, train: Path, holdout: Path, reference: Path | None, given: Schema | None, label: str | None
 ) -> Tables:
-    """Without a schema, the columns and their types are those of the training rows."""
+    """Reads, checks and shuffles the tables. Without a `given` schema, one is drafted from the training rows."""
     notes: list[str] = []
     schema, label = (given, label) if given else _drafted(synthetic, train, label, notes)
     if not (columns := schema.inputs()):
@@ -40,7 +40,7 @@ def read_tables(
     if texts := [name for name in sheets[0].cells.columns if name in sheets[1].cells and name not in columns]:
         notes.append(f"Only searched for values of the training rows, as ids and free text are: {', '.join(texts)}.")
     for name, column in columns.items():
-        if column.type == "category" and not given and _is_blurred(column, sheets[0].cells[name]):
+        if column.type == "category" and not given and _is_interpolated(column, sheets[0].cells[name]):
             columns[name] = ANY_NUMBER
         elif column.type == "category":
             columns[name] = _widened(column, schema, (sheet.cells[name] for sheet in sheets))
@@ -56,23 +56,23 @@ def read_tables(
 
 
 def _drafted(synthetic: Path, train: Path, label: str | None, notes: list[str]) -> tuple[Schema, str | None]:
-    """A schema of the columns that both files have, and the label's name in it."""
+    """Drafts a schema of the columns that both files have, and returns it with the label's name in it."""
     draft = draft_schema(train, label, keep_rare=True)
     if not draft.schema.header:
         return draft.schema, draft.label
     columns = _with_all_columns(draft.schema, train).columns
-    made = {column_key(name): name for name in find_header(synthetic, None)[0]}
-    shared = {name: column for name, column in columns.items() if made.pop(column_key(name), None)}
+    unmatched = {column_key(name): name for name in find_header(synthetic, None).names}
+    shared = {name: column for name, column in columns.items() if unmatched.pop(column_key(name), None)}
     if not shared:
         raise InputError(f"{synthetic} has none of the columns of {train}. Give both the same header.")
-    if alone := [name for name in draft.schema.inputs() if name not in shared] + list(made.values()):
+    if alone := [name for name in draft.schema.inputs() if name not in shared] + list(unmatched.values()):
         notes.append(f"Not audited, since only one of {synthetic.name} and {train.name} has it: {', '.join(alone)}.")
     return draft.schema.model_copy(update={"columns": shared}), draft.label
 
 
 def _with_all_columns(schema: Schema, train: Path) -> Schema:
-    """A column that the schema leaves out, such as one of names, can be copied like any other."""
-    others = [name for name in find_header(train, None)[0] if not schema.name_of(name)] if schema.header else []
+    """Adds the columns that the schema leaves out as ids, since one of names, say, can be copied like any other."""
+    others = [name for name in find_header(train, None).names if not schema.name_of(name)] if schema.header else []
     return schema.model_copy(update={"columns": schema.columns | dict.fromkeys(others, Column(type="id"))})
 
 
@@ -80,19 +80,19 @@ def _sheet(path: Path, schema: Schema) -> Sheet:
     return read_sheet(path, schema, optional=schema.columns.keys() - schema.inputs().keys())  # many tools drop ids
 
 
-def _is_blurred(column: Column, synthetic: "pd.Series[str]") -> bool:
-    """Whether a generator took a few whole numbers, such as 0 and 1, for a scale and wrote values between them."""
+def _is_interpolated(column: Column, synthetic: "pd.Series[str]") -> bool:
+    """Tests whether a generator took a few whole numbers, such as 0 and 1, for a scale and wrote values between."""
     is_whole = all(re.fullmatch(r"0|-?[1-9]\d*", name) for name in column.categories)
     return is_whole and bool((pd.to_numeric(synthetic, errors="coerce") % 1 > 0).any())
 
 
 def _widened(column: Column, schema: Schema, files: Iterable["pd.Series[str]"]) -> Column:
-    """The column with every category that the files hold."""
+    """Returns the column with every category that the files hold."""
     names = column.categories
     spellings: dict[str, list[str]] = {name: [] for name in names}
     for key, code in column.codes.items():
         spellings[names[code]].append(key)
-    gaps = GAPS | {category_key(spelling) for spelling in (*schema.missing, *column.missing)}
+    gaps = GAPS | declared_gaps(schema, column)
     owners = {key: name for name, keys in spellings.items() for key in keys}
     for text in dict.fromkeys(text for cells in files for text in cells.unique()):
         if (key := column.key(text)) not in owners and key not in gaps:

@@ -17,13 +17,19 @@ from tabir_core.data.schema import Schema
 
 @dataclass(frozen=True)
 class Table(Sample):
+    """The rows of one file.
+
+    Attributes:
+        values: Numbers, seconds since 1970 and categories' positions, with NaN for a missing value.
+        names: Each row's number in the file.
+        cells: The rows as text. Ids and free text are here too, if the file has them.
+    """
+
     noun = "row"
 
     path: Path
-    # Numbers, seconds since 1970 and categories' positions, with NaN for a gap.
     values: Floats
     names: NDArray[Any]
-    # As text. Ids and free text are here too, if the file has them.
     cells: pd.DataFrame
 
     def take(self, positions: Positions) -> Self:
@@ -37,9 +43,16 @@ class Table(Sample):
 
 @dataclass(frozen=True, kw_only=True)
 class Tables(Files[Table]):
+    """The tables of an audit, with the schema that they were read by.
+
+    Attributes:
+        label: The column to predict when measuring utility.
+        texts: Ids, free text and other columns of both the synthetic and the training rows that have no part in
+            `values`.
+    """
+
     schema: Schema
     label: str | None = None
-    # Ids, free text and other columns of both the synthetic and the training rows that have no part in `values`.
     texts: Sequence[str] = ()
 
     @property

@@ -1,4 +1,4 @@
-"""What the audits of tables and of images share: the game, its two controls, and the findings that follow."""
+"""Runs what the audits of tables and of images share: the membership game, its two controls, and the findings."""
 
 import logging
 from collections.abc import Callable
@@ -33,10 +33,16 @@ MOST_REFERENCE, MOST_COPIED = 4_000, 500
 
 
 def sides(files: Files[S]) -> tuple[S, S]:
-    """The attacker's own real records, and the non-members."""
+    """Returns the attacker's reference records and the non-members. With no reference file, the holdout is split."""
     if files.reference:
         return files.reference.head(MOST_REFERENCE), files.holdout
     return files.holdout.split(min(MOST_REFERENCE, len(files.holdout) // 2))
+
+
+def exposed_figures(members: S, closest: S, as_high: Positions) -> list[Figures]:
+    """Lists each exposed member with its closest synthetic record, and how many non-members score as high."""
+    rows = zip(members.names.tolist(), closest.names.tolist(), as_high.tolist(), strict=True)
+    return [{"row": row, "closest_synthetic_row": near, "non_members_as_high": count} for row, near, count in rows]
 
 
 class Trial(Generic[S]):
@@ -46,7 +52,8 @@ class Trial(Generic[S]):
         self, files: Files[S], view: Callable[..., View], targets: int, delta: float, other_tests: int
     ) -> None:
         self.files, self.delta, self.noun = files, delta, files.train.noun
-        self.members, (self.reference, others) = files.train.head(targets), sides(files)
+        self.members = files.train.head(targets)
+        self.reference, others = sides(files)
         self.game = game = Game(others.head(targets), self.reference, view, other_tests)
         log.info("Attacking %d training and %d holdout %ss.", len(self.members), len(game.others), self.noun)
         self.outcome = game.play(self.members, files.synthetic)
@@ -59,14 +66,15 @@ class Trial(Generic[S]):
         self.surest = max(attacks, key=lambda name: (attacks[name]["epsilon_lower_bound"], attacks[name]["auc"]))
 
     def most_exposed(self) -> tuple[S, Positions]:
-        """The members of which the surest attack is surest, and for each the non-members that score as high."""
+        """Returns the members that the surest attack scores highest, and how many non-members score as high as each."""
         scores = self.outcome.attacks[self.surest]
         top = np.argsort(-scores.members, kind="stable")[:MOST_SHOWN]
         return self.members.take(top), (scores.others >= scores.members[top, None]).sum(1)
 
     def findings(self, copied: bool, copies: str, details: Figures) -> Findings:
-        """`copied` is a leak that no attack had to find, and `copies` what the headline should say of it."""
+        """Builds the findings. `copied` is a leak that needed no attack, and `copies` the headline's words on it."""
         files, outcome, noun, delta = self.files, self.outcome, self.noun, self.delta
+        error = 0.05 / len(outcome.tried)
         return Findings(
             audit="synthetic",
             leak_found=outcome.leaks or copied,
@@ -91,9 +99,7 @@ class Trial(Generic[S]):
                 "non_members": len(self.game.others),
                 "reference": len(self.reference),
                 "gen_lra_by_k": {k: each.figures(delta, RATES) for k, each in outcome.gen_lra.items()},
-                "epsilon_lower_bound": max(
-                    one.least_epsilon(delta, 0.05 / len(outcome.tried)) for one in outcome.tried
-                ),
+                "epsilon_lower_bound": max(one.least_epsilon(delta, error) for one in outcome.tried),
                 "delta": delta,
                 **details,
                 "notes": files.notes,
@@ -101,6 +107,7 @@ class Trial(Generic[S]):
         )
 
     def page(self) -> dict[str, Any]:
+        """Returns the template variables that the reports of tables and of images share."""
         curves = {NAMES[name]: each for name, each in self.outcome.attacks.items()}
         return {"noun": self.noun, "names": NAMES, "roc": charts.roc(curves, None, None)}
 

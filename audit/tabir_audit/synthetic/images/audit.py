@@ -1,4 +1,4 @@
-"""`tabir audit synthetic`, for images."""
+"""`tabir audit synthetic` for images: attacks them, searches them for copies, and measures their quality."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -21,12 +21,13 @@ from tabir_audit.synthetic.images import copies
 from tabir_audit.synthetic.images.fidelity import fidelity
 from tabir_audit.synthetic.images.likeness import Likeness
 from tabir_audit.synthetic.images.utility import utility
-from tabir_audit.synthetic.trial import Trial, sides
+from tabir_audit.synthetic.trial import Trial, exposed_figures, sides
 
 log = logging.getLogger(__name__)
 
 
 def read_images(synthetic: Path, train: Path, holdout: Path, reference: Path | None) -> Files[Images]:
+    """Reads, checks and shuffles the files of an audit of synthetic images."""
     notes: list[str] = []
     paths = [path for path in (synthetic, train, holdout, reference) if path]
     made, *real = checked(read_alike(paths, notes, scale_folders=True))
@@ -39,42 +40,41 @@ def read_images(synthetic: Path, train: Path, holdout: Path, reference: Path | N
 
 @dataclass(frozen=True)
 class ImageView(View):
+    """The attacker's view of images, which keeps the pixels of the targets, synthetic images and reference."""
+
     likeness: Likeness
     pixels: Sequence[Pixels]
 
     @classmethod
     def of(cls, likeness: Likeness, targets: Pixels, synthetic: Pixels, reference: Pixels) -> "ImageView":
-        return cls(
-            likeness(targets), likeness(synthetic), likeness(reference), likeness, (targets, synthetic, reference)
-        )
+        pixels = (targets, synthetic, reference)
+        return cls(likeness(targets), likeness(synthetic), likeness(reference), likeness, pixels)
 
     def rivals(self) -> dict[str, Scores]:
-        """One more: how much closer the closest synthetic image is than the closest real one, once both are aligned."""
+        """Adds one attack: how much closer the closest synthetic image is than the closest real one, once aligned."""
         made, real = (self.likeness.closest(self.pixels[0], among).distances[:, 0] + 1e-3 for among in self.pixels[1:])
         return super().rivals() | {"aligned": np.log(real / made)}
 
 
 def audit_images(files: Files[Images], targets: int, delta: float) -> Audit:
+    """Audits the privacy, fidelity and utility of synthetic images. The arguments are as for `audit_synthetic`."""
     likeness = Likeness(sides(files)[0].values)
     trial = Trial(files, partial(ImageView.of, likeness), targets, delta, other_tests=2)
     log.info("Searching for copies.")
-    exact, near = closeness.copies(files, trial.outcome.tests), copies.near_copies(files, likeness, trial.outcome.tests)
+    exact = closeness.copies(files, trial.outcome.tests)
+    near = copies.near_copies(files, likeness, trial.outcome.tests)
     distances = copies.distances(files, likeness)
     log.info("Measuring fidelity and utility.")
 
-    (exposed, as_high), samples = trial.most_exposed(), files.synthetic.head(MOST_SHOWN)
-    echoes = files.synthetic.take(likeness.closest(exposed.values, files.synthetic.values).positions[:, 0])
+    exposed, as_high = trial.most_exposed()
+    samples = files.synthetic.head(MOST_SHOWN)
+    closest = files.synthetic.take(likeness.closest(exposed.values, files.synthetic.values).positions[:, 0])
     neighbours = likeness.closest(samples.values, files.train.values).positions.T
     findings = trial.findings(
         exact["beyond_chance"] or near.figures["beyond_chance"],
         _in_words(exact, near.figures),
         {
-            "most_exposed": [
-                {"row": real, "closest_synthetic_row": made, "non_members_as_high": count}
-                for real, made, count in zip(
-                    exposed.names.tolist(), echoes.names.tolist(), as_high.tolist(), strict=True
-                )
-            ],
+            "most_exposed": exposed_figures(exposed, closest, as_high),
             "copies": exact,
             "near_copies": near.figures,
             "closest_record": closeness.summarise(distances),
@@ -86,7 +86,7 @@ def audit_images(files: Files[Images], targets: int, delta: float) -> Audit:
     page = {
         "closeness": pictures.closeness(distances, "image"),
         "samples": _shown({"synthetic": samples} | {caption: files.train.take(row) for caption, row in ranked}),
-        "exposed": _shown({"training image": exposed, "closest synthetic image": echoes}),
+        "exposed": _shown({"training image": exposed, "closest synthetic image": closest}),
         "nearest": _shown({"training image": near.originals, "synthetic image": near.synthetic}),
     }
     return Audit(findings, trial.page() | page, template="synthetic-images")
@@ -102,7 +102,7 @@ def _in_words(exact: Figures, near: Figures) -> str:
 
 
 def _shown(rows: Mapping[str, Images]) -> Exhibit | None:
-    """The first row's names head the columns."""
+    """Draws rows of images under the first row's names. Returns None if that row is empty."""
     if not (first := next(iter(rows.values()))):
         return None
     versions = {caption: torch.from_numpy(images.values[:MOST_SHOWN]).float() for caption, images in rows.items()}

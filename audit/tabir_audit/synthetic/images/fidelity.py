@@ -1,4 +1,4 @@
-"""How like the training images a set of images is."""
+"""Measures how like the training images a set of images is."""
 
 import numpy as np
 
@@ -15,9 +15,13 @@ MOST_IMAGES, NEIGHBOURS = 5_000, 3
 
 
 def fidelity(files: Files[Images], likeness: Likeness) -> Figures:
-    """The measures depend on the number of images, so the holdout's are taken on as many as the synthetic ones."""
+    """Measures the Fréchet distance, precision, recall and class balance of the synthetic images and the holdout.
+
+    The measures depend on the number of images, so both are measured on equally many.
+    """
     count = min(MOST_IMAGES, len(files.synthetic), len(files.holdout))
-    train, figures = likeness(files.train.values[:MOST_IMAGES]), {}
+    train = likeness(files.train.values[:MOST_IMAGES])
+    figures = {}
     for name, images in (("synthetic", files.synthetic), ("holdout", files.holdout)):
         points = likeness(images.values[:count])
         figures[name] = {
@@ -30,14 +34,14 @@ def fidelity(files: Files[Images], likeness: Likeness) -> Figures:
 
 
 def frechet(one: Floats, other: Floats) -> float:
-    """The squared distance between normal distributions with their means and covariances (Heusel et al., 2017)."""
+    """Returns the squared Fréchet distance between Gaussians fitted to two sets of points (Heusel et al., 2017)."""
     first, second = np.cov(one.T), np.cov(other.T)
     overlap = np.sqrt(np.linalg.eigvals(first @ second).real.clip(0)).sum()
     return max(0.0, float(np.square(one.mean(0) - other.mean(0)).sum() + np.trace(first + second) - 2 * overlap))
 
 
 def within_reach(points: Floats, among: Floats) -> list[bool]:
-    """Whether each is as near to one of `among` as that one's third neighbour is (Kynkäänniemi et al., 2019)."""
+    """Marks points that are as near to one of `among` as that one's third neighbour (Kynkäänniemi et al., 2019)."""
     reach = nearest(among, among, NEIGHBOURS + 1).distances[:, -1] ** 2 + 1e-9
     return [bool((squares <= reach).any()) for squares in squared_distances(points, among)]
 

@@ -1,4 +1,4 @@
-"""How alike images are, in a way that noise, a shift or a mirror does not fool. It needs no trained network."""
+"""Measures how alike images are, in a way that noise, a shift or a mirror does not fool, with no trained network."""
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ BLOCK = 1 << 19
 
 
 def small(pixels: Pixels) -> Tensor:
-    """From 0 to 1, and scaled down if they are large."""
+    """Scales pixels to run from 0 to 1, and shrinks images to at most `LONGEST_SIDE`."""
     scale = min(1, LONGEST_SIDE / max(pixels.shape[2:]))
     size = [max(4, round(side * scale)) for side in pixels.shape[2:]]
     parts = (torch.from_numpy(pixels[block]) / 255 for block in blocks(len(pixels), pixels[0].size, BLOCK))
@@ -34,53 +34,54 @@ class Likeness:
 
     def __init__(self, reference: Pixels) -> None:
         with np.errstate(invalid="ignore"):  # images that are all the same have no variance to share out
-            self._axes = [
+            self._pcas = [
                 PCA(min(SEARCHED, len(part) - 1, part.shape[1]), random_state=0).fit(part)
-                for part in _descriptions(_softened(reference))
+                for part in _descriptions(_blurred(reference))
             ]
 
     def __call__(self, pixels: Pixels) -> Floats:
-        """As points, with a variance of about 1 a coordinate."""
-        halves = zip(self._components(_softened(pixels)), self._axes, strict=True)
-        scaled = [
-            half[:, :COMPONENTS] / _deviation(axes.explained_variance_[:COMPONENTS].mean()) for half, axes in halves
-        ]
+        """Embeds images as points, with a variance of about 1 a coordinate."""
+        parts = zip(self._components(_blurred(pixels)), self._pcas, strict=True)
+        scaled = [part[:, :COMPONENTS] / _deviation(pca.explained_variance_[:COMPONENTS].mean()) for part, pca in parts]
         return np.hstack(scaled, dtype=np.float64)
 
     def closest(self, pixels: Pixels, among: Pixels) -> Neighbours:
-        """A few for each image. A distance is the root mean square at the best shift, from 0 to 1."""
-        images, others = _softened(pixels), _softened(among)
-        halves = zip(self._searched(images), self._searched(others), strict=True)
-        positions = np.sort(np.hstack([nearest(*half, CANDIDATES).positions for half in halves]))
+        """Finds a few neighbours for each image. A distance is the root mean square at the best shift, from 0 to 1."""
+        images, others = _blurred(pixels), _blurred(among)
+        parts = zip(self._searched(images), self._searched(others), strict=True)
+        positions = np.sort(np.hstack([nearest(*part, CANDIDATES).positions for part in parts]))
         pairs = zip(images.split(16), torch.from_numpy(positions).split(16), strict=True)
         distances = np.concatenate([_aligned(some, others[candidates]) for some, candidates in pairs])
-        distances[:, 1:][np.diff(positions) == 0] = np.inf  # found by both halves
+        distances[:, 1:][np.diff(positions) == 0] = np.inf  # found by both layout and spectrum
         order = np.argsort(distances, kind="stable")[:, : min(CANDIDATES, len(among))]
         return Neighbours(np.take_along_axis(distances, order, 1), np.take_along_axis(positions, order, 1))
 
     def _components(self, images: Tensor) -> list[Singles]:
-        parts = [list(map(PCA.transform, self._axes, _descriptions(block))) for block in images.split(1000)]
-        return [np.concatenate(half) for half in zip(*parts, strict=True)]
+        parts = [list(map(PCA.transform, self._pcas, _descriptions(block))) for block in images.split(1000)]
+        return [np.concatenate(part) for part in zip(*parts, strict=True)]
 
     def _searched(self, images: Tensor) -> tuple[Singles, Singles]:
         layout, spectrum = self._components(images)
         # A shift disturbs the strongest waves most, so all are given the same weight.
-        return layout[:, :COMPONENTS], spectrum / _deviation(self._axes[1].explained_variance_)
+        return layout[:, :COMPONENTS], spectrum / _deviation(self._pcas[1].explained_variance_)
 
 
 def _deviation(variance: Singles) -> Singles:
     return np.asarray(np.sqrt(variance + 1e-6))
 
 
-def _softened(pixels: Pixels) -> Tensor:
-    """A slight blur takes out most noise."""
+def _blurred(pixels: Pixels) -> Tensor:
+    """Shrinks the images and blurs them slightly, which takes out most noise."""
     images = small(pixels)
     ndimage.gaussian_filter(images.numpy(), (0, 0, 0.8, 0.8), output=images.numpy())
     return images
 
 
 def _descriptions(images: Tensor) -> tuple[Singles, Singles]:
-    # The window fades the edges, where a shift brings in something else.
+    """Returns each image's layout, which is its windowed pixels, and its mirror-symmetric spectrum.
+
+    The window fades the edges, where a shift brings in something else.
+    """
     window = torch.outer(*(torch.hann_window(side + 2, periodic=False)[1:-1].sqrt() for side in images.shape[2:]))
     waves = torch.fft.rfft2((images - images.mean((2, 3), keepdim=True)) * window).abs()
     return (images * window).flatten(1).numpy(), (waves + waves.flip(2).roll(1, 2)).flatten(1).numpy()

@@ -1,4 +1,4 @@
-"""Train a small convolutional network on synthetic images and test it on real ones, beside training on real ones."""
+"""Measures utility: trains a small CNN on synthetic images and on real ones, and tests both on real ones."""
 
 import numpy as np
 import torch
@@ -16,23 +16,24 @@ MOST_STEPS, MOST_EPOCHS, BATCH, MOST_TESTED = 1_000, 20, 64, 10_000
 
 
 def utility(files: Files[Images]) -> Figures | None:
-    """None unless all three files have classes."""
-    made, real, test = files.synthetic, files.train, files.holdout.head(MOST_TESTED)
-    if made.labels is None or real.labels is None or test.labels is None or len(set(real.labels)) < 2:
+    """Returns the accuracy of each network and of guessing, or None unless all three files have classes."""
+    synthetic, real, test = files.synthetic, files.train, files.holdout.head(MOST_TESTED)
+    if synthetic.labels is None or real.labels is None or test.labels is None or len(set(real.labels)) < 2:
         return None
     classes, counts = np.unique(real.labels, return_counts=True)
     guesses = {
-        "synthetic": _learn_and_guess(made.head(MOST_STEPS * BATCH), test),
-        "real": _learn_and_guess(real.head(MOST_STEPS * BATCH), test),
+        "synthetic": _fit_and_predict(synthetic.head(MOST_STEPS * BATCH), test),
+        "real": _fit_and_predict(real.head(MOST_STEPS * BATCH), test),
         "guessing": classes[counts.argmax()],
     }
     return {who: {"accuracy": share(each == test.labels)} for who, each in guesses.items()}
 
 
-def _learn_and_guess(lessons: Images, test: Images) -> NDArray[np.str_]:
-    assert lessons.labels is not None
-    classes, codes = np.unique(lessons.labels, return_inverse=True)
-    x, y, steps = small(lessons.values), torch.from_numpy(codes), min(MOST_STEPS, MOST_EPOCHS * len(codes) // BATCH)
+def _fit_and_predict(train: Images, test: Images) -> NDArray[np.str_]:
+    assert train.labels is not None
+    classes, codes = np.unique(train.labels, return_inverse=True)
+    x, y = small(train.values), torch.from_numpy(codes)
+    steps = min(MOST_STEPS, MOST_EPOCHS * len(codes) // BATCH)
     with seeded_torch(0):
         model = _network(x[:1], len(classes))
         optimiser = torch.optim.Adam(model.parameters())
