@@ -60,31 +60,48 @@ StepCount = Annotated[int, Field(gt=0, le=MOST_ROUNDS)]
 
 
 class ModelSettings(Table):
+    """The model to train."""
+
     factory: Annotated[str, AnyCase, Role.FILE]
+    """`linear`, `mlp`, `cnn`, or a `file.py:function` that returns an `nn.Module`."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments for the factory: `width` and `depth` for `mlp`, and `width` for `cnn`."""
     weights: Annotated[OwnFile, Role.SHAPES_MODEL] = None
+    """A safetensors file to start from. The digest covers the values of those weights that are frozen."""
     loss: Annotated[str | None, Role.FILE] = None
+    """A `file.py:function` to use as the loss. By default the kind of label decides."""
 
 
 class DataSettings(Table):
+    """Public facts about the records, and how a site reads them."""
+
     schema_file: Annotated[str | None, Role.PER_PARTY] = Field(None, alias="schema")
+    """A table's schema file. The digest covers the schema itself, but not the file's name."""
     label: str | Annotated[list[str], Field(min_length=2)] | None = None
+    """The column to predict, or a list of columns. A synthetic table spends more of its budget on this column."""
     loader: OwnFile = None
+    """A `file.py:function` that turns the `--data` path into a dataset."""
     augment: Annotated[OwnFile, Role.SHAPES_MODEL] = None
+    """A `file.py:name` that changes a training record each time it is drawn."""
     tokenizer: OwnFile = None
+    """A `file.py:name` that turns text into tokens and back, for the audits."""
     shape: list[PositiveInt] | None = None
-    # How many, or their names in order.
+    """The shape of one record. Without a schema, a built-in model needs this and `classes` or `outputs`."""
     classes: Annotated[
         Annotated[int, Field(ge=2, le=MOST_CLASSES)] | Annotated[list[str], Field(min_length=2)] | None,
         _in_either_form(f"give a number from 2 to {MOST_CLASSES:,} or their names"),
     ] = None
+    """The number of classes, or their names in order."""
     multilabel: bool | None = None
+    """True if a record can have any number of the classes."""
     outputs: PositiveInt | None = None
+    """The number of values to predict, for regression."""
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
-    # False while the keys above hold facts that were read from records, and that nobody has checked.
+    """`[lowest, highest]` of the inputs."""
     reviewed: Annotated[bool | None, Role.PER_PARTY] = None
-    # The share of its records that each site keeps back, to score the model on.
+    """False while the job holds facts that were read from records and not yet checked. A deployment refuses it."""
     holdout: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The share of its records that each site keeps back, to score the final model on."""
 
     @model_validator(mode="after")
     def _one_description(self) -> Self:
@@ -115,26 +132,45 @@ class DataSettings(Table):
 
 
 class TrainingSettings(Table):
+    """How the sites train."""
+
     rounds: int = Field(gt=0, le=MOST_ROUNDS)
+    """The number of rounds."""
     local_steps: Annotated[StepCount | None, Role.NOT_WITH_SHARED_NOISE] = None
+    """The steps that a site takes in a round. Give this or `local_epochs`."""
     local_epochs: Annotated[StepCount | None, Role.NOT_WITH_SHARED_NOISE] = None
+    """The passes that a site makes over its records in a round. By default it makes one."""
     batch_size: Annotated[PositiveInt, Role.NOT_WITH_SHARED_NOISE] = 64
+    """The records in a step. Under DP, this is the expected size of a Poisson sample."""
     learning_rate: PositiveFloat = 0.1
+    """The optimiser's learning rate."""
     schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] | None = None
+    """`constant` by default. With `linear` or `cosine`, the rate falls towards zero over the rounds."""
     warmup_rounds: PositiveInt | None = None
+    """The first rounds, over which the learning rate rises."""
     optimizer: Annotated[Literal["sgd", "adam", "adamw"], AnyCase] = "sgd"
+    """`sgd`, `adam` or `adamw`. At a site, its state starts afresh in each round."""
     momentum: float = Field(0.0, ge=0, lt=1)
+    """The momentum of `sgd`."""
     precision: Annotated[Literal["full", "bf16"], AnyCase] = "full"
+    """`bf16` runs the model under autocast. Weights, clipping and noise stay in float32."""
     weight_decay: NonNegativeFloat = 0.0
+    """The optimiser's weight decay."""
     class_weights: Annotated[
         list[PositiveFloat] | dict[str, PositiveFloat] | None,
         _in_either_form("give numbers above 0, as a list or a table by class"),
     ] = None
+    """A list, or a table such as `{ ill = 5.0 }`. The largest is scaled to 1. Under DP they apply after clipping."""
     flower_client: Annotated[OwnFile, Role.SHAPES_MODEL] = None
+    """A `file.py:function` that returns a Flower client to do the training. The digest covers whether there is one."""
     eval_every: Annotated[PositiveInt, Role.PER_PARTY] = 1
+    """The rounds between scores on the coordinator's `--test` records."""
     early_stopping: Annotated[PositiveInt | None, Role.PER_PARTY] = None
+    """Stop after this many scores on `--test` without a new best, and keep the best round's model."""
     early_stopping_metric: Annotated[Literal["loss", "accuracy", "rmse", "mae"], AnyCase, Role.PER_PARTY] = "loss"
+    """The score that early stopping watches: `loss`, `accuracy`, `rmse` or `mae`."""
     seed: int = 0
+    """Fixes the initial weights, cohorts, splits and shuffling. It never fixes noise, Poisson samples or keys."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -161,11 +197,18 @@ class TrainingSettings(Table):
 
 
 class StatisticsSettings(Table):
+    """What `task = "statistics"` measures."""
+
     columns: list[str] | None = None
+    """The columns to describe, by default all. They share the budget, so fewer columns mean less noise."""
     cross_tables: list[Annotated[list[str], Field(min_length=2, max_length=3)]] = Field(default_factory=list)
+    """Lists of two or three columns to count together, with up to 100,000 cells in all."""
     quantiles: list[Annotated[float, Field(gt=0, lt=1)]] = Field(default_factory=lambda: [0.25, 0.5, 0.75])
+    """The quantiles to read from each histogram."""
     bins: int = Field(20, ge=2, le=1000)
+    """The number of equal bins between the bounds of a number or a date."""
     mechanism: Annotated[Literal["gaussian", "laplace"], AnyCase] = "gaussian"
+    """`gaussian` or `laplace`. Laplace noise needs no delta, but is smaller only if you ask for few figures."""
 
 
 class PluginSettings(Table):
@@ -179,20 +222,34 @@ class PluginSettings(Table):
 
 
 class StrategySettings(PluginSettings):
+    """The federated algorithm. Any other key in this table is an option of the strategy."""
+
     name: Annotated[str, AnyCase, Role.FILE] = "fedavg"
+    """A built-in or installed strategy, a `file.py:Class`, or `flower:module.Class`."""
 
 
 class AggregationSettings(PluginSettings):
+    """How the sites' updates become a sum. Any other key in this table is an option of the method."""
+
     method: Annotated[str, AnyCase, Role.FILE] = "masked"
+    """`masked`, `plain`, `ckks`, an installed method, or a `file.py:Class`."""
 
 
 class FederationSettings(Table):
+    """Who takes part, and how long the parties wait for each other."""
+
     sites: int = Field(gt=0, le=MOST_SITES)
+    """The number of sites."""
     cohort: PositiveInt | None = None
+    """The number of sites that a round asks, by default all."""
     quorum: PositiveInt | None = None
+    """The fewest sites that make a round count. By default just over 2/3 of the cohort, or more if masking needs it."""
     round_timeout: Annotated[PositiveFloat, Role.PER_PARTY] = 600.0
+    """The seconds that each phase of an attempt waits for slow sites."""
     patience: Annotated[PositiveFloat, Role.PER_PARTY] = 3600.0
+    """The seconds that the coordinator waits for a quorum, and that a site waits for its coordinator."""
     pins: Annotated[dict[str, Annotated[str, AfterValidator(_fingerprint)]] | None, Role.PER_PARTY] = None
+    """The only sites to admit, each with the fingerprint of its key."""
 
     @model_validator(mode="after")
     def _a_pin_for_each(self) -> Self:
@@ -202,16 +259,26 @@ class FederationSettings(Table):
 
 
 class PrivacySettings(Table):
+    """The guarantee, and how it is met."""
+
     mode: Annotated[Literal["local", "shared", "off"], AnyCase] = "local"
+    """`local`: each site adds all of its noise. `shared`: the sites add one noise between them. `off`: no DP."""
     epsilon: PositiveFloat = 3.0
+    """The most that the whole job may spend for each record or person."""
     delta: float = Field(1e-6, ge=1e-12, lt=1)
+    """The delta at which `epsilon` holds. A site refuses one that is not below 1 / rows."""
     clip: Annotated[PositiveFloat, Role.TRAINING_ONLY] = 1.0
+    """The largest norm of one record's gradient."""
     sample_rate: Annotated[float, Role.TRAINING_ONLY | Role.SHARED_NOISE_ONLY] = Field(0.03, gt=0, le=1)
+    """Each record's chance of being in a round. With shared noise it takes the place of `batch_size`."""
     colluders: NonNegativeInt = 1
+    """The number of sites that may side with the coordinator. `ckks` tolerates none, whatever this says."""
     spare_attempts: Annotated[Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None, Role.SHARED_NOISE_ONLY] = None
-    # "row", or the column that names the person.
+    """The retries that the budget allows for. By default 5% of the rounds, rounded up."""
     unit: Annotated[str, AfterValidator(lambda unit: "row" if unit.lower() == "row" else unit)] | None = None
+    """The column that names the person to protect, or `"row"` to accept ids that repeat."""
     error_bound: PositiveFloat | None = None
+    """The largest error or loss that counts in full in the sites' scores. By default the label decides."""
 
     @property
     def person_column(self) -> str | None:

@@ -11,7 +11,9 @@ MOST_ROWS = 100_000_000
 
 
 class SynthesisSettings(Table):
-    # Each spends an equal share of the budget: the first on single columns, the others on pairs.
+    """How `task = "synthesize"` makes its table."""
+
     rounds: int = Field(20, ge=2, le=200)
-    # Of synthetic.csv. By default as many as the sites hold.
+    """Each round spends an equal share of the budget: the first ones on single columns, the others on pairs."""
     rows: Annotated[int, Field(gt=0, le=MOST_ROWS)] | None = None
+    """The rows of `synthetic.csv`. By default the sites' public row counts together, up to a million."""
