@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOS := $(wildcard protos/tabir_protos/*.proto)
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos $(PROTOS)
 
-.PHONY: install demo test faults try-images docker-compose.yml lint stubs check-stubs lock
+.PHONY: install demo test docs screenshots faults try-images docker-compose.yml lint stubs check-stubs lock
 
 install: .venv/installed
 
@@ -17,8 +17,16 @@ install: .venv/installed
 demo: install
 	$(BIN)/tabir demo
 
-test: lint
+test: lint docs
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# Builds the manual into site/. A broken link or anchor fails it, and so does anything loaded from another host.
+docs: install
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+# Follows the tutorial, and photographs its report for docs/images. Needs Chromium.
+screenshots: install
+	PYTHONPATH=tests $(BIN)/python docs/screenshots.py
 
 # 10,000 seeded schedules of crashes, losses, delays and repeats, of which `make test` runs 250.
 faults: install

@@ -10,10 +10,16 @@ import pytest
 from support.manual import ROOT, blocks, follow, furnish
 from support.models import tiny_pretrained
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SOURCE_FOLDERS = {"benchmarks", "deploy", "docs", "examples", "tabir", "tests"}
+SOURCE_FOLDERS |= {package.parent.name for package in ROOT.glob("[!.]*/tabir_*")}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name_of)
 def test_every_command_and_snippet_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -28,8 +34,18 @@ def test_every_command_and_snippet_runs(page, tmp_path, monkeypatch):
     follow(page, tmp_path)
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=name_of)
+def test_the_paths_that_a_page_names_exist(page):
+    """The built site cannot link to source files, so pages give their paths as code."""
+    named = re.findall(r"`([\w-]+)/([\w./-]*)`", page.read_text())
+    paths = [ROOT / top / rest for top, rest in named if top in SOURCE_FOLDERS or rest.endswith(".py")]
+
+    assert [path for path in paths if not path.exists()] == []
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=name_of)
 def test_links_lead_somewhere(page):
+    """`make docs` checks the links within the manual."""
     for path, _, anchor in (link.partition("#") for link in re.findall(r'(?:\]\(|src=")([^)"]+)', page.read_text())):
         target = page.parent / path if path else page
         assert target.exists(), path

@@ -36,9 +36,9 @@ SHORTER = {
     "simulate examples/fashion": "--set training.rounds=1",
     "simulate examples/lora": "--set training.rounds=1 --set training.local_steps=1 --set model.args.pretrained=tiny",
     "simulate examples/adult": "--set synthesis.rounds=2",
-    "synthesize adult": "--rows 50",
+    "synthesize patients": "--rows 50",
     "synthesize train.npz": "--steps 20",
-    "simulate study": "--set training.rounds=2",
+    "simulate study/job.toml --data patients.csv": "--set training.rounds=2",
     "simulate job.toml --data train.npz --split dirichlet:0.5 --set federation.sites=1000": "--set federation.cohort=3",
 }
 # What a test cannot run: it may reach no registry, has no Docker engine, and times nothing. Each must still make sense.
@@ -62,6 +62,8 @@ def furnish(folder, text):
         save(folder / f"{name}.npz", digits(0, 1000) if name == "train" else digits(800 + 200 * at, 1000 + 200 * at))
     for at, name in enumerate(["patients", "held_out", "new_patients"]):
         write(folder / f"{name}.csv", visits(300, seed=at))
+    if "--synthetic synthetic.csv" in text:
+        write(folder / "synthetic.csv", visits(300, seed=3))
     (folder / "input.txt").write_text("To be, or not to be, that is the question. " * 30)
     shutil.copy(EXAMPLES / "flower/client.py", folder)
     for at, name in enumerate(["samples_a.npz", "samples_b.npz", "unknown_images"]):

@@ -1,0 +1,52 @@
+"""Remakes the tutorial's pictures: follows the tutorial, and photographs parts of its report. Run `make screenshots`."""
+
+import contextlib
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from PIL import Image, ImageOps
+
+from support.manual import follow
+
+DOCS = Path(__file__).resolve().parent
+# Each picture shows the report from this heading to the next.
+PICTURES = {"report-scores.png": "Tabir run", "report-guarantee.png": "What protected the records"}
+WIDTH, TALLEST, MARGIN, COLOURS = 900, 2000, 16, 64
+
+
+def part_of(report: str, heading: str) -> str:
+    """Returns the report with its styles, but only the part under this heading."""
+    head, *parts = re.split(r"(?=<h[12]\b)", report)
+    (part,) = [part for part in parts if heading in part.partition("</h")[0]]
+    return head + part
+
+
+def photograph(html: str, folder: Path) -> Image.Image:
+    """Returns the page as Chromium draws it, cropped to its content, in few colours so that the file is small."""
+    page, picture = folder / "part.html", folder / "part.png"
+    page.write_text(html)
+    options = ["--headless", "--disable-background-networking", f"--user-data-dir={folder}/profile"]
+    if os.geteuid() == 0:
+        options.append("--no-sandbox")  # Chromium starts no other way as root
+    command = ["chromium", *options, f"--window-size={WIDTH},{TALLEST}", f"--screenshot={picture}", page.as_uri()]
+    subprocess.run(command, check=True, capture_output=True)
+    image = Image.open(picture).convert("RGB")
+    content = image.crop(ImageOps.invert(image).getbbox())
+    return ImageOps.expand(content, MARGIN, "white").quantize(COLOURS, Image.Quantize.MAXCOVERAGE)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
+        folder = Path(name)
+        os.environ["TABIR_HOME"] = str(folder / "home")
+        follow(DOCS / "tutorial.md", folder)
+        report = (folder / "runs/first/report.html").read_text()
+        for file, heading in PICTURES.items():
+            photograph(part_of(report, heading), folder).save(DOCS / "images" / file, optimize=True)
+
+
+if __name__ == "__main__":
+    main()
