@@ -1,4 +1,4 @@
-"""Remakes the tutorial's pictures: follows the tutorial, and photographs parts of its report. Run `make screenshots`."""
+"""Follows the tutorial, and photographs parts of its report for its pictures. Run `make screenshots`."""
 
 import contextlib
 import os
@@ -28,7 +28,8 @@ def photograph(html: str, folder: Path) -> Image.Image:
     """Returns the page as Chromium draws it, cropped to its content, in few colours so that the file is small."""
     page, picture = folder / "part.html", folder / "part.png"
     page.write_text(html)
-    options = ["--headless", "--disable-background-networking", f"--user-data-dir={folder}/profile"]
+    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    options = ["--headless", *offline, f"--user-data-dir={folder}/profile"]
     if os.geteuid() == 0:
         options.append("--no-sandbox")  # Chromium starts no other way as root
     command = ["chromium", *options, f"--window-size={WIDTH},{TALLEST}", f"--screenshot={picture}", page.as_uri()]
