@@ -65,6 +65,7 @@ nav:
       - how-to/audit.md
       - how-to/audit-synthetic.md
       - how-to/strategy.md
+      - how-to/task.md
       - how-to/aggregation.md
       - how-to/flower.md
   - Explanation:

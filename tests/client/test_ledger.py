@@ -71,7 +71,7 @@ class Asker:
     def __init__(self, folder, **tables):
         self.federation = Federation(private_job(folder, **tables), [blobs(100)], folder)
         self.task = self.federation.training.coordinator_task(None)
-        self.broadcast = self.task.broadcast(pack(self.federation.committed()), 100)
+        self.broadcast = self.task.broadcast(pack(self.federation.committed()), 1, 100)
 
     def ask(self, scale=1.0, **changes):
         opening = {"run": "r", "round": 1, "attempt": "a", "cohort": ["site-0"], "cohort_weight": 100} | changes

@@ -36,8 +36,7 @@ def keys_in(model, prefix=""):
 
 
 def test_every_job_key_says_what_it_means():
-    # The page itself explains `task`, above its list of choices.
-    assert {name for name, key in keys_in(Settings) if not key.meaning} <= {"task"}
+    assert not [name for name, key in keys_in(Settings) if not key.meaning]
 
 
 def test_the_page_and_the_digest_leave_out_the_same_keys():

@@ -179,7 +179,8 @@ def test_metrics_match_scikit_learn_and_every_site_gets_the_result(tmp_path):
         "accuracy": metrics.accuracy_score(test.targets, chances.argmax(1)),
         "loss": metrics.log_loss(test.targets, chances),
     }
-    assert summary["metrics"] == pytest.approx(expected)
+    auc = metrics.roc_auc_score(torch.eye(3)[test.targets], chances, average="micro")
+    assert summary["metrics"] == pytest.approx(expected | {"auc": auc}, abs=1e-4)
     assert [bool(record["metrics"]) for record in federation.rounds()] == [False, True, False, True, True]
     for name in federation.sites:
         assert_close(load_file(tmp_path / name / "model.safetensors"), model, atol=0, rtol=0)

@@ -31,7 +31,7 @@ def vectors(*rows):
     return {f"site-{at}": Tensors(x=torch.as_tensor(row, dtype=torch.float64)) for at, row in enumerate(rows)}
 
 
-def test_it_uses_only_what_tabir_offers_to_plug_ins():
+def test_it_uses_only_what_tabir_offers_to_plug_ins_and_the_codec():
     nodes = [node for path in Path(ckks.__file__).parent.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     whole = [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
     used = {
@@ -39,7 +39,7 @@ def test_it_uses_only_what_tabir_offers_to_plug_ins():
         for node in nodes
         if isinstance(node, ast.ImportFrom)
         and (node.level or node.module.startswith("tabir"))
-        and not node.module.startswith(ckks.__name__)
+        and not node.module.startswith((ckks.__name__, "tabir_core.aggregation.codec"))
         for name in node.names
     }
 

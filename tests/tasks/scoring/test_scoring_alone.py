@@ -43,7 +43,7 @@ def test_a_record_with_outputs_of_another_shape_moves_the_sums_by_no_more_than_a
     records = sequences([4 if at == position else 6 for at in range(64)])
     others = records.take(torch.tensor([at for at in range(64) if at != position]))
     with_it, without = (
-        tagging.scoring_task(own).sums(pack(tagging.learner.read()), torch.ones(len(own)).double())
+        tagging.scoring_task(own).sums(pack(tagging.learner.read()))
         for own in (records, TensorRecords(others.inputs, others.targets))
     )
 
