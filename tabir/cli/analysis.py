@@ -99,9 +99,9 @@ def statistics(
     file: Annotated[Path, Argument(metavar="FILE", help="A table.")],
     schema: Annotated[Path, Option("--schema", metavar="SCHEMA", help="Its schema.")],
     out: Annotated[Path, Option(metavar="JSON", help="For the statistics, with their error bars.")],
-    epsilon: Annotated[float, Option(metavar="E")] = 1.0,
+    epsilon: Annotated[float, Option(metavar="E", help="The budget for all figures together.")] = 1.0,
     delta: Annotated[float | None, Option(metavar="D", help="For the Gaussian mechanism; by default 1e-6.")] = None,
-    mechanism: Annotated[Mechanism, Option(case_sensitive=False)] = Mechanism.gaussian,
+    mechanism: Annotated[Mechanism, Option(case_sensitive=False, help="The noise.")] = Mechanism.gaussian,
     column: Annotated[
         list[str] | None, Option(metavar="NAME", help="By default all, which means more noise on each.")
     ] = None,

@@ -61,7 +61,7 @@ Split = Annotated[str | None, Option(metavar="HOW", help="iid (default), dirichl
 Test = Annotated[Path | None, Option(metavar="FILE", help=TEST)]
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Overrides a job key.")]
 IdentityFolder = Annotated[Path, setting("IDENTITY", "DIR", "This party's folder from `tabir certs`.")]
-DeviceChoice = Annotated[Device, setting("DEVICE", None, "Where to train.", case_sensitive=False)]
+DeviceChoice = Annotated[Device, setting("DEVICE", None, "Where to run the model.", case_sensitive=False)]
 Metrics = Annotated[str | None, setting("METRICS", "[HOST:]PORT", "Serve Prometheus metrics; on loopback by default.")]
 Capture = Annotated[
     bool,

@@ -44,7 +44,7 @@ def answers(tmp_path, monkeypatch):
         job = make_job(tmp_path, privacy=PRIVATE, **tables)
         training = Training(job)
         task = training.coordinator_task(None)
-        tensors = pack(training.learner.read()) if what == "score" else task.broadcast(task.initial_state(), 100)
+        tensors = pack(training.learner.read()) if what == "score" else task.broadcast(task.initial_state(), 1, 100)
 
         def work(connection):
             opening = wire.Open(run="a", round=1, cohort=["a"], cohort_weight=200, scoring=what == "score")

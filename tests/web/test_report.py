@@ -54,7 +54,7 @@ def test_it_opens_offline_in_a_browser_with_a_site_named_like_a_tag(tmp_path):
     ]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
 
-    assert f"<title>Tabir run: run|{','.join(['true'] * 5)}</title>" in shown
+    assert f"<title>Tabir run: run|{','.join(['true'] * 6)}</title>" in shown
     assert "<td>&lt;img src=x onerror=document.title=1&gt;$^$</td>" in shown
     assert "default-src 'none'" in page
     assert not re.search(r"""(src|href)=["'](?!data:)""", page)
