@@ -10,10 +10,12 @@ from itertools import count
 from tabir_core.aggregation.codec import Total
 from tabir_core.aggregation.hook import AttemptError
 from tabir_core.agreement import Agreement, Broadcast
+from tabir_core.errors import InputError
 from tabir_core.network.identity import Identity
 from tabir_core.seeds import derive_seed
 from tabir_core.summary import PrivacySummary, StageSummary, StopReason, Summary
 from tabir_core.task import CoordinatorTask
+from tabir_core.tensor_files import save_tensors
 from tabir_core.tensors import Tensors, first_non_finite
 from tabir_server import early_stopping
 from tabir_server.attempt import CohortAttempt
@@ -125,10 +127,8 @@ class Coordinator:
     def _round(self, transport: Transport, number: int, listener: Listener) -> RoundRecord:
         """Gets a round's sum, takes the task's step, and commits."""
         total, attempt, attempts = self._sum(transport, number, listener)
-        state, sites = self._task.step(self._state, total, number, self.roster.total_weight), list(total.sites)
+        state, sites = self._step(total, number), list(total.sites)
         del total
-        if name := first_non_finite(state):
-            raise Stop("diverged", f"{name} is no longer finite. Lower the learning rates.")
         is_scored = number % self._task.eval_every == 0 or number == self.plan.rounds
         metrics = self._task.evaluate(state) if is_scored else {}
         now = time.monotonic()
@@ -154,6 +154,17 @@ class Coordinator:
         self.progress, self._state, self._committed_at = self.folder.commit(progress, state), state, now
         return record
 
+    def _step(self, total: Total, number: int) -> Tensors:
+        """Returns the task's next state. If a user's task fails on the sum, the sum is kept, since it was paid for."""
+        try:
+            state = self._task.step(self._state, total, number, self.roster.total_weight)
+        except InputError as error:
+            save_tensors(path := self.folder.path / f"sum-of-round-{number}.safetensors", total.values)
+            raise Stop("diverged", f"{error} The round's sums are in {path}.") from error
+        if name := first_non_finite(state):
+            raise Stop("diverged", f"{name} is no longer finite. Lower the learning rates.")
+        return state
+
     def _sum(self, transport: Transport, number: int, listener: Listener) -> tuple[Total, CohortAttempt, int]:
         """Tries the round until an attempt yields a sum. Returns the sum, that attempt, and how many were made."""
         settings, roster, cohorts = self.settings, self.roster, self.cohorts
@@ -167,26 +178,26 @@ class Coordinator:
             cohort = cohorts.draw(transport, number, seed, unfit, until)
             # Made once, so that a site can answer a retry with the update that it has already paid for.
             broadcast = broadcast or Broadcast(self._task.broadcast(self._state, number, roster.total_weight))
-            sites = CohortAttempt(
+            attempt = CohortAttempt(
                 transport, self._agreement, roster, run, number, cohort, broadcast, keep_singles=keep_singles
             )
             try:
-                total = sites.sum(self._identity)
+                total = attempt.sum(self._identity)
                 if number in self._capture:
                     total = self._captured(number, broadcast, total)
-                return total, sites, tried + 1
+                return total, attempt, tried + 1
             except AttemptError as error:
                 log.warning("Round %d, attempt %d failed: %s.", number, tried + 1, error)
                 listener(AttemptFailed(number, str(error)))
             finally:
-                cohorts.lateness.note_missed(sorted(sites.missing), number, transport)
-            unfit |= sites.unfit
-            paid_failures += not self.plan.retries_are_free and sites.is_paid and not sites.unfit
+                cohorts.lateness.note_missed(sorted(attempt.missing), number, transport)
+            unfit |= attempt.unfit
+            paid_failures += not self.plan.retries_are_free and attempt.is_paid and not attempt.unfit
             if paid_failures >= MOST_PAID_FAILURES:
                 raise Stop(
                     "quorum",
                     f"the sites have paid for {paid_failures} attempts at round {number} in vain, the last for lack of "
-                    f"{some_of(sorted(sites.missing)) or 'usable answers'}. Mend the link or raise "
+                    f"{some_of(sorted(attempt.missing)) or 'usable answers'}. Mend the link or raise "
                     "federation.round_timeout, then run the same commands again.",
                 )
             deadline = deadline or transport.now() + settings.federation.patience

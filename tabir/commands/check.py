@@ -113,11 +113,18 @@ def _privacy_plan(budget: JobBudget) -> list[str]:
     privacy, noise = settings.privacy, budget.training.account.plan
     epsilon = budget.spent(noise.steps, scored=budget.can_score)
     accountant = accounting.compose([noise], privacy.delta).accountant
-    rounds = ", ".join(f"{stage.steps(rows):,} in each of {stage.rounds:,} rounds" for stage in plan.stages)
+    rounds = ", ".join(
+        f"{stage.steps(rows):,} in each of {stage.rounds:,} rounds"
+        if stage.rounds > 1
+        else f"{stage.steps(rows):,} in one round"
+        for stage in plan.stages
+    )
     lines = {
         f"public {'people' if privacy.person_column else 'rows'}": f"{rows:,}",
         "sample rate": f"{noise.sample_rate:.4g}, or about {noise.sample_rate * rows:,.0f} a step",
-        "steps": f"{noise.steps:,}: {rounds}" + f" and {plan.spare_attempts} retries" * bool(plan.spare_attempts),
+        "steps": f"{noise.steps:,}: {rounds}"
+        + f" and {plan.spare_attempts} {'retry' if plan.spare_attempts == 1 else 'retries'}"
+        * bool(plan.spare_attempts),
         "noise multiplier": f"{noise.noise_multiplier:.3f}"
         + f", on a clip of {privacy.clip:g}" * (settings.task == "train"),
         "epsilon": f"{epsilon:.3f} at delta {privacy.delta:g} ({accountant})" + ", scoring included" * budget.can_score,

@@ -25,8 +25,6 @@ from tabir_core.data.records import Records
 from tabir_core.data.units import Units
 from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
-from tabir_core.job.settings import Settings
-from tabir_core.job.toml import validate
 from tabir_core.network.authority import Authority
 from tabir_core.storage import read_file, write_file, writing
 from tabir_core.summary import Summary
@@ -44,11 +42,10 @@ REPEAT = "repeat.txt"
 
 
 def job_for_one(task: str, **tables: dict[str, Any]) -> Job:
-    """Returns a job for one site. Keys that are None keep their defaults. A job on images has no `data`."""
+    """Returns a job for one site. Keys that are None keep their defaults."""
     given = {name: {key: value for key, value in table.items() if value is not None} for name, table in tables.items()}
     alone = {"task": task, "federation": {"sites": 1}, "aggregation": {"method": "plain"}}
-    path = Path("the options")
-    return Job.of(alone | given, path) if "data" in given else Job(path, validate(Settings, alone | given, path))
+    return Job.of(alone | given, Path("the options"))
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,9 @@ class Fitting:
         return self._single_site(CtganTask(job, self.data, steps, device), _precisions(job))
 
     def gan(self, shape: Shape | None, steps: int | None, seed: int, device: str) -> Fitted:
-        task = GanTask(job_for_one("synthesize", privacy=self.privacy), self.data, shape, steps or STEPS, seed, device)
+        training = {"rounds": 1, "local_steps": steps or STEPS, "seed": seed}
+        job = job_for_one("train", model={"factory": Gan.method}, training=training, privacy=self.privacy)
+        task = GanTask(job, self.data, shape, device)
         return self._single_site(task, repr((task.real.names, task.real.form)))
 
     def _single_site(self, task: SingleSiteTask, about: str) -> Fitted:

@@ -95,8 +95,9 @@ class PrivacyPlan:
         raise ProtocolError("the round's number is impossible")
 
     def budget_share(self, stage: Stage) -> float:
-        """Returns the share of the budget that a stage gets, retries aside."""
-        return stage.cost * stage.rounds / sum(each.cost * each.rounds for each in self.stages)
+        """Returns the share of the budget that a stage gets. What the stages leave is kept for retries."""
+        retries = self.spare_attempts * max(each.cost for each in self.stages)
+        return stage.cost * stage.rounds / (retries + sum(each.cost * each.rounds for each in self.stages))
 
     @property
     def sharers(self) -> int:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tabir_core.aggregation.codec import Total
 from tabir_core.data.records import Records, in_order
-from tabir_core.errors import InputError
 from tabir_core.job.code import blaming
 from tabir_core.job.job import Job
 from tabir_core.job.keys import MOST_ROUNDS
@@ -19,14 +18,15 @@ from tabir_core.privacy.plan import Stage
 from tabir_core.seeds import seeded_torch
 from tabir_core.storage import write_file
 from tabir_core.tensors import Tensors, check_layout, layout_of
+from tabir_tasks.custom.each_row import PASS_ROWS, each_row
 from tabir_tasks.plugins import load_task
 from tabir_tasks.summing import SumTask
 
 log = logging.getLogger(__name__)
 
 FILE = "result.json"
-# Every pass has this many rows. Kernels round differently for other sizes, so one row more could move the others.
-PASS_ROWS = 256
+# The room in a sum for each row and its noise, in units of the sensitivity.
+LARGEST_PART = 2.0**18
 
 
 class CustomTask(SumTask):
@@ -39,12 +39,14 @@ class CustomTask(SumTask):
         self._task.columns = columns = job.schema.inputs()
         dummy = torch.tensor([[0 if own.type == "category" else own.bounds[0] for own in columns.values()]]).double()
         stages = []
-        with blaming(f"A trial of task {job.settings.task}"):
+        with blaming(f"A trial of task {job.settings.task} on one dummy row"):
             state = self.initial_state()
             for stage in self._task.stages():
                 _check(stage)
                 sums = self._each_row(stage, state, dummy).map(lambda values: values.sum(0))
-                stages.append(replace(stage, broadcast=layout_of(state), contribution=layout_of(sums)))
+                bound = LARGEST_PART * (stage.sensitivity if job.settings.clips_records else 1)
+                contribution = {name: replace(spec, bound=bound) for name, spec in layout_of(sums).items()}
+                stages.append(replace(stage, broadcast=layout_of(state), contribution=contribution))
                 state = self._updated(stage, state, sums, noise=1.0)
             if not stages:
                 raise ValueError("stages() must return at least one stage")
@@ -85,10 +87,13 @@ class CustomTask(SumTask):
 
     def _each_row(self, stage: Stage, state: Tensors, rows: Tensor) -> Tensors:
         """Returns what the task makes of each row by itself."""
-        padded = rows[torch.arange(PASS_ROWS) % len(rows)]
-        columns = dict(zip(self._task.columns, padded.T, strict=True))
-        each = torch.vmap(lambda row: dict(self._task.contribute(stage, state.map(torch.clone), row)))(columns)
-        return Tensors({name: values[: len(rows)].double() for name, values in each.items()})
+
+        def contribute(row: Tensor) -> dict[str, Tensor]:
+            by_column = dict(zip(self._task.columns, row.unbind(), strict=True))
+            return dict(self._task.contribute(stage, own_state, by_column))
+
+        own_state = state.map(torch.clone)
+        return each_row(contribute, rows)
 
     def initial_state(self) -> Tensors:
         with seeded_torch(0):
@@ -99,16 +104,25 @@ class CustomTask(SumTask):
 
     def step(self, state: Tensors, total: Total, round_number: int, total_rows: int) -> Tensors:
         stage = self.plan.stage_of(round_number)
-        return self._updated(stage, state, total.values, self.plan.deviation(stage, len(total.sites)))
+        with blaming(f"The update of task {self.job.settings.task}"):
+            return self._updated(stage, state, total.values, self.plan.deviation(stage, len(total.sites)))
 
     def _updated(self, stage: Stage, state: Tensors, sums: Tensors, noise: float) -> Tensors:
         updated = Tensors(self._task.update(stage, state.map(torch.clone), sums, noise))
-        if layout_of(updated) != layout_of(state):
-            raise InputError(f"{self.job.settings.task}: update must keep the state's names, shapes and types.")
+        for name in sorted(state.keys() | updated.keys()):
+            if (new := layout_of(updated).get(name)) != (old := layout_of(state).get(name)):
+                raise ValueError(
+                    f"update must keep the state's names, shapes and types, but {name} was {old} and is {new}"
+                )
         return updated
 
     def save(self, result: Mapping[str, Tensor], folder: Path) -> None:
-        write_file(folder / FILE, self._report(Tensors(result)))
+        try:
+            content = self._report(Tensors(result))
+        except Exception as error:
+            log.error("The task's report failed, so %s has its last state: %r", FILE, error)
+            content = json.dumps({name: values.tolist() for name, values in result.items()})
+        write_file(folder / FILE, content)
 
     def _report(self, state: Tensors) -> str:
         content = dict(self._task.report(state))

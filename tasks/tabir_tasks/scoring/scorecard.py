@@ -36,6 +36,7 @@ class Scorecard:
         bound: The largest error, or for a classifier the largest loss, that counts in full.
         soft_labels: Whether a label of yes or no may be a probability, whose error is then scored too.
         ranks: Whether to score AUC.
+        largest: The largest value that an exact sum takes from a record. By default masking can carry it.
     """
 
     facts: Facts
@@ -43,6 +44,7 @@ class Scorecard:
     bound: float = 1.0
     soft_labels: bool = False
     ranks: bool = True
+    largest: float = UNBOUNDED / 4
 
     @classmethod
     def of(cls, job: Job) -> "Scorecard":
@@ -55,11 +57,11 @@ class Scorecard:
     def for_outputs(cls, evaluation: Evaluation, facts: Facts, *, soft_labels: bool) -> "Scorecard":
         """Returns an exact scorecard for outputs like these, even if the job declares no classes."""
         if evaluation.predicted is None or not evaluation.meaning.classifies:
-            return cls(Facts(None, int(evaluation.meaning.estimates), None, facts.target_unit))
+            return cls(Facts(None, int(evaluation.meaning.estimates), None, facts.target_unit), largest=1e290)
         _, labels, classes = evaluation.predicted.shape
         # Ranking every class at every position of a sequence or an image would take longer than a round.
         ranks = facts.multilabel or (labels == 1 and classes <= MOST_CLASSES)
-        return cls(Facts(None, classes, [""] * classes), soft_labels=soft_labels, ranks=ranks)
+        return cls(Facts(None, classes, [""] * classes), soft_labels=soft_labels, ranks=ranks, largest=1e290)
 
     @property
     def _classes(self) -> int:
@@ -120,7 +122,7 @@ class Scorecard:
 
     def _add_mean(self, sums: Tensors, name: str, values: Tensor, weights: Tensor) -> None:
         """Adds values that are cut to their bound, and counts those that were cut."""
-        low, high = (0.0, 1.0) if self.private else (-UNBOUNDED / 4, UNBOUNDED / 4)
+        low, high = (0.0, 1.0) if self.private else (-self.largest, self.largest)
         held = values.nan_to_num(high).clamp(low, high)
         sums[name] += (weights * (2 * held - 1)).sum()
         sums["capped"] = sums["capped"].maximum((weights * (held != values)).sum())

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import tomli_w
 import torch
+from safetensors.torch import load_file
 from sklearn.cluster import KMeans
 
 from support.audits import EXAMPLES
@@ -87,7 +88,12 @@ def test_the_example_gets_masking_the_ledger_and_a_report(tmp_path, table, mode,
     (job,) = statement(run / "sites/site-1").jobs
     assert (job.steps, job.planned_steps) == (9, 9 if mode == "local" else 13) and job.epsilon <= 3
     page = (run / "report.html").read_text()
-    assert "<h2>Clusters</h2>" in page and "measuring them" in page and "44%" in page and "6 of 6" in page
+    assert (
+        "<h2>Clusters</h2>" in page
+        and "measuring them" in page
+        and ("44%" if mode == "local" else "31%") in page
+        and "6 of 6" in page
+    )
 
 
 def test_a_run_resumes_between_stages_and_pays_once(tmp_path, table):
@@ -145,6 +151,7 @@ def test_the_noise_in_the_sums_is_what_the_task_is_told_and_the_ledger_claims(tm
     [
         'state["total"] * row["x"]',
         'state["total"] * (row["x"] - row["x"].mean() + row["y"].sum())',
+        'state["total"].index_fill(0, (row["x"] * 40).long()[None], 1e6)',
         'state["total"] / (row["x"] - 100)',
         'state["total"] + state["total"].gather(0, (40 * row["x"]).long()[None])',
     ],
@@ -193,3 +200,14 @@ def test_the_digest_covers_the_code_and_the_options(tmp_path, table):
         file.write("changed = True\n")
 
     assert usual == spelt_out and len({usual, other, digest()}) == 3
+
+
+def test_a_large_sensitivity_still_fits_the_masked_sum(tmp_path, table):
+    assert simulate(own_job(tmp_path, '[tabir.Stage("a", sensitivity=5e8)]')).status == 0
+
+
+def test_an_update_that_fails_in_the_run_keeps_the_sums_that_were_paid_for(tmp_path, table):
+    result = simulate(own_job(tmp_path, update='sums if noise == 1 else sums["none"]'))
+
+    assert result.status == 1 and "KeyError" in result.err and "sum-of-round-1.safetensors" in result.err
+    assert load_file(tmp_path / "run/sum-of-round-1.safetensors")["total"].any()

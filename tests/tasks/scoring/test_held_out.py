@@ -246,3 +246,9 @@ def test_the_coordinators_test_set_has_scikit_learns_auc_even_if_the_job_declare
     )
     assert found["auc"] == pytest.approx(expected, abs=1e-3)
     assert found["accuracy"] == pytest.approx(float((chances.argmax(1) == test.targets).double().mean()))
+
+
+def test_the_coordinator_scores_errors_of_any_size(tmp_path):
+    test = replace(blobs(10), targets=torch.full((10,), 1e12))
+
+    assert Training(make_job(tmp_path, data=REGRESSION)).coordinator_task(test).score()["rmse"] == pytest.approx(1e12)

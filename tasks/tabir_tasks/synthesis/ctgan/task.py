@@ -23,7 +23,7 @@ class CtganTask:
         assert job.schema is not None and job.settings.guarantee is None
         self._schema, self._steps, self._device = job.schema, steps, choose_device(device)
         self.records = load_records(job, data)
-        self.agreement = Agreement.of(job, [Stage("adversarial training")], {}, Plain(), {"method": Ctgan.method})
+        self.agreement = Agreement.of(job, [Stage("adversarial training")], {}, Plain(), {})
 
     def fit(self, mechanism: NoiseMechanism | None, listener: Listener) -> Ctgan:
         values = self.records.take(torch.arange(len(self.records))).inputs.numpy()

@@ -17,14 +17,18 @@ from tabir_tasks.synthesis.gan.training import train
 
 
 class GanTask:
-    """Trains a GAN on the images in `data`. Each of its `steps` is one release on a Poisson sample."""
+    """Trains a GAN on the images in `data`. Each step is one release on a Poisson sample.
 
-    def __init__(self, job: Job, data: Path, shape: Shape | None, steps: int, seed: int, device: str) -> None:
-        self._steps, self._seed, self._device = steps, seed, choose_device(device)
+    The job gives the steps and the seed as `training.local_steps` and `training.seed`. Ledgers know it by that digest.
+    """
+
+    def __init__(self, job: Job, data: Path, shape: Shape | None, device: str) -> None:
+        self._steps = steps = job.settings.training.local_steps or 1
+        self._seed, self._device = job.settings.training.seed, choose_device(device)
         self.real = read_real(data, shape, job.settings.privacy.person_column)
         self.records = self.real.records
         stage = Stage("adversarial training", sampling=lambda rows: Sampling(min(1.0, PRIVATE_BATCH / rows), steps))
-        self.agreement = Agreement.of(job, [stage], {}, Plain(), {"method": Gan.method, "steps": steps, "seed": seed})
+        self.agreement = Agreement.of(job, [stage], {}, Plain(), {})
 
     def fit(self, mechanism: NoiseMechanism | None, listener: Listener) -> Gan:
         delta = self.agreement.settings.privacy.delta
