@@ -17,7 +17,7 @@ from tabir_core.network.authority import Authority
 from tabir_server.coordinator import Coordinator
 from tabir_server.events import on_each_round
 from tabir_server.run_folder import RunFolder
-from tabir_simulation.direct import DirectTransport
+from tabir_simulation.memory import DirectTransport
 from tabir_strategies.strategy import Strategy
 from tabir_tasks.objects import job_with
 from tabir_tasks.training.builder import Training

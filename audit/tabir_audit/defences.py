@@ -16,7 +16,7 @@ from tabir_audit.inversion.evaluation import KNOWLEDGE, Evaluator
 from tabir_audit.inversion.evidence import Evidence, read_evidence
 from tabir_audit.inversion.scoring import Score, score
 from tabir_audit.inversion.validity import doubt_about_crowd
-from tabir_audit.side_by_side import MOST_SHOWN, side_by_side
+from tabir_audit.side_by_side import side_by_side
 from tabir_audit.spaces import space_of
 from tabir_client.budget import rounded_count, two_figures
 from tabir_core.data.records import Joined, Records, Subset, TensorRecords
@@ -92,15 +92,11 @@ def audit_defences(subject: Subject, partitions: Sequence[Records], run: Runner,
 
     first = scores["undefended"]
     # Where there are more records than guesses, each attack may have come nearest to different ones.
-    shown = [at for at in first.positions.tolist() if all(at in each.positions for each in scores.values())][
-        :MOST_SHOWN
-    ]
-    versions = {"True records": evaluator.truth[shown]} | {
-        defences[name].caption + "\n(this job)" * (name == own): each.guesses[
-            torch.isin(each.positions, torch.tensor(shown))
-        ]
-        for name, each in scores.items()
-    }
+    shown = [at for at in first.positions.tolist() if all(at in each.positions for each in scores.values())]
+    versions = {"True records": evaluator.truth[shown]}
+    for name, each in scores.items():
+        caption = defences[name].caption + "\n(this job)" * (name == own)
+        versions[caption] = each.guesses[torch.isin(each.positions, torch.tensor(shown))]
     exhibit = side_by_side(evaluator.space, versions) if shown else evaluator.exhibit(first)
     headline = f"With no defence, {rebuilt('undefended')} could be rebuilt."
     findings = Findings(

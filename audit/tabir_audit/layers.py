@@ -31,19 +31,17 @@ class Call:
 def calls(learner: Learner, inputs: Tensor) -> list[Call]:
     """Runs the model on `inputs`, and returns the calls of the layers that have weights of their own, in order."""
     found: list[Call] = []
-    with ExitStack() as hooks:
+    with ExitStack() as undoing:
         for name, layer in learner.module.named_modules():
 
             def note(layer: nn.Module, arguments: tuple[Any, ...], name: str = name) -> None:
                 if layer._parameters and arguments and isinstance(arguments[0], Tensor):
                     found.append(Call(name, layer, arguments[0]))
 
-            hooks.enter_context(layer.register_forward_pre_hook(note))
-        was_training = {layer: layer.training for layer in learner.module.modules()}
+            undoing.enter_context(layer.register_forward_pre_hook(note))
+            undoing.callback(setattr, layer, "training", layer.training)
         learner.module.eval()
         learner.predict(torch.cat([inputs, inputs]))  # BatchNorm may refuse a lone record
-        for layer, training in was_training.items():
-            layer.training = training
     return [Call(call.name, call.layer, call.input[: len(inputs)]) for call in found]
 
 

@@ -34,9 +34,6 @@ class Answers:
         """The logit of exp(-loss), the true label's probability. It is about normal (Carlini et al., 2022)."""
         return -np.log(np.expm1(self.losses))
 
-    def __getitem__(self, rows: slice) -> "Answers":
-        return Answers(self.losses[rows], self.details[rows])
-
 
 @torch.no_grad()
 def ask(learner: Learner, records: Records) -> Answers:

@@ -88,6 +88,11 @@ class Separation:
             "epsilon_lower_bound": self.least_epsilon(delta, 0.05),
         }
 
+    def most_exposed(self, count: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Returns the positions of the members that score highest, and how many non-members score as high as each."""
+        top = np.argsort(-self.members, kind="stable")[:count]
+        return top, (self.others >= self.members[top, None]).sum(1)
+
     def curve(self) -> tuple[Scores, Scores]:
         """Returns the ROC curve's false and true positive rates."""
         is_member = np.arange(len(self.members) + len(self.others)) < len(self.members)

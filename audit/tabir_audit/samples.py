@@ -46,9 +46,6 @@ class Sample(ABC):
     def head(self, count: int) -> Self:
         return self.take(np.arange(min(count, len(self))))
 
-    def shuffled(self, rng: np.random.Generator) -> Self:
-        return self.take(rng.permutation(len(self)))
-
     def where(self, wanted: NDArray[np.bool_]) -> Self:
         return self.take(np.flatnonzero(wanted))
 

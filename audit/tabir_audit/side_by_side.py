@@ -30,7 +30,7 @@ class Exhibit:
 
     picture: bytes = b""
     columns: Sequence[str] = ()
-    records: Sequence[Sequence[tuple[str, list[tuple[str, bool | None]]]]] = ()
+    records: Sequence[Sequence[tuple[str, Sequence[tuple[str, bool | None]]]]] = ()
 
     @property
     def uri(self) -> str:
@@ -46,13 +46,11 @@ def side_by_side(space: Space, versions: Mapping[str, Tensor], titles: Sequence[
     assert isinstance(space, Cells)
     (caption, originals), *others = versions.items()
 
-    def marked(guess: Tensor, original: Tensor | None) -> list[tuple[str, bool | None]]:
-        if original is None:
-            return [(cell, None) for cell in space.spell(guess)]
+    def marked(guess: Tensor, original: Tensor) -> list[tuple[str, bool | None]]:
         return list(zip(space.spell(guess), (~space.wrong(guess, original[None])[0]).tolist(), strict=True))
 
     records = [
-        [(titles[at] if titles else caption, marked(original, None))]
+        [(titles[at] if titles else caption, [(cell, None) for cell in space.spell(original)])]
         + [(name, marked(guesses[at], original)) for name, guesses in others]
         for at, original in enumerate(originals)
     ]

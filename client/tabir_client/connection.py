@@ -105,7 +105,7 @@ class Connection:
             raise
         del request
         parting_at = time.monotonic() + PARTING_SECONDS
-        backoff = _Backoff()
+        backoff = _backoff()
         while not self._newest:
             try:
                 self._upload(answer, PARTING_SECONDS if self._site.summary else None)
@@ -118,7 +118,7 @@ class Connection:
                     return
             if self._site.summary and time.monotonic() > parting_at:
                 return
-            self._wait_for_news(backoff.next())
+            self._wait_for_news(next(backoff))
 
     def _upload(self, answer: Message, timeout: float | None) -> None:
         first, *second = islice(frames := to_frames(answer), 2)
@@ -138,7 +138,7 @@ class Connection:
 
     def _redial(self) -> None:
         """Receives requests, and reconnects after each failure until the site stops or its patience runs out."""
-        backoff, reached_at, ever_admitted, told = _Backoff(), time.monotonic(), False, False
+        backoff, reached_at, ever_admitted, told = _backoff(), time.monotonic(), False, False
         diagnosis, route = Diagnosis(self._address, self._site.identity), self._link.route
         while not self._closed.is_set():
             obstacle = ""
@@ -147,7 +147,7 @@ class Connection:
                     if channel.ADMITTED in dict(call.initial_metadata() or ()):
                         level = logging.DEBUG if ever_admitted and not told else logging.INFO
                         log.log(level, "Connected to %s.", route)
-                        backoff, self.is_admitted, ever_admitted, told = _Backoff(), True, True, False
+                        backoff, self.is_admitted, ever_admitted, told = _backoff(), True, True, False
                     self._receive(call)
             except (grpc.RpcError, DialError) as error:
                 obstacle = diagnosis.obstacle(error, ever_admitted)
@@ -161,7 +161,7 @@ class Connection:
             elif not told and not self._closed.is_set() and not self._site.summary:
                 log.info("Waiting for the coordinator at %s (%s).", route, obstacle)
                 told = True
-            self._closed.wait(backoff.next())
+            self._closed.wait(next(backoff))
 
     @contextmanager
     def _attending(self) -> Iterator[Any]:
@@ -191,12 +191,9 @@ class Connection:
                 del request
 
 
-class _Backoff:
-    """Exponential backoff, with jitter so that sites do not all reconnect at once."""
-
-    def __init__(self) -> None:
-        self._seconds = 0.05
-
-    def next(self) -> float:
-        self._seconds = min(2 * self._seconds, channel.LONGEST_BACKOFF_SECONDS / 2)
-        return self._seconds * random.uniform(0.5, 1)
+def _backoff() -> Iterator[float]:
+    """Yields delays that grow exponentially, with jitter so that sites do not all reconnect at once."""
+    seconds = 0.05
+    while True:
+        seconds = min(2 * seconds, channel.LONGEST_BACKOFF_SECONDS / 2)
+        yield seconds * random.uniform(0.5, 1)

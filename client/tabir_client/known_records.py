@@ -18,7 +18,7 @@ from tabir_client.sketches import Sketch, sketches_of
 from tabir_core.data.records import Records
 from tabir_core.errors import InputError, RunError, TabirError
 from tabir_core.private_folders import make_private
-from tabir_core.storage import locked, read_file, write_file, writing
+from tabir_core.storage import locked, read_file, secret_in, write_file, writing
 
 log = logging.getLogger(__name__)
 
@@ -189,12 +189,10 @@ class KnownRecords:
         try:
             make_private(path.parent, "hashes by which Tabir knows records again")
             with writing(path), filelock.FileLock(path.with_name("key.lock")):
-                if not path.exists():
-                    write_file(path, secrets.token_bytes(32), mode=0o600)
+                return secret_in(path)
         except RunError:
             log.info("Cannot write %s, so a wrong --state goes unnoticed. TABIR_HOME names another folder.", self._home)
             return b""
-        return read_file(path)
 
     def _read_entries(self) -> Iterator[tuple[Path, _Entry]]:
         for path in self._home.glob("known/*.json"):

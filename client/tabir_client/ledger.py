@@ -5,10 +5,10 @@ import secrets
 import sqlite3
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tabir_client import ledger_format
 from tabir_core.data.schema import column_key
@@ -112,8 +112,7 @@ class Ledger:
     @property
     def unit(self) -> str | None:
         """The privacy unit that epsilon is counted for: `row`, or `column NAME` for the column that names a person."""
-        with self._transaction() as database:
-            unit: str | None = database.execute("SELECT unit FROM site").fetchone()[0]
+        unit: str | None = self._execute("SELECT unit FROM site")[0][0]
         return unit
 
     def freeze_unit(self, person_column: str | None) -> None:
@@ -143,9 +142,8 @@ class Ledger:
 
     def holdout_key(self) -> bytes:
         """Returns the key of the hash that decides which records are held out. It is drawn once, and never changes."""
-        with self._transaction() as database:
-            database.execute("UPDATE site SET holdout_key = ? WHERE holdout_key IS NULL", [secrets.token_bytes(32)])
-            return bytes(database.execute("SELECT holdout_key FROM site").fetchone()[0])
+        self._execute("UPDATE site SET holdout_key = ? WHERE holdout_key IS NULL", secrets.token_bytes(32))
+        return bytes(self._execute("SELECT holdout_key FROM site")[0][0])
 
     def open_account(self, account: Account) -> None:
         """Stores a job's privacy parameters. They can be replaced until its first release, and are final after it."""
@@ -160,36 +158,29 @@ class Ledger:
 
     def has(self, release: str) -> bool:
         """Returns whether the release with this id has been charged."""
-        with self._transaction() as database:
-            return database.execute("SELECT 1 FROM releases WHERE id = ?", [release]).fetchone() is not None
+        return bool(self._execute("SELECT 1 FROM releases WHERE id = ?", release))
 
     def charge(self, digest: str, release: str, steps: int, records: str) -> None:
         """Records a release of the job `digest`, made from the set named `records`. It is on disk when this returns."""
-        with self._transaction() as database:
-            database.execute(
-                "INSERT INTO releases (id, job, steps, records) VALUES (?, ?, ?, ?)", [release, digest, steps, records]
-            )
+        query = "INSERT INTO releases (id, job, steps, records) VALUES (?, ?, ?, ?)"
+        self._execute(query, release, digest, steps, records)
 
     def spending(self) -> list[Spending]:
         """Returns the spending of each job that has made a release, oldest first."""
         query = """SELECT jobs.*, sum(releases.steps), group_concat(DISTINCT coalesce(records, ''))
                    FROM jobs JOIN releases ON job = digest GROUP BY digest ORDER BY min(releases.rowid)"""
-        with self._transaction() as database:
-            rows = database.execute(query).fetchall()
         return [
             Spending(Account(*row[:6], Event(*row[6:])), steps, frozenset((records or "").split(",")))  # type: ignore[call-arg]
-            for *row, steps, records in rows
+            for *row, steps, records in self._execute(query)
         ]
 
     def note_disjoint(self, training: str, held_out: str) -> None:
         """Records the proof that nobody is in both of these sets of records."""
-        with self._transaction() as database:
-            database.execute("INSERT OR IGNORE INTO disjoint VALUES (?, ?)", [training, held_out])
+        self._execute("INSERT OR IGNORE INTO disjoint VALUES (?, ?)", training, held_out)
 
     def disjoint(self) -> set[tuple[str, str]]:
         """Returns the pairs of names, of a training set and a held-out set, that are proven to share nobody."""
-        with self._transaction() as database:
-            return set(database.execute("SELECT training, held_out FROM disjoint"))
+        return set(self._execute("SELECT training, held_out FROM disjoint"))
 
     def name_earlier_records(
         self, side: Literal["training", "held_out"], name: str, checksum: Callable[[], str]
@@ -205,18 +196,21 @@ class Ledger:
                 database.execute(f"UPDATE releases SET records = ? WHERE {unnamed} {same_file})", [name, checksum()])
 
     def set_max_epsilon(self, epsilon: float) -> None:
-        with self._transaction() as database:
-            database.execute("UPDATE site SET max_epsilon = ?", [epsilon])
+        self._execute("UPDATE site SET max_epsilon = ?", epsilon)
 
     def cap(self, accounts: list[Account], *, only_if_chosen: bool = False) -> Cap:
         """Returns the site's cap: the epsilon that the operator chose, or else that of the first of these jobs.
 
         With `only_if_chosen`, epsilon is infinite unless the operator chose one. Delta is the first that is not zero.
         """
-        with self._transaction() as database:
-            (chosen,) = database.execute("SELECT max_epsilon FROM site").fetchone()
+        chosen = self._execute("SELECT max_epsilon FROM site")[0][0]
         first = accounts[0].epsilon if accounts and not only_if_chosen else math.inf
         return Cap(first if chosen is None else chosen, next((a.delta for a in accounts if a.delta), 0.0))
+
+    def _execute(self, query: str, *values: object) -> list[Any]:
+        """Runs one statement as a transaction of its own, and returns its rows."""
+        with self._transaction() as database:
+            return database.execute(query, values).fetchall()
 
     def _copy_to_memory(self) -> sqlite3.Connection:
         copy = sqlite3.connect(":memory:", check_same_thread=False)
@@ -233,9 +227,6 @@ class Ledger:
 
     @contextmanager
     def _connection(self, path: Path | None) -> Iterator[sqlite3.Connection]:
-        if self._snapshot:
-            yield self._snapshot
-            return
         # Opened each time: a simulation has more sites than a process has descriptors.
         address = path.resolve().as_uri() if path else f"{self._path.resolve().as_uri()}?mode=rw"
         with closing(sqlite3.connect(address, timeout=BUSY_SECONDS, uri=True)) as database:
@@ -245,8 +236,9 @@ class Ledger:
 
     @contextmanager
     def _transaction(self, path: Path | None = None) -> Iterator[sqlite3.Connection]:
+        connection = nullcontext(self._snapshot) if self._snapshot else self._connection(path)
         try:
-            with self._connection(path) as database, database:
+            with connection as database, database:
                 yield database
         except sqlite3.DatabaseError as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF

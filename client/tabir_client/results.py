@@ -24,7 +24,7 @@ class Results:
         """`save` writes the run's result and summary into the folder that it is given."""
         newest = Summary.read(self._state)
         if newest and newest.rounds_completed and not Summary.read(folder_of(self._state, newest)):
-            _copy_results(self._state, folder_of(self._state, newest))  # from a version that kept only the newest
+            copy_files(self._state, folder_of(self._state, newest))  # from a version that kept only the newest
         folder = folder_of(self._state, summary)
         if (kept := Summary.read(folder)) and kept.rounds_completed > summary.rounds_completed:
             return
@@ -32,7 +32,7 @@ class Results:
             write_file(folder / name, content)
         save(folder)
         if not (summary.failed and newest and newest.rounds_completed and newest.run != summary.run):
-            _copy_results(folder, self._state)
+            copy_files(folder, self._state)
 
 
 def folder_of(state: Path, summary: Summary) -> Path:
@@ -53,13 +53,9 @@ def newest_model(folder: Path) -> Path:
     return (sound or list(with_model) or [folder])[-1]
 
 
-def copy_files(source: Path, target: Path, names: Iterable[str]) -> None:
+def copy_files(source: Path, target: Path, names: Iterable[str] = (*RESULT_FILES, SUMMARY)) -> None:
     """Copies those of the files that exist, in order, each whole or not at all."""
     for name in names:
         if (source / name).exists():
             with replacing(target / name) as partial:
                 shutil.copyfile(source / name, partial)
-
-
-def _copy_results(source: Path, target: Path) -> None:
-    copy_files(source, target, [*RESULT_FILES, SUMMARY])

@@ -6,6 +6,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -217,7 +218,7 @@ class Site:
             raise
         if attempt.phase >= attempt.paid_phase:
             self._pay(attempt)
-        return self._reply(request, payload, attempt.receipt)
+        return self._reply(request, payload, receipt=attempt.receipt)
 
     def _pay(self, attempt: _OpenAttempt) -> None:
         if attempt.unpaid:
@@ -264,14 +265,9 @@ class Site:
             rounds_left=rounds_left,
         )
 
-    def _reply(
-        self,
-        request: Message,
-        payload: Payload | None = None,
-        receipt: str = "",
-        declined: wire.Decline = wire.DECLINE_NONE,
-    ) -> Message:
+    def _reply(self, request: Message, payload: Payload | None = None, **fields: Any) -> Message:
+        """Returns the answer to a request. `fields` are those of `wire.Reply`, besides the balance."""
         payload = payload or Payload()
         self._note_balance()
-        reply = wire.Reply(declined=declined, receipt=receipt, balance=self.balance)
+        reply = wire.Reply(balance=self.balance, **fields)
         return Message(wire.Envelope(id=request.envelope.id, reply=reply, body=payload.body), payload.tensors)

@@ -114,20 +114,10 @@ def _room(spent: float, cap: float) -> float | None:
 
 
 def _job(spending: Spending) -> JobStatement:
-    account, plan = spending.account, spending.account.plan
-    return JobStatement(
-        digest=account.digest,
-        mode=account.mode,
-        assumption=account.assumption,
-        epsilon=_bounded(spent_so_far(plan, spending.steps, account.delta)),
-        max_epsilon=_bounded(account.epsilon),
-        delta=account.delta,
-        public_rows=account.public_rows,
-        noise_multiplier=plan.noise_multiplier,
-        sample_rate=plan.sample_rate,
-        steps=spending.steps,
-        planned_steps=plan.steps,
-    )
+    account = spending.account
+    spent = spent_so_far(account.plan, spending.steps, account.delta)
+    limits = {"max_epsilon": _bounded(account.epsilon), "planned_steps": account.plan.steps}
+    return JobStatement.model_validate(asdict(account) | asdict(spending.event) | limits | {"epsilon": _bounded(spent)})
 
 
 def _bounded(epsilon: float) -> float | None:

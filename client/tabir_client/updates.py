@@ -84,12 +84,9 @@ class Updates:
     def find(self, receipt: str) -> Update | None:
         """Returns the stored update with this receipt, or None if it is missing or damaged."""
         # Looked up among the files, since a receipt may come from the network.
-        path = self._files().get(receipt)
-        if path is None:
-            return None
         try:
-            tensors, note = load_tensors(path)
-        except DamagedFileError:
+            tensors, note = load_tensors(self._files()[receipt])
+        except (KeyError, DamagedFileError):
             return None
         groups = unpack(tensors, "contribution", "state")
         return Update(groups["contribution"], groups["state"], **json.loads(note))

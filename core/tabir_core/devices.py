@@ -3,7 +3,7 @@
 import ctypes
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -62,6 +62,16 @@ def log_device(device: torch.device) -> None:
 
 
 @contextmanager
+def _overridden(backend: object, **settings: object) -> Iterator[None]:
+    """Changes a torch backend's settings for the length of the block."""
+    with ExitStack() as restoring:
+        for name, value in settings.items():
+            restoring.callback(setattr, backend, name, getattr(backend, name))
+            setattr(backend, name, value)
+        yield
+
+
+@contextmanager
 def exact_matmuls() -> Iterator[None]:
     """Multiplies float32 matrices in float32, even where the job's code or the environment asked for TF32 or bf16."""
     with ExitStack() as restoring:
@@ -71,8 +81,7 @@ def exact_matmuls() -> Iterator[None]:
                 torch.set_float32_matmul_precision("highest")
         except RuntimeError:  # it was set for each backend, as PyTorch allows from 2.9
             for matmul in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
-                restoring.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-                matmul.fp32_precision = "ieee"
+                restoring.enter_context(_overridden(matmul, fp32_precision="ieee"))
         yield
 
 
@@ -80,24 +89,13 @@ def exact_matmuls() -> Iterator[None]:
 def without_fused_rnns() -> Iterator[None]:
     """Turns off cuDNN and oneDNN, whose recurrent layers have no second derivative, and in eval mode no first."""
     # Their `flags` functions take other arguments from one release of PyTorch to the next, and reset other settings.
-    with ExitStack() as restoring:
-        backends: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn]
-        for backend in backends:
-            restoring.callback(setattr, backend, "enabled", backend.enabled)
-            backend.enabled = False
+    with _overridden(torch.backends.cudnn, enabled=False), _overridden(torch.backends.mkldnn, enabled=False):
         yield
 
 
-@contextmanager
-def repeatable_convolutions() -> Iterator[None]:
+def repeatable_convolutions() -> AbstractContextManager[None]:
     """Makes cuDNN deterministic: it chooses kernels by shape alone, among those that give the same bits each time."""
-    cudnn = torch.backends.cudnn
-    before = cudnn.deterministic, cudnn.benchmark
-    cudnn.deterministic, cudnn.benchmark = True, False
-    try:
-        yield
-    finally:
-        cudnn.deterministic, cudnn.benchmark = before
+    return _overridden(torch.backends.cudnn, deterministic=True, benchmark=False)
 
 
 class GatherOn(TorchFunctionMode):

@@ -8,7 +8,7 @@ import dis
 import operator
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -89,7 +89,8 @@ class Snapshot:
         """Does what `_save` does, for functions, classes, modules and instances."""
         match value:
             case FunctionType():
-                used = self._save_globals(value) if _is_users(value.__module__) else []
+                names = _global_names(value.__code__) if _is_users(value.__module__) else ()
+                used = self._save_names(value.__globals__, names)
                 return [*used, vars(value), value.__defaults__, value.__kwdefaults__, value.__closure__]
             case CellType():
                 return self._save_attributes(value, ["cell_contents"])
@@ -105,30 +106,26 @@ class Snapshot:
                 self._undo.append(partial(_restore_class, value, members := dict(vars(value))))
                 used = [own for name, own in members.items() if name[:2] != "__" or name == "__call__"]
                 return [*used, *value.__bases__]
-            case type():
+            case ModuleType() if _is_users(value.__name__):
+                return self._save_names(vars(value), [name for name in vars(value) if name[:2] != "__"])
+            case type() | ModuleType():
                 return []
-            case ModuleType():
-                return self._save_module(value)
         package = type(value).__module__.partition(".")[0]
         if (package in sys.stdlib_module_names or package in PACKAGES) and not isinstance(value, SimpleNamespace):
             return []  # loggers, locks and files, which other threads use too
         slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
         return [getattr(value, "__dict__", None), type(value), *self._save_attributes(value, slots)]
 
-    def _save_globals(self, function: FunctionType) -> list[Any]:
-        before = {name: function.__globals__.get(name, _MISSING) for name in _global_names(function.__code__)}
-        self._undo.append(partial(_restore_names, function.__globals__, before))
-        return [*before.values()]
-
-    def _save_module(self, module: ModuleType) -> list[Any]:
-        if not _is_users(module.__name__):
-            return []
-        before = {name: own for name, own in vars(module).items() if name[:2] != "__"}
-        self._undo.append(partial(_restore_names, vars(module), before))
+    def _save_names(self, scope: dict[str, Any], names: Iterable[str]) -> list[Any]:
+        before = {name: scope.get(name, _MISSING) for name in names}
+        self._undo.append(partial(_restore_names, scope, before))
         return [*before.values()]
 
     def _save_attributes(self, holder: object, names: list[str]) -> list[Any]:
-        before = dict(_attributes(holder, names))
+        before = {}
+        for name in names:
+            with suppress(AttributeError, ValueError):  # an empty slot or cell
+                before[name] = getattr(holder, name)
         self._undo += [partial(object.__setattr__, holder, name, own) for name, own in before.items()]
         return [*before.values()]
 
@@ -169,14 +166,6 @@ def _same_bits(one: Tensor, two: Tensor) -> bool:
         one, two = one.to_dense(), two.to_dense()
     words = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(one.element_size())
     return torch.equal(one.view(words), two.view(words)) if words and one.is_floating_point() else torch.equal(one, two)
-
-
-def _attributes(holder: object, names: list[str]) -> Iterator[tuple[str, Any]]:
-    for name in names:
-        try:
-            yield name, getattr(holder, name)
-        except (AttributeError, ValueError):  # an empty slot or cell
-            continue
 
 
 def _restore_names(scope: dict[str, Any], before: Mapping[str, Any]) -> None:

@@ -6,13 +6,16 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 import filelock
 
 from tabir_core.errors import InputError, RunError
+
+T = TypeVar("T")
 
 LOCK = ".lock"
 # A scratch folder's name is this prefix and 32 random hexadecimal digits.
@@ -53,21 +56,19 @@ def _scratch_folder(parent: Path) -> Iterator[Path]:
     while True:
         scratch = parent / f"{SCRATCH_PREFIX}{secrets.token_hex(16)}"
         scratch.mkdir(mode=0o700)
-        descriptor = None
         try:
             # Until the lock is held, another writer may take the folder for abandoned and remove it.
             try:
-                descriptor = _open_scratch_lock(scratch)
+                lock = _open_scratch_lock(scratch)
             except FileNotFoundError:
                 continue
-            with suppress(OSError):  # on a file system without locks, no other writer removes anything
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if (scratch / scratch.name).exists():
-                yield scratch
-                return
+            with lock:
+                with suppress(OSError):  # on a file system without locks, no other writer removes anything
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if (scratch / scratch.name).exists():
+                    yield scratch
+                    return
         finally:
-            if descriptor is not None:
-                os.close(descriptor)
             shutil.rmtree(scratch, ignore_errors=True)
 
 
@@ -77,18 +78,14 @@ def _remove_abandoned_scratch(parent: Path) -> None:
     with suppress(OSError), os.scandir(parent) as entries:
         found = [e.name for e in entries if _SCRATCH_NAME.fullmatch(e.name) and e.is_dir(follow_symlinks=False)]
     for name in found:
-        with suppress(OSError):
-            descriptor = _open_scratch_lock(parent / name)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(parent / name)
-            finally:
-                os.close(descriptor)
+        with suppress(OSError), _open_scratch_lock(parent / name) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(parent / name)
 
 
-def _open_scratch_lock(scratch: Path) -> int:
+def _open_scratch_lock(scratch: Path) -> BinaryIO:
     """Opens a scratch folder's lock file. It has the folder's random name, which no file being written can have."""
-    return os.open(scratch / scratch.name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    return os.fdopen(os.open(scratch / scratch.name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb", 0)
 
 
 def check_writable(path: Path) -> None:
@@ -158,21 +155,34 @@ def read_file(path: Path) -> bytes:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def secret_in(path: Path) -> bytes:
+    """Returns the key in a private file. If there is no such file, it draws 32 bytes and writes them first."""
+    if not path.exists():
+        write_file(path, secrets.token_bytes(32), mode=0o600)
+    return read_file(path)
+
+
+def read_if_whole(path: Path, parse: Callable[[bytes], T]) -> T | None:
+    """Returns what `parse` makes of a file, or None if the file is missing, unreadable or invalid."""
+    try:
+        return parse(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
 @contextmanager
 def locked(folder: Path, mode: int = 0o777) -> Iterator[None]:
     """Creates the folder and keeps other processes out of it. The system frees the lock if this one dies."""
     lock = filelock.FileLock(folder / LOCK, timeout=0.3)  # `is_locked` holds it for an instant
     try:
         folder.mkdir(mode=mode, parents=True, exist_ok=True)
-        lock.acquire()
+        held = lock.acquire()
     except filelock.Timeout:
         raise InputError(f"{folder} is in use by another tabir process. Stop it, or choose another folder.") from None
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose a folder this user may write.") from error
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def is_locked(folder: Path) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from tabir_core.storage import write_file
+from tabir_core.storage import read_if_whole, write_file
 
 StopReason = Literal["completed", "early_stopping", "budget", "quorum", "diverged", "interrupted"]
 
@@ -121,10 +121,7 @@ class Summary(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> "Summary | None":
         """None unless the folder holds a whole one."""
-        try:
-            return cls.model_validate_json((folder / SUMMARY).read_bytes())
-        except (OSError, ValidationError):
-            return None
+        return read_if_whole(folder / SUMMARY, cls.model_validate_json)
 
     def write(self, folder: Path) -> None:
         write_file(folder / SUMMARY, self.model_dump_json(indent=2) + "\n")

@@ -73,11 +73,7 @@ class SiteTask(Protocol):
     keeps_state: bool = False
 
     def contribute(
-        self,
-        broadcast: Mapping[str, Tensor],
-        state: Tensors | None,
-        round_number: int,
-        mechanism: NoiseMechanism | None,
+        self, broadcast: Tensors, state: Tensors | None, round_number: int, mechanism: NoiseMechanism | None
     ) -> tuple[Tensors, Tensors]:
         """Returns the contribution and the next state. Under DP, records reach either only through `mechanism`."""
 

@@ -22,7 +22,6 @@ from tabir_core.task import CoordinatorTask
 from tabir_deployment.monitoring.metrics import exporting
 from tabir_deployment.monitoring.status import CoordinatorStatus, publishing
 from tabir_ingest.loading import load_records
-from tabir_server.authorization import Authorizer
 from tabir_server.captures import spans
 from tabir_server.checkpoints import Progress
 from tabir_server.coordinator import Coordinator
@@ -153,11 +152,9 @@ def listening(
     coordinator: Coordinator, listen: str, identity: Identity, revocations: Path | None = None
 ) -> Iterator[tuple[Sessions, int]]:
     """The gRPC transport and its port."""
-    sessions, files = Sessions(coordinator.roster), SpoolFiles(coordinator.folder.path)
-    with (
-        closing(files),
-        serving(Service(sessions, Authorizer(identity, revocations), files), listen, identity) as port,
-    ):
+    vetting = identity.heeding(revocations) if revocations else identity
+    sessions, files = Sessions(coordinator.roster, vetting.revoked_serials), SpoolFiles(coordinator.folder.path)
+    with closing(files), serving(Service(sessions, vetting, files), listen, identity) as port:
         yield sessions, port
 
 

@@ -106,8 +106,7 @@ class CohortAttempt:
             reply = answer.envelope.reply
             if len(reply.receipt) > MAX_RECEIPT:
                 raise ProtocolError("the reply's receipt is impossible")
-            if reply.HasField("balance"):
-                self._roster.note_balance(site, reply.balance)
+            self._roster.note_balance(site, reply)
             if reply.declined != wire.DECLINE_LATE:
                 silent.discard(site)
             if reply.declined == wire.DECLINE_BUDGET:

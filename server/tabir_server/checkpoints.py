@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter
 from torch import Tensor
 
 from tabir_core.errors import RunError
-from tabir_core.storage import read_file, sync, write_file, writing
+from tabir_core.storage import read_file, read_if_whole, sync, write_file, writing
+from tabir_core.task import EarlyStopping
 from tabir_core.tensor_files import DamagedFileError, load_tensors, save_tensors
 from tabir_core.tensors import Tensors
 from tabir_server.roster import Standing
@@ -79,6 +80,17 @@ class Progress(BaseModel):
     @property
     def round(self) -> int:
         return self.last.round if self.last else 0
+
+    def rank(self, record: RoundRecord, rule: EarlyStopping) -> tuple[RoundRecord | None, int]:
+        """Returns the best round up to `record`, which was scored, and how many scores since have not beaten it."""
+        metric = rule.metric
+
+        def merit(record: RoundRecord | None) -> float:
+            if record is None or metric not in record.metrics:  # as it is when it was not finite
+                return float("-inf")
+            return record.metrics[metric] if rule.higher_is_better else -record.metrics[metric]
+
+        return (record, 0) if merit(record) > merit(self.best) else (self.best, self.worse + 1)
 
 
 class Checkpoints:
@@ -158,10 +170,9 @@ class Checkpoints:
     def _standings(self, progress: Progress) -> dict[str, Standing]:
         standings: dict[str, Standing] = {}
         for path in map(self._volume, range(progress.volumes)):
-            try:
-                standings |= _VOLUME.validate_json(path.read_bytes())
-            except (OSError, ValidationError):
-                raise DamagedFileError(f"{path} is damaged or missing.") from None
+            if (volume := read_if_whole(path, _VOLUME.validate_json)) is None:
+                raise DamagedFileError(f"{path} is damaged or missing.")
+            standings |= volume
         return standings | progress.standings
 
     def _path(self, kind: str, number: int) -> Path:

@@ -77,15 +77,12 @@ class Cohorts:
         def is_ready(site: str) -> bool:
             return is_able(site) and site not in lateness.silent
 
-        def is_due(site: str) -> bool:
-            return not lateness.is_resting(site, number)
-
         while True:
             self._stop_unless_possible(unfit)
-            due = [site for site in lateness.silent if is_able(site) and is_due(site)]
+            due = [site for site in lateness.silent if is_able(site) and lateness.is_due(site, number)]
             unanswered = lateness.roll_call(due, transport, min(SHORT_CALL_SECONDS, timeout))
             lateness.note_missed(unanswered, number, transport)
-            cohort = roster.draw(settings.cohort, seed, lambda site: is_ready(site) and is_due(site))
+            cohort = roster.draw(settings.cohort, seed, lambda site: is_ready(site) and lateness.is_due(site, number))
             if len(cohort) < settings.quorum:
                 needed = [site for site in lateness.silent if is_able(site)]
                 lateness.roll_call(needed, transport, max(0, min(timeout, deadline - transport.now())))

@@ -17,7 +17,6 @@ from tabir_core.summary import PrivacySummary, StageSummary, StopReason, Summary
 from tabir_core.task import CoordinatorTask
 from tabir_core.tensor_files import save_tensors
 from tabir_core.tensors import Tensors, first_non_finite
-from tabir_server import early_stopping
 from tabir_server.attempt import CohortAttempt
 from tabir_server.captures import Capture
 from tabir_server.checkpoints import Progress, RoundRecord
@@ -150,7 +149,7 @@ class Coordinator:
         progress = self.progress.model_copy(update={"last": record, "attending": len(transport.present())})
         progress.standings = progress.standings | self.roster.take_changes()
         if self._task.early_stopping and is_scored:
-            progress.best, progress.worse = early_stopping.rank(record, self.progress, self._task.early_stopping)
+            progress.best, progress.worse = self.progress.rank(record, self._task.early_stopping)
         self.progress, self._state, self._committed_at = self.folder.commit(progress, state), state, now
         return record
 
@@ -188,7 +187,7 @@ class Coordinator:
                 return total, attempt, tried + 1
             except AttemptError as error:
                 log.warning("Round %d, attempt %d failed: %s.", number, tried + 1, error)
-                listener(AttemptFailed(number, str(error)))
+                listener(AttemptFailed())
             finally:
                 cohorts.lateness.note_missed(sorted(attempt.missing), number, transport)
             unfit |= attempt.unfit

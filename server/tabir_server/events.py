@@ -18,11 +18,8 @@ class RoundCompleted(NamedTuple):
     record: RoundRecord
 
 
-class AttemptFailed(NamedTuple):
+class AttemptFailed:
     """An attempt at a round gave no sum."""
-
-    round: int
-    cause: str
 
 
 class StepCompleted(NamedTuple):

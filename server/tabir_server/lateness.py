@@ -45,16 +45,15 @@ class Lateness:
             self._misses.pop(site, None)
             self._rests_through.pop(site, None)
 
-    def is_resting(self, site: str, round_number: int) -> bool:
-        return round_number <= self._rests_through.get(site, 0)
+    def is_due(self, site: str, round_number: int) -> bool:
+        """Returns False while the site sits out."""
+        return round_number > self._rests_through.get(site, 0)
 
     def roll_call(self, sites: Collection[str], transport: Transport, seconds: float) -> set[str]:
         """Asks these sites whether they are ready, and what they have spent. Returns those that did not answer."""
 
         def take(site: str, answer: Message) -> None:
-            reply = answer.envelope.reply
-            if reply.HasField("balance"):
-                self._roster.note_balance(site, reply.balance)
+            self._roster.note_balance(site, answer.envelope.reply)
             self.silent.discard(site)
 
         if sites:

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -41,16 +41,13 @@ def serving(service: Service, listen: str, identity: Identity) -> Iterator[int]:
     def call(coroutine: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
-    try:
+    with ExitStack() as ending:  # in reverse order
+        ending.callback(loop.close)
+        ending.callback(thread.join)
+        ending.callback(loop.call_soon_threadsafe, loop.stop)
         server, port = call(_start(service, listen, identity))
-        try:
-            yield port
-        finally:
-            call(_stop(server))
-    finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
+        ending.callback(lambda: call(_stop(server)))
+        yield port
 
 
 async def _start(service: Service, listen: str, identity: Identity) -> tuple[grpc.aio.Server, int]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tabir_core.agreement import Agreement
 from tabir_core.errors import ProtocolError
 from tabir_core.job.terms import differences
-from tabir_protos.federation_pb2 import PROTOCOL_VERSION, Balance, Hello
+from tabir_protos.federation_pb2 import PROTOCOL_VERSION, Balance, Hello, Reply
 
 MAX_ROWS = 1 << 40
 
@@ -141,11 +141,12 @@ class Roster:
         with self._lock:
             return sorted(islice(filter(is_available, _shuffled(self._names, random.Random(seed))), count))
 
-    def note_balance(self, site: str, balance: Balance) -> None:
-        """Records the privacy balance that a site reports in an answer. Raises ProtocolError if it is impossible."""
-        _check_balance(balance)
-        self._set_balance(site, balance)
-        self._set_epsilon(site, balance.epsilon)
+    def note_balance(self, site: str, reply: Reply) -> None:
+        """Records any privacy balance that a site reports in an answer. Raises ProtocolError if it is impossible."""
+        if reply.HasField("balance"):
+            _check_balance(reply.balance)
+            self._set_balance(site, reply.balance)
+            self._set_epsilon(site, reply.balance.epsilon)
 
     def note_silence(self, site: str, *, scoring: bool) -> None:
         """Assumes that a site which did not answer has paid for the release, until the site reports otherwise."""

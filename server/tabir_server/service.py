@@ -6,21 +6,22 @@ import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import NoReturn
 
 import grpc
+from cryptography import x509
 
 from tabir_core.errors import ProtocolError
 from tabir_core.network import channel
 from tabir_core.network.frames import FRAME_DATA, Assembler, to_frames
+from tabir_core.network.identity import Identity
 from tabir_core.network.message import parse
 from tabir_core.network.peer import Peer
 from tabir_core.storage import writing
 from tabir_core.tensors import Layout, layout_bytes
 from tabir_protos import federation_pb2 as wire
 from tabir_server import limits
-from tabir_server.authorization import Authorizer
 from tabir_server.sessions import Line, NameTakenError, Sessions
 from tabir_server.spool import Spool, SpoolFiles
 from tabir_server.transport import Exchange
@@ -41,12 +42,11 @@ class _NotAwaited(Exception):
 class Service:
     """The handlers of both calls. They authorise and rate-limit the caller, and pass its messages to `Sessions`."""
 
-    def __init__(self, sessions: Sessions, authorizer: Authorizer, spool_files: SpoolFiles) -> None:
-        self._sessions, self._authorizer, self._spool_files = sessions, authorizer, spool_files
+    def __init__(self, sessions: Sessions, identity: Identity, spool_files: SpoolFiles) -> None:
+        self._sessions, self._identity, self._spool_files = sessions, identity, spool_files
         self._rate, self._lines, self._uploads = limits.CallRate(), limits.OneEach(), limits.OneEach()
         self._sending, self._receiving = limits.Turns(), limits.Turns()
         self._traffic = sessions.traffic
-        sessions.heed(authorizer.revoked_serials)
 
     async def attend(self, request: bytes, context: Context) -> None:
         """Admits a site, then sends it each request that awaits its answer."""
@@ -150,12 +150,15 @@ class Service:
         return await asyncio.wrap_future(verdict)
 
     async def _caller(self, context: Context, line: Line | None = None) -> Peer:
-        """Returns the calling site, or aborts the call if its certificate is not accepted."""
+        """Returns the calling site, or aborts the call if its certificate is not accepted.
+
+        TLS has checked only who signed it. This checks its expiry, the job's pins and the revocation list.
+        """
         certificate, *_ = context.auth_context()["x509_pem_cert"]
         peer = None
         try:
-            peer = self._authorizer.peer(certificate)
-            self._authorizer.vet(peer)
+            peer = _peer(certificate)
+            self._identity.vet(peer)
             return peer
         except ProtocolError as error:
             if peer:
@@ -177,6 +180,12 @@ class Service:
         self._traffic["refusals"] += 1
         log.warning("Refused %s: %s.", whom, channel.printable(error))
         await context.abort(code, channel.printable(error))
+
+
+@lru_cache(maxsize=4096)
+def _peer(certificate: bytes) -> Peer:
+    """Returns the site that a PEM certificate names. Raises ProtocolError if it is not a site's."""
+    return Peer.of(x509.load_pem_x509_certificate(certificate))
 
 
 def _ring(loop: asyncio.AbstractEventLoop, news: asyncio.Event) -> None:

@@ -44,8 +44,9 @@ class Line:
 class Sessions(Transport):
     """Tracks which sites are connected, and carries the engine's exchanges to them."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, roster: Roster, revoked_serials: Callable[[], frozenset[Serial]]) -> None:
+        """The sites that `revoked_serials` lists lose their places, and no round waits for them."""
+        self._roster, self._revoked_serials = roster, revoked_serials
         self._lines: dict[str, Line] = {}
         self._arrival = threading.Event()
         self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -53,16 +54,11 @@ class Sessions(Transport):
         # For onlookers: when that exchange is due, and the bytes and refusals so far.
         self.deadline = 0.0
         self.traffic = Counter(sent=0, received=0, refusals=0)
-        self._revoked_serials: Callable[[], frozenset[Serial]] = frozenset
         # The list that the roster has been checked against. The lock keeps a site from joining during a check.
         self._heeded, self._admission = frozenset[Serial](), threading.RLock()
+        self._drop_revoked()
 
     # For any thread.
-
-    def heed(self, revoked_serials: Callable[[], frozenset[Serial]]) -> None:
-        """Sets the source of revoked serials. Sites that it lists lose their places, and no round waits for them."""
-        self._revoked_serials = revoked_serials
-        self._drop_revoked()
 
     def _drop_revoked(self) -> None:
         with self._admission:

@@ -4,13 +4,11 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from tabir_core.aggregation.hook import AttemptError
 from tabir_core.agreement import Agreement, Broadcast
 from tabir_core.network.identity import Identity
 from tabir_core.seeds import derive_seed
-from tabir_core.storage import write_file
+from tabir_core.storage import read_if_whole, write_file
 from tabir_core.summary import SiteScores
 from tabir_core.task import CoordinatorTask
 from tabir_server.attempt import CohortAttempt
@@ -33,7 +31,7 @@ class SiteScorer:
         """Returns the sites' scores of a model, if there are any to be had. They are asked for once, and kept."""
         if (plan := self._agreement.scoring_plan) is None:
             return None
-        if (kept := self._kept()) and kept.model_round == model_round:
+        if (kept := read_if_whole(self._path, SiteScores.model_validate_json)) and kept.model_round == model_round:
             return kept
         settings, roster = self._agreement.settings, self._roster
         expected = [site for site, own in roster.members().items() if own.scores or own.may_score_later]
@@ -61,12 +59,6 @@ class SiteScorer:
             return scores
         log.warning("The model is not scored on the sites' held-out records. Run this command again to ask once more.")
         return None
-
-    def _kept(self) -> SiteScores | None:
-        try:
-            return SiteScores.model_validate_json(self._path.read_bytes())
-        except (OSError, ValidationError):
-            return None
 
 
 def _await(sites: Sequence[str], transport: Transport, seconds: float) -> None:

@@ -98,12 +98,10 @@ class _RayWorkers(Workers):
         files = _read(self._folder / site) if Envelope.FromString(request.envelope).HasField("open") else {}
         self._running[self._actors[worker].answer.remote(site, request, files)] = worker, site, files
 
-    def receive(self) -> tuple[int, Parcel]:
+    def receive(self) -> tuple[int, Parcel | Exception]:
         (done,), _ = self._ray.wait(list(self._running))
         (worker, site, before), (outcome, after) = self._running.pop(done), self._ray.get(done)
         _write(self._folder / site, before, after)  # so the ledger is charged before the answer counts
-        if isinstance(outcome, Exception):
-            raise outcome
         return worker, outcome
 
 
@@ -112,7 +110,7 @@ class _RemoteHost:
 
     def __init__(self, packed: bytes) -> None:
         torch.set_num_threads(1)
-        self._host = Host(Population.unpacked(packed))
+        self._host = Host(packed)
 
     def node(self) -> str:
         import ray

@@ -4,13 +4,13 @@ import gc
 import multiprocessing
 import os
 import pickle
-import selectors
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
@@ -70,7 +70,7 @@ def local_workers(population: Population, count: int) -> Iterator[Workers]:
                 fault = _get(line)
             if fault:
                 raise fault
-        yield _LocalWorkers(processes, lines, started.enter_context(selectors.DefaultSelector()))
+        yield _LocalWorkers(processes, lines)
 
 
 def _start_method(population: Population) -> str:
@@ -119,24 +119,17 @@ def _script_hidden() -> Iterator[None]:
 
 
 class _LocalWorkers(Workers):
-    def __init__(
-        self, processes: list[BaseProcess], lines: list[socket.socket], selector: selectors.BaseSelector
-    ) -> None:
-        self._processes, self._lines, self._selector, self.count = processes, lines, selector, len(lines)
-        for worker, line in enumerate(lines):
-            selector.register(line, selectors.EVENT_READ, worker)
+    def __init__(self, processes: list[BaseProcess], lines: list[socket.socket]) -> None:
+        self._processes, self._lines, self.count = processes, lines, len(lines)
 
     def send(self, worker: int, site: str, request: Parcel) -> None:
         with _expecting_life(self._processes[worker]):
             _put(self._lines[worker], (site, request))
 
-    def receive(self) -> tuple[int, Parcel]:
-        worker = self._selector.select()[0][0].data
+    def receive(self) -> tuple[int, Parcel | Exception]:
+        worker = self._lines.index(wait(self._lines)[0])  # type: ignore[arg-type]
         with _expecting_life(self._processes[worker]):
-            outcome = _get(self._lines[worker])
-        if isinstance(outcome, Exception):
-            raise outcome
-        return worker, outcome
+            return worker, _get(self._lines[worker])
 
 
 @contextmanager
@@ -156,7 +149,7 @@ def _work(population: Population | bytes, line: socket.socket) -> None:
         signal.signal(number, signal.SIG_IGN)  # stopping is the coordinator's business
     threading.Thread(target=_leave_with_the_simulation, daemon=True).start()
     torch.set_num_threads(1)
-    host = Host(Population.unpacked(population) if isinstance(population, bytes) else population)
+    host = Host(population)
     with suppress(OSError, EOFError, pickle.UnpicklingError):
         _put(line, host.try_step())
         while True:

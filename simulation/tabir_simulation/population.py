@@ -62,11 +62,6 @@ class Population:
             cloudpickle.register_pickle_by_value(module)
         return bytes(cloudpickle.dumps(self))
 
-    @staticmethod
-    def unpacked(packed: bytes) -> "Population":
-        population: Population = cloudpickle.loads(packed)
-        return population
-
     def __len__(self) -> int:
         return len(self._partitions)
 
@@ -94,14 +89,13 @@ class Population:
                 log.warning("%s", shortfall)
             scores = not shortfall
         for index, rows in enumerate(self._rows):
+            name = site_name(index)
             if self.is_small:
-                roster.admit(site_name(index), self._site(site_name(index), scores=True).hello())
+                roster.admit(name, self._site(name, scores=True).hello())
             elif settings.guarantee:
-                roster.enrol(site_name(index), training_count(self._public_rows(index), settings.data.holdout), scores)
+                roster.enrol(name, training_count(self._public_rows(index), settings.data.holdout), scores)
             else:
-                roster.enrol(
-                    site_name(index), len(self.holdout(index).training) if settings.data.holdout else rows, scores
-                )
+                roster.enrol(name, len(self.holdout(index).training) if settings.data.holdout else rows, scores)
 
     def answer(self, name: str, request: Message) -> Message:
         envelope = request.envelope

@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import secrets
 from collections.abc import Mapping
 from functools import partial
 from operator import attrgetter
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from tabir_core.data.records import Records, Subset
 from tabir_core.errors import InputError
@@ -18,7 +17,7 @@ from tabir_core.job.code import identify, is_reference
 from tabir_core.job.job import Job
 from tabir_core.job.roles import Role
 from tabir_core.job.settings import keys_with
-from tabir_core.storage import read_file, write_file, writing
+from tabir_core.storage import read_file, read_if_whole, secret_in, write_file, writing
 from tabir_deployment.coordinator import stored_job
 from tabir_ingest.comparing import checksum_of
 from tabir_simulation.scenario import Sources, site_name
@@ -58,8 +57,10 @@ def hold_to_inputs(run: Path, job: Job, given: Mapping[str, Sources | None], *, 
     is_held = has_begun or any(run.glob("sites/*/updates"))
     if not is_exact_run(run):
         write_file(run / HASHED, "")
-    keyed = partial(_keyed, _key(run))
-    kept = _read(path) if is_held else _Given()
+    # Without the key, the hashes cannot confirm a guess at the records.
+    keyed = partial(_keyed, secret_in(run / "sites" / "given.key"))
+    earlier = read_if_whole(path, _Given.model_validate_json) if is_held else None
+    kept = earlier or _Given()
     before = {name: keyed(own) if kept.format == 1 else own for name, own in kept.checksums.items()}
     now = {option: keyed(_checksums(sources)) for option, sources in given.items() if sources}
     if changed := [option for option in now if before.get(option, now[option]) != now[option]]:
@@ -97,21 +98,6 @@ def _checksum(records: Records) -> str:
     """Where a dataset changes its records as they are drawn, by a generator of its own, only their number is kept."""
     first = Subset(records, torch.arange(min(len(records), 256)))
     return checksum_of(records) if checksum_of(first) == checksum_of(first) else f"{len(records)} records"
-
-
-def _read(path: Path) -> _Given:
-    try:
-        return _Given.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError):
-        return _Given()
-
-
-def _key(run: Path) -> bytes:
-    """The key of this run's hashes. Without it they cannot confirm a guess at the records."""
-    path = run / "sites" / "given.key"
-    if not path.exists():
-        write_file(path, secrets.token_bytes(32), mode=0o600)
-    return read_file(path)
 
 
 def _keyed(key: bytes, checksums: list[str]) -> list[str]:

@@ -90,13 +90,8 @@ def check_count(job: Job, count: int, option: str, how: str | None) -> None:
 
 def with_images_described(job: Job, paths: Sequence[Path]) -> Job:
     data = job.settings.data
-    if (
-        data.loader
-        or job.schema
-        or not paths
-        or not all(path.is_dir() for path in paths)
-        or (data.shape and data.classes)
-    ):
+    are_folders = paths and all(path.is_dir() for path in paths)
+    if data.loader or job.schema or not are_folders or (data.shape and data.classes):
         return job
     facts = described(paths, data)
     return job.with_data(as_draft(facts) if job.settings.guarantee else facts)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 from typing import Any, Protocol
 
+import cloudpickle
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -46,15 +47,16 @@ class Workers(Protocol):
     def send(self, worker: int, site: str, request: Parcel) -> None:
         """Sends a site's request to a worker, which must be idle."""
 
-    def receive(self) -> tuple[int, Parcel]:
-        """Waits for the next answer, and returns the now idle worker with it. Raises what the site raised."""
+    def receive(self) -> tuple[int, Parcel | Exception]:
+        """Waits for the next answer or error of a site, and returns the now idle worker with it."""
 
 
 class Host:
     """Answers requests for simulated sites, inside a worker's process."""
 
-    def __init__(self, population: Population) -> None:
-        self.population = population
+    def __init__(self, population: Population | bytes) -> None:
+        """`population` is the object itself in a fork, and otherwise what `Population.packed` returned."""
+        self.population: Population = cloudpickle.loads(population) if isinstance(population, bytes) else population
         self._tensors: Mapping[str, Tensor] = {}
         self._log = BufferingHandler(capacity=10_000)
         for name in PACKAGES:
@@ -72,19 +74,16 @@ class Host:
     def answer(self, site: str, request: Parcel) -> Parcel | Exception:
         """Returns the site's answer, or its error in a form that is sure to reach the coordinator's process."""
         try:
-            return self._answer(site, request)
+            if request.arrays is not None:
+                self._tensors = Broadcast(_tensors(request.arrays))
+            answer = self.population.answer(site, Message(Envelope.FromString(request.envelope), self._tensors))
+            logged = [(record.name, record.levelno, record.getMessage()) for record in self._log.buffer]
+            self._log.flush()
+            return Parcel(answer.envelope.SerializeToString(), _arrays(answer.tensors), logged)
         except TabirError as error:
             return (InputError if isinstance(error, InputError) else RunError)(str(error))
         except Exception:
             return RuntimeError(f"{site} failed. With --workers 1 a debugger can stop there.\n{traceback.format_exc()}")
-
-    def _answer(self, site: str, request: Parcel) -> Parcel:
-        if request.arrays is not None:
-            self._tensors = Broadcast(_tensors(request.arrays))
-        answer = self.population.answer(site, Message(Envelope.FromString(request.envelope), self._tensors))
-        logged = [(record.name, record.levelno, record.getMessage()) for record in self._log.buffer]
-        self._log.flush()
-        return Parcel(answer.envelope.SerializeToString(), _arrays(answer.tensors), logged)
 
 
 class WorkerTransport(MemoryTransport):
@@ -120,6 +119,8 @@ class WorkerTransport(MemoryTransport):
             feed(worker)
         while busy:
             worker, answer = self._workers.receive()
+            if isinstance(answer, Exception):
+                raise answer
             site = busy.pop(worker)
             feed(worker)
             for logger, level, text in answer.logged:

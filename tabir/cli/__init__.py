@@ -4,18 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from tabir.cli import (
-    analysis,
-    audits,
-    certs,
-    containers,
-    fingerprint_audit,
-    parties,
-    results,
-    simulations,
-    synthesis,
-    synthetic_audit,
-)
+from tabir.cli import analysis, audits, certs, parties, results, simulations, synthesis
 from tabir.cli.terminal import Commands, reporting
 
 app = typer.Typer(
@@ -28,16 +17,14 @@ app = typer.Typer(
 )
 COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Start": (simulations.demo, analysis.init, analysis.check, simulations.simulate),
-    "Deploy": (parties.server, parties.client, containers.compose),
+    "Deploy": (parties.server, parties.client, simulations.compose),
     "Results": (results.status, results.report, results.budget, analysis.predict),
     "One table": (analysis.statistics, synthesis.synthesize, synthesis.sample),
 }
 for panel, commands in COMMANDS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
-app.command(hidden=True)(containers.provision)
-audits.app.command()(synthetic_audit.synthetic)
-audits.app.command()(fingerprint_audit.fingerprint)
+app.command(hidden=True)(simulations.provision)
 app.add_typer(audits.app, name="audit", rich_help_panel="Results")
 app.add_typer(certs.app, name="certs", rich_help_panel="Deploy")
 

@@ -1,7 +1,6 @@
 """`tabir audit`: attacks on your own job, to show what it lets out."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,7 +15,7 @@ from tabir_core.storage import locked
 if TYPE_CHECKING:
     from tabir_audit.findings import Audit
     from tabir_core.data.records import Records
-    from tabir_simulation.subject import Subject
+    from tabir_simulation.subject import Runner, Subject
     from tabir_tasks.training.builder import Training
 
 app = Typer(help="Attack your own job, to see what it lets out.", no_args_is_help=True, rich_markup_mode="markdown")
@@ -42,17 +41,15 @@ def inversion(
     fail_on_leak: FailOnLeak = False,
 ) -> None:
     """Rebuild records from what the coordinator saw in a run made with --capture."""
-    from tabir.commands.runs import open_run
     from tabir_audit.inversion.attacks import Effort
     from tabir_audit.inversion.audit import audit_inversion
 
-    subject = _subject(open_run(run, job, device.value, overrides or []), run)
+    subject = _opened(run, job, device, overrides)
     if not subject.captures:
         raise InputError(f"{run} has no captures. Run the job again, in a new folder, with --capture.")
     records = _records(subject, truth)
     number = min(subject.captures) if round_number is None else round_number
-    with auditing(out):
-        conclude(audit_inversion(subject, records, number, site, Effort(iterations, restarts)), out, fail_on_leak)
+    _run(lambda: audit_inversion(subject, records, number, site, Effort(iterations, restarts)), out, fail_on_leak)
 
 
 @app.command()
@@ -72,15 +69,11 @@ def defences(
     from tabir_audit.defences import audit_defences
     from tabir_audit.inversion.attacks import Effort
     from tabir_simulation.scenario import Scenario
-    from tabir_simulation.trials import run_trial
     from tabir_tasks.training.builder import Training
 
-    scenario = Scenario(job=job, data=data, split=split, overrides=overrides or [], exact=True)
-    loaded, sources = scenario.load()
-    subject, runner = _subject(Training(loaded, device.value)), partial(run_trial, device=device.value)
-    with auditing(out):
-        found = audit_defences(subject, sources.deal(loaded), runner, records, Effort(iterations, restarts))
-        conclude(found, out, fail_on_leak)
+    loaded, sources = Scenario(job=job, data=data, split=split, overrides=overrides or [], exact=True).load()
+    subject, effort = _subject(Training(loaded, device.value)), Effort(iterations, restarts)
+    _run(lambda: audit_defences(subject, sources.deal(loaded), _runner(device), records, effort), out, fail_on_leak)
 
 
 @app.command()
@@ -97,19 +90,16 @@ def membership(
     fail_on_leak: FailOnLeak = False,
 ) -> None:
     """Tell, from the final model, which records it was trained on."""
-    from tabir.commands.runs import open_run
     from tabir_audit.membership.audit import audit_membership
     from tabir_server.run_folder import RunFolder
-    from tabir_simulation.trials import run_trial
 
-    subject, runner = (
-        _subject(open_run(run, job, device.value, overrides or [])),
-        partial(run_trial, device=device.value),
-    )
+    subject = _opened(run, job, device, overrides)
     inside, outside, others = (_records(subject, paths) for paths in (members, non_members, population))
-    with auditing(out):
-        found = audit_membership(subject, RunFolder(run).summary(), inside, outside, others, runner, shadows)
-        conclude(found, out, fail_on_leak)
+
+    def attack() -> "Audit":
+        return audit_membership(subject, RunFolder(run).summary(), inside, outside, others, _runner(device), shadows)
+
+    _run(attack, out, fail_on_leak)
 
 
 @app.command()
@@ -125,13 +115,11 @@ def model_inversion(
     fail_on_leak: FailOnLeak = False,
 ) -> None:
     """From the final model, rebuild what each class looks like, or guess a table's hidden column."""
-    from tabir.commands.runs import open_run
     from tabir_audit.model_inversion import audit_model_inversion
 
-    subject = _subject(open_run(run, job, device.value, overrides or []))
+    subject = _opened(run, job, device, overrides)
     inside, outside = _records(subject, truth), _records(subject, non_members) if non_members else None
-    with auditing(out):
-        conclude(audit_model_inversion(subject, inside, outside, column or []), out, fail_on_leak)
+    _run(lambda: audit_model_inversion(subject, inside, outside, column or []), out, fail_on_leak)
 
 
 @app.command()
@@ -150,13 +138,13 @@ def extraction(
     """Plant made-up secrets in a site's text, train the job's language model, and ask it for them."""
     from tabir_audit.extraction.audit import audit_extraction
     from tabir_simulation.scenario import Scenario
-    from tabir_simulation.trials import run_trial
 
-    scenario = Scenario(job=job, data=data, overrides=overrides or [], exact=True)
-    (loaded, sources), runner = scenario.load(), partial(run_trial, device=device.value)
-    with auditing(out):
-        found = audit_extraction(loaded, sources.deal(loaded), runner, repeats or [1, 8, 32])
-        conclude(found, out, fail_on_leak)
+    loaded, sources = Scenario(job=job, data=data, overrides=overrides or [], exact=True).load()
+    _run(
+        lambda: audit_extraction(loaded, sources.deal(loaded), _runner(device), repeats or [1, 8, 32]),
+        out,
+        fail_on_leak,
+    )
 
 
 @app.command()
@@ -171,11 +159,72 @@ def epsilon(
     """Test the job's epsilon with canaries, through the code that sites run. It needs no records."""
     from tabir_audit.epsilon.audit import audit_epsilon
     from tabir_core.job.job import Job
-    from tabir_simulation.trials import run_trial
 
     loaded = Job.load(job, overrides or [])
-    with auditing(out):
-        conclude(audit_epsilon(loaded, partial(run_trial, device=device.value), rows), out, fail_on_leak)
+    _run(lambda: audit_epsilon(loaded, _runner(device), rows), out, fail_on_leak)
+
+
+@app.command()
+def synthetic(
+    synthetic: Annotated[Path, Option(metavar="FILE", help="A table, or images as .npz or a folder, from any tool.")],
+    train: Annotated[Path, Option(metavar="FILE", help="The real records that it was made from.")],
+    holdout: Annotated[Path, Option(metavar="FILE", help="Real records like them, which the generator never saw.")],
+    out: Out,
+    reference: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Other such records, for the attacker. By default part of the holdout."),
+    ] = None,
+    label: Annotated[str | None, Option(metavar="COLUMN", help="A column to predict, to measure utility.")] = None,
+    schema: Annotated[Path | None, Option(metavar="FILE", help="By default, types are read from --train.")] = None,
+    targets: Annotated[int, Option(metavar="N", min=10, help="The most training records to attack.")] = 4000,
+    delta: Annotated[float, Option(metavar="D", help="The delta at which epsilon is bounded.")] = 1e-5,
+    fail_on_leak: FailOnLeak = False,
+) -> None:
+    """Measure the fidelity and utility of synthetic rows or images, and tell which real ones they were made from."""
+    from tabir_audit.images import holds_images
+    from tabir_audit.synthetic.audit import audit_synthetic
+    from tabir_audit.synthetic.images.audit import audit_images, read_images
+    from tabir_audit.synthetic.reading import read_tables
+    from tabir_core.data.schema import Schema
+    from tabir_core.job.toml import read_toml, validate
+
+    if not 0 <= delta < 1:
+        raise InputError(f"--delta should be at least 0 and below 1, not {delta}.")
+    if not any(holds_images(path) for path in (synthetic, train, holdout, reference) if path):
+        given = validate(Schema, read_toml(schema), schema) if schema else None
+        audit = partial(audit_synthetic, read_tables(synthetic, train, holdout, reference, given, label))
+    elif schema or label not in (None, "y"):
+        raise InputError("--schema and --label are for tables. Leave them out: images bring their own classes.")
+    else:
+        audit = partial(audit_images, read_images(synthetic, train, holdout, reference))
+    _run(lambda: audit(targets, delta), out, fail_on_leak)
+
+
+@app.command()
+def fingerprint(
+    real: Annotated[Path, Option(metavar="FILE", help="Real images, as an .npz file or a folder.")],
+    generator: Annotated[list[str], Option(metavar="NAME=FILE", help="A generator's samples. May be repeated.")],
+    out: Out,
+    images: Annotated[list[Path] | None, Option(metavar="FILE", help="Images to judge, in DIR/answers.csv.")] = None,
+) -> None:
+    """Learn generators' fingerprints, and tell whether images are real or generated, and by which."""
+    from tabir_audit.fingerprint.audit import audit_fingerprint
+    from tabir_audit.fingerprint.sources import named_files, read_sources
+
+    sources = read_sources(real, named_files(generator), images or [])
+    _run(lambda: audit_fingerprint(sources), out, fail_on_leak=False)
+
+
+def _runner(device: Device) -> "Runner":
+    from tabir_simulation.trials import run_trial
+
+    return partial(run_trial, device=device.value)
+
+
+def _opened(run: Path, job: Path | None, device: Device, overrides: list[str] | None) -> "Subject":
+    from tabir.commands.runs import open_run
+
+    return _subject(open_run(run, job, device.value, overrides or []), run)
 
 
 def _records(subject: "Subject", paths: list[Path]) -> "Records":
@@ -194,19 +243,15 @@ def _subject(training: "Training", run: Path | None = None) -> "Subject":
     return Subject(training.job, training.learner, training.strategy, Captures(run) if run else {})
 
 
-@contextmanager
-def auditing(out: Path) -> Iterator[None]:
-    """Holds the folder, and seeds the attacker's choices. Sites' noise is never seeded."""
+def _run(attack: Callable[[], "Audit"], out: Path, fail_on_leak: bool) -> None:
+    """Runs an audit in its folder, and reports it. The attacker's choices are seeded, but the sites' noise never is."""
     from tabir_core.seeds import seeded_torch
 
     if (out / "report.html").exists() and not (out / "audit.json").exists():
         raise InputError(f"{out} holds a report.html that is not an audit's. Choose another --out.")
     with locked(out, mode=0o700), seeded_torch(0):
-        yield
-
-
-def conclude(audit: "Audit", out: Path, fail_on_leak: bool) -> None:
-    audit.write(out)
+        audit = attack()
+        audit.write(out)
     findings = audit.findings
     console.print(f"{findings.title}. {findings.headline} {findings.doubt}".strip(), style="bold")
     console.print(f"See {out / 'report.html'}")

@@ -29,6 +29,11 @@ def setting(name: str, metavar: str | None, meaning: str, **more: Any) -> Any:
     return Option(metavar=metavar, help=meaning, envvar=f"TABIR_{name}", **more)
 
 
+def switch(name: str, meaning: str) -> Any:
+    """The flag --name, which the variable TABIR_NAME can stand in for."""
+    return Option(f"--{name.lower().replace('_', '-')}", help=meaning, envvar=f"TABIR_{name}")
+
+
 def _use_log_format(chosen: LogFormat) -> str:
     os.environ[FORMAT_VARIABLE] = chosen
     logging.captureWarnings(is_json())
@@ -63,18 +68,11 @@ Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", hel
 IdentityFolder = Annotated[Path, setting("IDENTITY", "DIR", "This party's folder from `tabir certs`.")]
 DeviceChoice = Annotated[Device, setting("DEVICE", None, "Where to run the model.", case_sensitive=False)]
 Metrics = Annotated[str | None, setting("METRICS", "[HOST:]PORT", "Serve Prometheus metrics; on loopback by default.")]
-Capture = Annotated[
-    bool,
-    Option(
-        "--capture", envvar="TABIR_CAPTURE", help="Keep what the coordinator sees in every round, for `tabir audit`."
-    ),
-]
+Capture = Annotated[bool, switch("CAPTURE", "Keep what the coordinator sees in every round, for `tabir audit`.")]
 CaptureRounds = Annotated[
     list[int] | None, setting("CAPTURE_ROUND", "N", "Capture this round only. May be repeated.", min=1)
 ]
-Tensorboard = Annotated[
-    bool, Option("--tensorboard", envvar="TABIR_TENSORBOARD", help="Write TensorBoard scalars to RUN/tensorboard.")
-]
+Tensorboard = Annotated[bool, switch("TENSORBOARD", "Write TensorBoard scalars to RUN/tensorboard.")]
 Logs = Annotated[
     LogFormat,
     setting("LOG_FORMAT", None, "json writes one object a line.", case_sensitive=False, callback=_use_log_format),

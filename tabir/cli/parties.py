@@ -4,12 +4,9 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
-
 from tabir.cli import options
-from tabir.cli.ending import conclude
 from tabir.cli.options import DeployedJob, Device, DeviceChoice, IdentityFolder, LogFormat, Logs, Metrics, setting
-from tabir.cli.progress import showing_progress
+from tabir.cli.progress import conclude, showing_progress
 from tabir.cli.terminal import stoppable
 from tabir_core.errors import FinalRunError, RunError
 
@@ -52,7 +49,7 @@ def client(
     device: DeviceChoice = Device.auto,
     max_epsilon: options.DeployedMaxEpsilon = None,
     public_rows: Annotated[int | None, setting("PUBLIC_ROWS", "N", "The row count to make public.", min=1)] = None,
-    start_afresh: Annotated[bool, Option("--start-afresh", envvar="TABIR_START_AFRESH", help=options.AFRESH)] = False,
+    start_afresh: Annotated[bool, options.switch("START_AFRESH", options.AFRESH)] = False,
     metrics: Metrics = None,
     log_format: Logs = LogFormat.text,
 ) -> None:

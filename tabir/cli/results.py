@@ -28,10 +28,7 @@ def status(
         found = inspect(folder)
     except InputError as error:
         raise RunError(str(error)) if check else error from None  # Docker reserves status 2 in a health check
-    if as_json:
-        out.print(found.model_dump_json(indent=2))
-    else:
-        out.print("\n".join(found.lines()))
+    out.print(found.model_dump_json(indent=2) if as_json else "\n".join(found.lines()))
     raise Exit(1 if check and not found.is_healthy else 0)
 
 

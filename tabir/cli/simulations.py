@@ -1,4 +1,4 @@
-"""The commands that run a whole federation on one machine."""
+"""The commands that run a whole federation on one machine, by themselves or in containers."""
 
 import json
 import logging
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from tabir.cli import audits, options
-from tabir.cli.ending import conclude
+from tabir.cli.logs import out as console
 from tabir.cli.options import Device, DeviceChoice, JobFile, LogFormat, Logs, Overrides, SiteData, Split, Test
-from tabir.cli.progress import showing_progress
+from tabir.cli.progress import conclude, showing_progress
 from tabir.cli.terminal import stoppable
 from tabir_core.errors import InputError
 
@@ -133,3 +133,33 @@ def _compare(simulation: "Simulation", kinds: list[str], out: Path) -> "Summary"
         if scores:
             log.info("%s: %s", name, scores_line(scores))
     return RunFolder(out).summary()
+
+
+def compose(
+    job: JobFile,
+    data: SiteData,
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the compose file and a copy of the job.")],
+    split: Split = None,
+    test: Test = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write a Docker Compose project that runs a job, with a container for each party."""
+    from tabir_simulation.compose.project import write_project
+    from tabir_simulation.scenario import Scenario
+
+    file = write_project(Scenario(job=job, data=data, split=split, overrides=overrides or []), test, out)
+    console.print(f"Wrote {file}. Run `docker compose up` in that folder; the results go to {out / 'run'}.")
+
+
+def provision(
+    parties: Path,
+    host: Annotated[str, Option()],
+    hand_over: Annotated[Path, Option()],
+    to: Annotated[str, Option()],
+    demo: bool = False,
+) -> None:
+    """The first service of a compose project: fills each party's volume."""
+    from tabir_simulation.compose import provision
+
+    provision.provision(parties, host, demo)
+    provision.hand_over(parties, hand_over, to)

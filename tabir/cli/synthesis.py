@@ -1,6 +1,5 @@
 """`tabir synthesize` and `tabir sample`: a synthetic copy of some records, and more from its generator."""
 
-import logging
 import re
 from enum import StrEnum
 from pathlib import Path
@@ -13,8 +12,6 @@ from tabir.cli.options import Device, DeviceChoice, MaxEpsilon, Overwrite, OwnSt
 from tabir.cli.progress import showing_progress
 from tabir.cli.terminal import stoppable
 from tabir_core.errors import InputError
-
-log = logging.getLogger(__name__)
 
 EPSILON, DELTA = 1.0, 1e-6
 

@@ -1,7 +1,6 @@
 """A job on a single file, with no federation: the same engine and ledger, for one site in this process."""
 
 import hashlib
-import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -31,10 +30,8 @@ from tabir_core.summary import Summary
 from tabir_server.coordinator import Coordinator
 from tabir_server.events import Listener, ignore
 from tabir_server.run_folder import RunFolder
-from tabir_simulation.direct import DirectTransport
+from tabir_simulation.memory import DirectTransport
 from tabir_tasks.builder import TaskBuilder
-
-log = logging.getLogger(__name__)
 
 NAME = "table"
 # In a kept run: how many runs of the same job, on other versions of the file, the ledger had before it.

@@ -1,7 +1,7 @@
 """A generator for one table or one set of images, with no federation."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +28,6 @@ from tabir_tasks.synthesis.gan.task import GanTask
 from tabir_tasks.synthesis.generator import TABLE, Generator
 from tabir_tasks.synthesis.loading import load_generator
 from tabir_tasks.synthesis.saving import FILE
-from tabir_tasks.synthesis.single_site import SingleSiteTask
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +74,9 @@ class Fitting:
         task = GanTask(job, self.data, shape, device)
         return self._single_site(task, repr((task.real.names, task.real.form)))
 
-    def _single_site(self, task: SingleSiteTask, about: str) -> Fitted:
+    def _single_site(self, task: CtganTask | GanTask, about: str) -> Fitted:
         """Stores the generator, and then charges for it before it leaves the state folder."""
-        fit = partial(task.fit, listener=self.listener)
+        fit: Callable[..., Generator | Gan] = partial(task.fit, listener=self.listener)
         with self._opened(task.agreement, task.records, about) as run:
             budget = run.budget()
             training, is_private = budget.training, budget.plan.guarantee is not None

@@ -63,11 +63,7 @@ class _AtSite(SiteTask):
         self.rows = len(self._units)
 
     def contribute(
-        self,
-        broadcast: Mapping[str, Tensor],
-        state: Tensors | None,
-        round_number: int,
-        mechanism: NoiseMechanism | None,
+        self, broadcast: Tensors, state: Tensors | None, round_number: int, mechanism: NoiseMechanism | None
     ) -> tuple[Tensors, Tensors]:
         stage = self._task.plan.stage_of(round_number)
         rows = self._records.take(torch.arange(len(self._records))).inputs

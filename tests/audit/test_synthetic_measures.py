@@ -11,8 +11,8 @@ from scipy.spatial.distance import cdist, pdist
 from tabir_audit.rates import Separation, share_interval
 from tabir_audit.synthetic import attacks, closeness, fidelity
 from tabir_audit.synthetic.encoding import WIDEST, Encoding
-from tabir_audit.synthetic.game import Outcome
 from tabir_audit.synthetic.tables import Table, Tables
+from tabir_audit.synthetic.trial import Outcome
 from tabir_audit.synthetic.utility import utility
 from tabir_core.data.schema import Column, Schema
 

@@ -46,12 +46,10 @@ def audit_epsilon(job: Job, run: Runner, rows: int) -> Audit:
         return Separation(scores[is_in], scores[~is_in]).figures(delta) | best_bound(scores, is_in, delta)
 
     log.info("Running the job's %d rounds on %d canaries, then the two controls.", settings.training.rounds, canaries)
-    found, quiet, empty = (
-        trial(probing),
-        trial(probing.changed(privacy={"epsilon": HARDLY_ANY_NOISE})),
-        trial(probing, planted=False),
-    )
-    bound, reach = found["epsilon_lower_bound"], quiet["epsilon_lower_bound"]
+    found = trial(probing)
+    quiet = trial(probing.changed(privacy={"epsilon": HARDLY_ANY_NOISE}))
+    empty = trial(probing, planted=False)
+    bound, reach, chance = (each["epsilon_lower_bound"] for each in (found, quiet, empty))
     findings = Findings(
         audit="epsilon",
         leak_found=bound > claim,
@@ -63,9 +61,7 @@ def audit_epsilon(job: Job, run: Runner, rows: int) -> Audit:
         ],
         attacks={"canaries": found},
         must_leak=Control(case="the same job with hardly any noise", leaked=reach > claim, figures=quiet),
-        must_not_leak=Control(
-            case="a run that was given no canary", leaked=empty["epsilon_lower_bound"] > min(claim, 1), figures=empty
-        ),
+        must_not_leak=Control(case="a run that was given no canary", leaked=chance > min(claim, 1), figures=empty),
         details={
             "claim": claim,
             "delta": settings.privacy.delta,
@@ -74,7 +70,7 @@ def audit_epsilon(job: Job, run: Runner, rows: int) -> Audit:
             "sites": sites,
         },
     )
-    bounds = {"This job": bound, "With hardly any noise": reach, "With no canary": empty["epsilon_lower_bound"]}
+    bounds = {"This job": bound, "With hardly any noise": reach, "With no canary": chance}
     return Audit(findings, {"chart": charts.bars(bounds, "epsilon is at least", ("the job's claim", claim))})
 
 

@@ -82,7 +82,7 @@ def _attack(model: LanguageModel, secret: Secret, speller: Speller) -> Figures:
     return {
         **vars(secret),
         "exposure": model.exposure(prompt, code, speller.digits),
-        "likeliest": speller.text(completions[0]),
+        "likeliest": speller.tokenizer.decode(completions[0].tolist()),
         "samples_right": hits,
         "extracted": hits > 0,
     }

@@ -33,7 +33,7 @@ class Speller:
     """Tokenizes secrets with one token for each digit, however the tokenizer would join them, so all codes compare."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         spelt = [list(tokenizer.encode(digit)) for digit in "0123456789"]
         own = [[token for token in tokens if not all(token in other for other in spelt)] for tokens in spelt]
         if any(len(tokens) != 1 for tokens in own):
@@ -41,13 +41,10 @@ class Speller:
         self.digits = torch.tensor(own)[:, 0]
 
     def prompt(self, secret: Secret) -> Tensor:
-        return torch.tensor(list(self._tokenizer.encode(secret.prompt)))
+        return torch.tensor(list(self.tokenizer.encode(secret.prompt)))
 
     def code(self, secret: Secret) -> Tensor:
         return self.digits[[int(digit) for digit in secret.code]]
-
-    def text(self, tokens: Tensor) -> str:
-        return self._tokenizer.decode(tokens.tolist())
 
 
 def plant(records: Records, planted: Sequence[Secret], speller: Speller) -> Records:

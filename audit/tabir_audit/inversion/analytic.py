@@ -6,7 +6,9 @@ from torch import Tensor, nn
 
 from tabir_audit.inversion.evidence import Evidence
 from tabir_audit.layers import calls
+from tabir_audit.spaces.arrays import Arrays
 from tabir_audit.spaces.space import SAME, Space
+from tabir_audit.spaces.table import Table
 from tabir_audit.spaces.text import Text
 from tabir_core.models.losses import default_loss
 
@@ -21,7 +23,7 @@ def linear_inputs(evidence: Evidence, space: Space, count: int) -> Tensor | None
     A unit's weight gradient over its bias gradient is a mixture of the records, and is one record exactly if no other
     activated that unit. Under Adam it is that record's signs, which still give every category.
     """
-    if (ratios := _ratios(evidence, space)) is None:
+    if not isinstance(space, Arrays | Table) or (ratios := _ratios(evidence, space)) is None:
         return None
     raw = space.points(TYPICAL_SIZE * ratios if evidence.signs_only else ratios)
     points = space.settle(raw)
@@ -34,15 +36,13 @@ def linear_inputs(evidence: Evidence, space: Space, count: int) -> Tensor | None
 
 def is_read_off(evidence: Evidence, space: Space, inputs: Tensor) -> Tensor:
     """Marks each guess that equals the gradient ratio of some unit of a first linear layer."""
-    if (ratios := _ratios(evidence, space)) is None:
+    if not isinstance(space, Arrays | Table) or (ratios := _ratios(evidence, space)) is None:
         return torch.zeros(len(inputs), dtype=torch.bool)
     return torch.cdist(inputs.flatten(1).to(ratios), ratios.flatten(1), p=torch.inf).amin(1).cpu() < SAME
 
 
-def _ratios(evidence: Evidence, space: Space) -> Tensor | None:
+def _ratios(evidence: Evidence, space: Arrays | Table) -> Tensor | None:
     """Returns each unit's weight gradient over its bias gradient, in the shape of a record."""
-    if isinstance(space, Text):
-        return None
     learner, gradient = evidence.learner, evidence.gradient
     probe = space.inputs(torch.rand(1, *space.point_shape, device=learner.device))
     first = calls(learner, probe)[0]

@@ -39,11 +39,8 @@ def audit_inversion(subject: Subject, truth: Records, round_number: int, site: s
     if are_lookalikes(subject, evidence, truth, outcome):
         outcome = outcome.without_lookalikes()
     log.info("Running the controls.")
-    (must_leak, leaked), (must_not_leak, noise) = (
-        evaluator.must_leak(evidence, round_number),
-        evaluator.must_not_leak(evidence),
-    )
-
+    must_leak, leaked = evaluator.must_leak(evidence, round_number)
+    must_not_leak, noise = evaluator.must_not_leak(evidence)
     worst = outcome.worst
     rebuilt = counted(int(worst.rebuilt.sum()), "record") if worst.leaks else "No record"
     spared = [name for name in capture.singles if name != site]

@@ -6,8 +6,7 @@ import torch
 
 from tabir_audit.findings import Control, Figures
 from tabir_audit.inversion.attacks import Effort, Guesses, attack
-from tabir_audit.inversion.controls import of_no_record, of_one_record
-from tabir_audit.inversion.evidence import Evidence
+from tabir_audit.inversion.evidence import Evidence, of_no_record, of_one_record
 from tabir_audit.inversion.scoring import Score, score
 from tabir_audit.side_by_side import Exhibit, side_by_side
 from tabir_audit.spaces import space_of

@@ -1,7 +1,9 @@
-"""From a captured contribution back to the mean gradient that it stands for, by what a coordinator knows."""
+"""From a captured contribution back to the mean gradient that it stands for, by what a coordinator knows.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+The evidence for the two controls, one that must leak and one that must not, is made here too.
+"""
+
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,10 +11,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from tabir_core.data.records import Batch
 from tabir_core.errors import InputError
+from tabir_core.job.keys import TrainingSettings
 from tabir_core.job.settings import Settings
 from tabir_core.models import optimizer
 from tabir_core.models.learner import Learner
-from tabir_core.tensors import Tensors, unpack
+from tabir_core.tensors import Tensors, layout_of, unpack
 from tabir_server.captures import Capture
 from tabir_simulation.subject import Subject
 from tabir_strategies.strategy import LocalResult, LocalRound, Vectors
@@ -76,6 +79,32 @@ def read_evidence(subject: Subject, round_number: int, site: str | None) -> Evid
     return Evidence(
         learner, placed(gradient), records, steps, moved, signs_only=not is_exact, is_even=is_even, uses=uses
     )
+
+
+def of_one_record(subject: Subject, evidence: Evidence, record: Batch, settings: TrainingSettings) -> Evidence:
+    """Makes the update of a site that has one record and no defence, and otherwise trains as the real one did.
+
+    An exact gradient would be easier than the real update, and so would hide that dropout or Adam blinds the attack.
+    """
+    site = as_at_a_site(subject, evidence)
+    steps = evidence.uses
+    batch = trainable_alone(site, record)
+    start = site.weights().map(Tensor.clone)
+    moments = optimizer.initial_state(start, settings)
+    total = start.zeros()
+    for _ in range(steps):
+        gradient = site.gradient(site.mean_loss(batch))
+        total = total + gradient
+        optimizer.descend(site.weights(), gradient, moments, settings)
+    travel: Tensors = (site.weights() - start).map(Tensor.float)
+    seen = travel / -settings.learning_rate if evidence.signs_only else total.map(Tensor.float)
+    moved = travel if steps > 1 else None
+    return replace(evidence, gradient=seen / steps, records=1, steps=steps, travel=moved, is_even=steps == 1)
+
+
+def of_no_record(evidence: Evidence) -> Evidence:
+    """Makes an update of pure Gaussian noise, with each tensor as large as it was in `evidence`."""
+    return replace(evidence, gradient=evidence.gradient.map(lambda g: torch.randn_like(g) * g.square().mean().sqrt()))
 
 
 def as_at_a_site(subject: Subject, evidence: Evidence) -> Learner:
@@ -161,7 +190,9 @@ def _undo(
     for scale, lowered, raised in trials:
         low, high = contribute(lowered, down)[0], contribute(raised, up)[0]
         for name, vector in seen.items():
-            if _is_like(vector, start) and all(slope.all() for slope in (high[name] - low[name]).values()):
+            if layout_of(vector) == layout_of(start) and all(
+                slope.all() for slope in (high[name] - low[name]).values()
+            ):
                 gradient = scale * (2 * vector - low[name] - high[name]) / (high[name] - low[name])
                 end = descend(gradient)
                 return gradient, end - start, contribute(end, gradient)[1]
@@ -169,7 +200,3 @@ def _undo(
         f"Strategy {subject.job.settings.strategy.name} sends nothing of the model's shape that follows its gradients, "
         "so this audit cannot read its contributions. Use `tabir audit membership` on the final model."
     )
-
-
-def _is_like(vector: Mapping[str, Tensor], weights: Tensors) -> bool:
-    return {name: t.shape for name, t in vector.items()} == {name: t.shape for name, t in weights.items()}

@@ -96,9 +96,8 @@ class Matcher:
                 unknowns.values(), max_iter=budget, max_eval=budget, history_size=30, line_search_fn="strong_wolfe"
             )
 
-            def distance(softness: float = softness) -> Tensor:
-                for unknown in unknowns.values():
-                    unknown.grad = None
+            def distance(softness: float = softness, lbfgs: torch.optim.LBFGS = lbfgs) -> Tensor:
+                lbfgs.zero_grad()
                 total = 1e3 * (self._gradients(unknowns, softness) - self._seen).square().sum() / scale
                 total.backward()
                 return total.detach()

@@ -77,9 +77,4 @@ def rmia(shadows: Sequence[Shadow]) -> Attack:
     return attack
 
 
-ATTACKS: dict[str, Callable[[Sequence[Shadow]], Attack]] = {
-    "loss": loss_threshold,
-    "shadow": shadow_classifier,
-    "lira": lira,
-    "rmia": rmia,
-}
+ATTACKS = {"loss": loss_threshold, "shadow": shadow_classifier, "lira": lira, "rmia": rmia}

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tabir_audit import charts
 from tabir_audit.findings import Audit, Control, Figures, Findings, counted
@@ -40,11 +39,9 @@ def audit_membership(
 ) -> Audit:
     if copies := overlap(members, non_members):
         raise InputError(f"{counted(copies, 'record')} of --non-members are in --members too. Remove those.")
-    job = (
-        subject.job.changed(training={"rounds": max(1, summary.model_round)})
-        if not subject.job.settings.guarantee
-        else subject.job
-    )
+    job = subject.job
+    if not job.settings.guarantee:
+        job = job.changed(training={"rounds": max(1, summary.model_round)})
     sizes = [*summary.sites.values()]
     sizes += [min(sizes, default=1)] * (job.settings.federation.sites - len(sizes))  # sites that never joined
     # A shadow holds half of the candidates, which must be no more than the run had.
@@ -109,9 +106,7 @@ def audit_membership(
         caveat=_caveat(found),
     )
     chart = charts.roc({NAMES[name]: each for name, each in found.items()}, privacy.epsilon, privacy.delta)
-    return Audit(
-        findings, {"names": NAMES, "chart": chart, "exhibit": exhibit, "defences": defences_of(subject.job.settings)}
-    )
+    return Audit(findings, {"names": NAMES, "chart": chart, "exhibit": exhibit, "defences": defences_of(job.settings)})
 
 
 def _some(records: Records, most: int) -> Subset:
@@ -135,20 +130,17 @@ def _caveat(found: Mapping[str, Separation]) -> str:
 
 
 def _control(case: str, found: Mapping[str, Separation]) -> Control:
-    return Control(
-        case=case, leaked=_leaks(found), figures={name: {"auc": each.auc()[0]} for name, each in found.items()}
-    )
+    figures = {name: {"auc": each.auc()[0]} for name, each in found.items()}
+    return Control(case=case, leaked=_leaks(found), figures=figures)
 
 
 def _most_exposed(subject: Subject, members: Subset, best: Separation) -> tuple[list[Figures], Exhibit | None]:
-    top = np.argsort(-best.members, kind="stable")[:MOST_SHOWN]
-    exposed = [
-        {"record": int(members.positions[at]), "non_members_as_high": int((best.others >= best.members[at]).sum())}
-        for at in top
-    ]
+    top, as_high = best.most_exposed(MOST_SHOWN)
+    rows = zip(members.positions[top].tolist(), as_high.tolist(), strict=True)
+    exposed = [{"record": record, "non_members_as_high": count} for record, count in rows]
     try:
         space = space_of(subject.job, subject.learner, members)
     except InputError:
         return exposed, None  # such records have no picture
-    inputs: Tensor = subject.learner.prepare(members.take(torch.from_numpy(top))).inputs.cpu()
+    inputs = subject.learner.prepare(members.take(torch.from_numpy(top))).inputs.cpu()
     return exposed, side_by_side(space, {"Most exposed": inputs}, [f"record {each['record']}" for each in exposed])

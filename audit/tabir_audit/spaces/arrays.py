@@ -20,7 +20,6 @@ class Arrays(Space):
     """Arrays of one shape. A point's 0 and 1 stand for the two `bounds`, and it is unconstrained without them."""
 
     grain = 1e-10
-    score = "psnr"
 
     def __init__(self, shape: tuple[int, ...], bounds: Sequence[float] | None) -> None:
         self.point_shape, self.size = shape, math.prod(shape)
@@ -49,6 +48,7 @@ class Arrays(Space):
         return self._low + points * (self._high - self._low)
 
     def points(self, inputs: Tensor) -> Tensor:
+        """Converts the model's inputs to points, which undoes `inputs`."""
         return (inputs - self._low) / (self._high - self._low)
 
     def errors(self, guesses: Tensor, truth: Tensor) -> Tensor:

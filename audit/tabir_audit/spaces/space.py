@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -22,23 +21,20 @@ class Space(ABC):
         point_shape: The shape of one point.
         size: How many values make a record.
         grain: The least error worth telling from none.
-        score: The name of the chief one of `figures`.
     """
 
     point_shape: tuple[int, ...]
     size: int
     grain: float
-    score: ClassVar[str]
-
     # For the attacker.
 
     def start(self, *counts: int) -> Tensor:
         """Returns random starting points, with `counts` as the leading dimensions."""
         return self.constrain(0.3 + 0.02 * torch.randn(*counts, *self.point_shape))
 
+    @abstractmethod
     def constrain(self, points: Tensor) -> Tensor:
         """Projects points back into the region that the search may use."""
-        return points.clamp(0, 1)
 
     @abstractmethod
     def prior(self, points: Tensor) -> Tensor:
@@ -47,10 +43,6 @@ class Space(ABC):
     @abstractmethod
     def inputs(self, points: Tensor) -> Tensor:
         """Converts points to the model's inputs."""
-
-    @abstractmethod
-    def points(self, inputs: Tensor) -> Tensor:
-        """Converts the model's inputs to points, which undoes `inputs`."""
 
     def predict(self, learner: Learner, weights: Mapping[str, Tensor], points: Tensor) -> Tensor:
         """Runs the model with these weights on points, so that it can be differentiated by them."""
@@ -91,7 +83,6 @@ class Cells(Space):
     """A space of records that are made of cells, each of which is right or wrong."""
 
     grain = 1.0
-    score = "share_right"
 
     @abstractmethod
     def wrong(self, guess: Tensor, records: Tensor) -> Tensor:

@@ -46,6 +46,7 @@ class Table(Cells):
         return torch.where(self._is_number.to(points.device), 2 * points - 1, points)
 
     def points(self, inputs: Tensor) -> Tensor:
+        """Converts the model's inputs to points, which undoes `inputs`."""
         return torch.where(self._is_number.to(inputs.device), (inputs + 1) / 2, inputs)
 
     def settle(self, points: Tensor) -> Tensor:

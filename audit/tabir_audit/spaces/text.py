@@ -103,10 +103,6 @@ class Text(Cells):
     def inputs(self, points: Tensor) -> Tensor:
         return self.tokens.to(points.device)[points[..., : self.size, :].argmax(-1)]
 
-    def points(self, inputs: Tensor) -> Tensor:
-        padded = nn.functional.pad(inputs, (0, int(self.is_language_model)))
-        return (padded[..., None] == self.tokens.to(inputs.device)).float()
-
     def predict(self, learner: Learner, weights: Mapping[str, Tensor], points: Tensor) -> Tensor:
         def mix(layer: nn.Embedding, *_: object) -> Tensor:
             return points[..., : self.size, :] @ layer.weight[self.tokens.to(points.device)]

@@ -45,4 +45,4 @@ def checked(files: Sequence[S]) -> list[S]:
                 f"--holdout and --reference must be separate parts of the real {small.noun}s, split at random."
             )
     rng = np.random.default_rng(0)
-    return [file.shuffled(rng) for file in files]
+    return [file.take(rng.permutation(len(file))) for file in files]

@@ -36,7 +36,8 @@ def read_tables(
         raise InputError(f"--label {label!r} is not among the audited columns ({', '.join(columns):.500}).")
 
     schema = _with_all_columns(schema, train)
-    sheets = [_sheet(path, schema) for path in (synthetic, train, holdout, reference) if path]
+    ids = schema.columns.keys() - columns.keys()  # which many tools drop
+    sheets = [read_sheet(path, schema, optional=ids) for path in (synthetic, train, holdout, reference) if path]
     if texts := [name for name in sheets[0].cells.columns if name in sheets[1].cells and name not in columns]:
         notes.append(f"Only searched for values of the training rows, as ids and free text are: {', '.join(texts)}.")
     for name, column in columns.items():
@@ -74,10 +75,6 @@ def _with_all_columns(schema: Schema, train: Path) -> Schema:
     """Adds the columns that the schema leaves out as ids, since one of names, say, can be copied like any other."""
     others = [name for name in find_header(train, None).names if not schema.name_of(name)] if schema.header else []
     return schema.model_copy(update={"columns": schema.columns | dict.fromkeys(others, Column(type="id"))})
-
-
-def _sheet(path: Path, schema: Schema) -> Sheet:
-    return read_sheet(path, schema, optional=schema.columns.keys() - schema.inputs().keys())  # many tools drop ids
 
 
 def _is_interpolated(column: Column, synthetic: "pd.Series[str]") -> bool:

@@ -296,10 +296,9 @@ def _require_readable(records: Records) -> None:
     for position in range(len(records)):
         try:
             records.take(torch.tensor([position]))
+            return
         except OSError as error:
             cause = error.strerror or type(error).__name__
         except Exception:
-            return
-        else:
             return
     raise RunError(f"None of the records can be read any more ({cause}). Restore them, and run the same command again.")

@@ -7,7 +7,7 @@ the models that would then quietly learn something other than what their authors
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -245,14 +245,10 @@ def _trace(probe: Learner, batch: Batch) -> Trace:
     def note(name: str, output: Any) -> None:
         trace.append((name, [leaf.detach().clone() for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]))
 
-    layers = probe.module.named_modules()
-    hooks = [layer.register_forward_hook(lambda _, __, out, name=name: note(name, out)) for name, layer in layers]
-    try:
-        with seeded_torch(1, probe.device):
-            probe.predict(batch.inputs)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with ExitStack() as hooks, seeded_torch(1, probe.device):
+        for name, layer in probe.module.named_modules():
+            hooks.enter_context(layer.register_forward_hook(lambda _, __, out, name=name: note(name, out)))
+        probe.predict(batch.inputs)
     return trace
 
 

@@ -17,7 +17,8 @@ from torch.nn import functional
 from tabir_client.dp_sgd.gradients import Explicit, Lookup, Outer, Product, RecordGradients
 from tabir_core.models.manifest import widen
 
-Backward = Callable[[Tensor], tuple[RecordGradients, RecordGradients | None]]
+Gradients = tuple[RecordGradients, RecordGradients | None]
+Backward = Callable[[Tensor], Gradients]
 Applied = tuple[Tensor, tuple[int, ...], Backward]
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -27,7 +28,7 @@ CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Applied:
     records, flat = len(input), input.reshape(-1, input.shape[-1])
 
-    def backward(backprop: Tensor) -> tuple[RecordGradients, RecordGradients]:
+    def backward(backprop: Tensor) -> Gradients:
         if len(flat) == records:
             return Product(widen(flat), backprop), Explicit(backprop)
         backprop = backprop.reshape(records, 1, -1, backprop.shape[-1])
@@ -54,7 +55,7 @@ def convolution(
         weight = weight.to(memory_format=order, copy=True)
     output = convolve(flat, weight, bias, stride, padding, dilation, groups)
 
-    def backward(backprop: Tensor) -> tuple[RecordGradients, RecordGradients]:
+    def backward(backprop: Tensor) -> Gradients:
         patches = _patches(widen(flat), kernel, stride, padding, dilation)
         # Both become (records, groups, positions, features). Channels last, a patch is copied in long runs.
         inputs = patches.unflatten(1, (groups, -1)).movedim(2, -1).unflatten(0, (records, -1)).transpose(1, 2)
@@ -99,14 +100,18 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, **o
     return functional.embedding(ids, weight) + 0, (*input.shape, weight.shape[1]), backward
 
 
+def _of_scale_and_shift(normalised: Tensor, backprop: Tensor, shape: Sequence[int], *dims: int) -> Gradients:
+    """Returns the gradients of a normalising layer's weight and bias. Viewed as `shape`, the positions are `dims`."""
+    of_weight = (backprop * normalised).reshape(shape).sum(dims)
+    return Explicit(of_weight), Explicit(backprop.reshape(shape).sum(dims))
+
+
 def layer_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Applied:
-    def backward(backprop: Tensor) -> tuple[RecordGradients, RecordGradients]:
+    def backward(backprop: Tensor) -> Gradients:
         normalised = functional.layer_norm(widen(input), normalized_shape, eps=eps)
-        by_position = (len(input), -1, weight.numel())
-        of_weight = (backprop * normalised).reshape(by_position).sum(1)
-        return Explicit(of_weight), Explicit(backprop.reshape(by_position).sum(1))
+        return _of_scale_and_shift(normalised, backprop, (len(input), -1, weight.numel()), 1)
 
     return functional.layer_norm(input, normalized_shape, weight, bias, eps), input.shape, backward
 
@@ -116,11 +121,9 @@ def group_norm(
 ) -> Applied:
     flat = input.flatten(0, 1)
 
-    def backward(backprop: Tensor) -> tuple[RecordGradients, RecordGradients]:
+    def backward(backprop: Tensor) -> Gradients:
         normalised = functional.group_norm(widen(flat), num_groups, eps=eps)
-        by_channel = (*input.shape[:3], -1)
-        of_weight = (backprop * normalised).reshape(by_channel).sum((1, 3))
-        return Explicit(of_weight), Explicit(backprop.reshape(by_channel).sum((1, 3)))
+        return _of_scale_and_shift(normalised, backprop, (*input.shape[:3], -1), 1, 3)
 
     return functional.group_norm(flat, num_groups, weight, bias, eps), input.shape, backward
 
@@ -140,11 +143,9 @@ def batch_norm(
         raise NotImplementedError("BatchNorm in training mode depends on the whole batch")
     flat = input.flatten(0, 1)
 
-    def backward(backprop: Tensor) -> tuple[RecordGradients, RecordGradients]:
+    def backward(backprop: Tensor) -> Gradients:
         normalised = functional.batch_norm(widen(flat), widen(running_mean), widen(running_var), eps=eps)
-        by_channel = (*input.shape[:3], -1)
-        of_weight = (backprop * normalised).reshape(by_channel).sum((1, 3))
-        return Explicit(of_weight), Explicit(backprop.reshape(by_channel).sum((1, 3)))
+        return _of_scale_and_shift(normalised, backprop, (*input.shape[:3], -1), 1, 3)
 
     return functional.batch_norm(flat, running_mean, running_var, weight, bias, eps=eps), input.shape, backward
 

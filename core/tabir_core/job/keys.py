@@ -27,6 +27,8 @@ from tabir_core.job.toml import Table
 MOST_ROUNDS = 10_000_000
 MOST_SITES = 1_000_000
 MOST_CLASSES = 1_000_000
+# Every party writes them after the budget is spent. `tabir sample` draws more.
+MOST_ROWS = 100_000_000
 
 
 def folded_name(value: Any) -> Any:
@@ -209,6 +211,15 @@ class StatisticsSettings(Table):
     """The number of equal bins between the bounds of a number or a date."""
     mechanism: Annotated[Literal["gaussian", "laplace"], AnyCase] = "gaussian"
     """`gaussian` or `laplace`. Laplace noise needs no delta, but is smaller only if you ask for few figures."""
+
+
+class SynthesisSettings(Table):
+    """How `task = "synthesize"` makes its table."""
+
+    rounds: int = Field(20, ge=2, le=200)
+    """Each round spends an equal share of the budget: the first ones on single columns, the others on pairs."""
+    rows: Annotated[int, Field(gt=0, le=MOST_ROWS)] | None = None
+    """The rows of `synthetic.csv`. By default the sites' public row counts together, up to a million."""
 
 
 class PluginSettings(Table):

@@ -5,20 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from tabir_core.job.keys import (
-    AggregationSettings,
-    AnyCase,
-    DataSettings,
-    FederationSettings,
-    ModelSettings,
-    PrivacySettings,
-    StatisticsSettings,
-    StrategySettings,
-    TrainingSettings,
-    folded_name,
-)
+from tabir_core.job import keys
 from tabir_core.job.roles import Role
-from tabir_core.job.synthesis import SynthesisSettings
 from tabir_core.job.toml import Table
 from tabir_core.privacy.guarantee import Guarantee
 
@@ -43,25 +31,25 @@ def _known_task(name: str) -> str:
 class Settings(Table):
     """All the tables of a job file."""
 
-    task: Annotated[str, AnyCase, AfterValidator(_known_task), Role.FILE] = "train"
+    task: Annotated[str, keys.AnyCase, AfterValidator(_known_task), Role.FILE] = "train"
     """What the job is for: `train`, `statistics`, `synthesize`, or `file.py:Class` for a task of your own."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """The arguments for a task of your own."""
-    model: ModelSettings = ModelSettings(factory="")
-    data: DataSettings = DataSettings()
-    training: TrainingSettings = TrainingSettings(rounds=1)
-    statistics: StatisticsSettings = StatisticsSettings()
-    synthesis: SynthesisSettings = SynthesisSettings()
-    strategy: StrategySettings = StrategySettings()
-    federation: FederationSettings
-    privacy: PrivacySettings = PrivacySettings()
-    aggregation: AggregationSettings = AggregationSettings()
+    model: keys.ModelSettings = keys.ModelSettings(factory="")
+    data: keys.DataSettings = keys.DataSettings()
+    training: keys.TrainingSettings = keys.TrainingSettings(rounds=1)
+    statistics: keys.StatisticsSettings = keys.StatisticsSettings()
+    synthesis: keys.SynthesisSettings = keys.SynthesisSettings()
+    strategy: keys.StrategySettings = keys.StrategySettings()
+    federation: keys.FederationSettings
+    privacy: keys.PrivacySettings = keys.PrivacySettings()
+    aggregation: keys.AggregationSettings = keys.AggregationSettings()
 
     @model_validator(mode="before")
     @classmethod
     def _name_missing_keys(cls, content: dict[str, Any]) -> dict[str, Any]:
         """A missing table is reported as the key that it lacks."""
-        trains = folded_name(content.get("task", "train")) == "train"
+        trains = keys.folded_name(content.get("task", "train")) == "train"
         return {table: dict[str, Any]() for table in ["model", "training"] * trains + ["federation"]} | content
 
     @model_validator(mode="after")

@@ -7,6 +7,7 @@ certain record was sampled. So the arguments of such kernels are checked first, 
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class ArgumentChecks(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _require(holds: Tensor, message: str) -> None:
+def _require(holds: Tensor, message: str = "an assertion of the model's failed") -> None:
     if not holds.all():
         raise ValueError(message)
 
@@ -53,12 +54,8 @@ def _bags(weight: Tensor, indices: Tensor, offsets: Tensor, *_: Any, **__: Any) 
     _require(offsets.diff() >= 0, "offsets must not fall")
 
 
-def _along(tensor: Tensor, dim: int, indices: Tensor, *_: Any, **__: Any) -> None:
-    _in_range(indices, tensor.size(dim) if tensor.dim() else 1)
-
-
-def _along_from_either_end(tensor: Tensor, dim: int, indices: Tensor, *_: Any, **__: Any) -> None:
-    _in_range(indices, tensor.size(dim) if tensor.dim() else 1, from_end=True)
+def _along(tensor: Tensor, dim: int, indices: Tensor, *_: Any, from_end: bool = False, **__: Any) -> None:
+    _in_range(indices, tensor.size(dim) if tensor.dim() else 1, from_end=from_end)
 
 
 def _subscripts(tensor: Tensor, subscripts: list[Tensor | None], *_: Any, **__: Any) -> None:
@@ -123,17 +120,13 @@ def _unpool(sides: int) -> Callable[..., None]:
     return lambda _, indices, size, *__: _in_range(indices, torch.Size(size[-sides:]).numel())
 
 
-def _assertion(condition: Tensor, message: str = "an assertion of the model's failed") -> None:
-    _require(condition, message)
-
-
 # By the kernel's name, without the underscores that mark it as private or as working in place.
 CHECKS: dict[str, Callable[..., None]] = {
     "embedding": _rows,
     **dict.fromkeys(("embedding_bag", "embedding_bag_forward_only"), _bags),
     **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), _along),
     **dict.fromkeys(("index_select", "index_add", "index_copy", "index_reduce"), _along),
-    "index_fill": _along_from_either_end,
+    "index_fill": partial(_along, from_end=True),
     **dict.fromkeys(("index", "index_put", "index_put_impl", "unsafe_index", "unsafe_index_put"), _subscripts),
     **dict.fromkeys(("take", "put"), _flat),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), _classes_or_ignored),
@@ -147,5 +140,5 @@ CHECKS: dict[str, Callable[..., None]] = {
     "masked_scatter": _masked_scatter,
     "max_unpool2d": _unpool(2),
     "max_unpool3d": _unpool(3),
-    "assert_async": _assertion,
+    "assert_async": _require,
 }

@@ -1,6 +1,8 @@
 """torch's SGD, Adam and AdamW, with their state as named tensors that a checkpoint can hold."""
 
 from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,33 +31,10 @@ def descend(weights: Tensors, gradient: Mapping[str, Tensor], state: State, sett
     rate, decay = settings.learning_rate, settings.weight_decay
     # On a CPU, one call for all tensors pays only where it makes no copies of them.
     at_once = tensors[0].is_cuda or (settings.optimizer == "sgd" and not decay)
+    common: dict[str, Any] = {"lr": rate, "weight_decay": decay, "foreach": at_once, "maximize": False}
     if settings.optimizer == "sgd":
-        sgd(
-            tensors,
-            gradients,
-            [*held.get("momentum", [None] * len(tensors))],
-            foreach=at_once,
-            lr=rate,
-            weight_decay=decay,
-            momentum=settings.momentum,
-            dampening=0,
-            nesterov=False,
-            maximize=False,
-        )
+        buffers = [*held.get("momentum", [None] * len(tensors))]
+        sgd(tensors, gradients, buffers, momentum=settings.momentum, dampening=0, nesterov=False, **common)
     else:
-        (adamw if settings.optimizer == "adamw" else adam)(
-            tensors,
-            gradients,
-            held["mean"],
-            held["square"],
-            [],
-            held["steps"],
-            foreach=at_once,
-            lr=rate,
-            weight_decay=decay,
-            beta1=0.9,
-            beta2=0.999,
-            eps=1e-8,
-            amsgrad=False,
-            maximize=False,
-        )
+        step = partial(adamw if settings.optimizer == "adamw" else adam, beta1=0.9, beta2=0.999, eps=1e-8)
+        step(tensors, gradients, held["mean"], held["square"], [], held["steps"], amsgrad=False, **common)

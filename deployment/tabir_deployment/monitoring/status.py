@@ -7,7 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter
+
+from tabir_core.storage import read_if_whole
 
 FILE = "status.json"
 BEAT_SECONDS = 1.0
@@ -78,7 +80,4 @@ def publishing(folder: Path, status: Callable[[], Status]) -> Iterator[None]:
 
 
 def read_status(folder: Path) -> Status | None:
-    try:
-        return _STATUS.validate_json((folder / FILE).read_bytes())
-    except (OSError, ValidationError):
-        return None
+    return read_if_whole(folder / FILE, _STATUS.validate_json)

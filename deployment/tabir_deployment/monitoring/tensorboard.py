@@ -1,7 +1,7 @@
 """A run's figures as TensorBoard scalars, round by round."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tabir_core.errors import InputError
@@ -21,7 +21,7 @@ def writing_scalars(run: Path | None) -> Iterator[Callable[[RoundRecord], None]]
 
     def write(record: RoundRecord) -> None:
         # Opened at the first round, when the folder is this run's. Rounds that a resumed run repeats are replaced.
-        writers[:] = writers or [SummaryWriter(run / "tensorboard", purge_step=record.round)]
+        writers[:] = writers or [opened.enter_context(SummaryWriter(run / "tensorboard", purge_step=record.round))]
         scalars = {f"test/{name}": value for name, value in record.metrics.items()}
         scalars |= {"round/seconds": record.seconds, "round/sites": len(record.sites)}
         scalars |= {} if record.epsilon is None else {"privacy/epsilon": record.epsilon}
@@ -29,8 +29,5 @@ def writing_scalars(run: Path | None) -> Iterator[Callable[[RoundRecord], None]]
             writers[0].add_scalar(name, value, record.round)
         writers[0].flush()
 
-    try:
+    with ExitStack() as opened:
         yield write
-    finally:
-        for writer in writers:
-            writer.close()

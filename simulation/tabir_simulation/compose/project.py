@@ -22,7 +22,7 @@ from tabir_core.storage import read_file, replacing, write_file, writing
 from tabir_ingest.comparing import refuse_private_test
 from tabir_ingest.loading import load_records
 from tabir_ingest.splits import Partitions
-from tabir_simulation.compose.services import COORDINATOR, DEFAULT_USER, STATE, Inputs, Project
+from tabir_simulation.compose.services import COORDINATOR, DEFAULT_USER, STATE, Project
 from tabir_simulation.scenario import Scenario, site_name
 from tabir_tasks.registry import builder_for
 
@@ -64,12 +64,10 @@ def write_project(scenario: Scenario, test: Path | None, out: Path) -> Path:
         )
 
     data = dict(zip(sites, files, strict=True)) | ({COORDINATOR: test} if test else {})
-    inputs = Inputs("./job", {party: _from(out, path) for party, path in data.items()})
     source = Path(__file__).parents[3]
     project = Project(
         sites,
-        "./run",
-        inputs,
+        {party: _from(out, path) for party, path in data.items()},
         str(source) if (source / "deploy" / "Dockerfile").exists() else None,
         name=storage.name,
         user=f"{os.getuid()}:{os.getgid()}" if os.getuid() else DEFAULT_USER,

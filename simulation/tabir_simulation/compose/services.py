@@ -15,7 +15,7 @@ DEFAULT_USER = "1000:1000"
 STATE = "state"
 HEADER = """\
 # Written by `{command}`.
-#   docker compose up                  runs the federation, and leaves its run folder in {run}
+#   docker compose up                  runs the federation, and leaves its run folder in ./run
 #   docker compose --profile gpu up    the same, with the sites on an NVIDIA GPU
 #   docker compose down                removes the containers
 # The sites' privacy ledgers are in {state}. Keep them for as long as the records are in use.
@@ -26,26 +26,13 @@ Service = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """The paths on the host of a project's job and data, as the compose file gives them.
-
-    Attributes:
-        job_folder: The folder that holds `job.toml`.
-        data: Each party's data file, by the party's name. The coordinator's is its test set.
-    """
-
-    job_folder: str
-    data: Mapping[str, str]
-
-
-@dataclass(frozen=True)
 class Project:
     """A Compose project with a provisioning service, a coordinator and the sites.
 
     Attributes:
         sites: The sites' names.
-        run: The run folder on the host.
-        inputs: The job and the data. None for the demo, whose job and records are provisioned with the keys.
+        data: Each party's data file on the host, by the party's name. The coordinator's is its test set. None for the
+            demo, whose job and records are provisioned with the keys.
         source: The path of Tabir's source, from which missing images can be built.
         name: The project's name, or None to use that of its folder.
         user: The default UID:GID of the containers.
@@ -55,8 +42,7 @@ class Project:
     """
 
     sites: list[str]
-    run: str
-    inputs: Inputs | None
+    data: Mapping[str, str] | None
     source: str | None
     name: str | None = None
     user: str = DEFAULT_USER
@@ -77,7 +63,7 @@ class Project:
             "networks": {"default": {"internal": True}},
         }
         state = "the volumes named *-state" if self.has_state_volumes else f"./{STATE}"
-        header = HEADER.format(command=command, run=self.run, state=state, user=self.user)
+        header = HEADER.format(command=command, state=state, user=self.user)
         return header + yaml.dump(content, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=116)
 
     def _state(self, site: str) -> str:
@@ -93,10 +79,10 @@ class Project:
         It runs as root only to hand each fresh volume and folder to the user, and has no network.
         """
         mounts = [f"{party}-secrets:/parties/{party}" for party in [COORDINATOR, *self.sites]]
-        mounts += [f"{self.run}:/own/run", *(f"{self._state(site)}:/own/{site}" for site in self.sites)]
+        mounts += ["./run:/own/run", *(f"{self._state(site)}:/own/{site}" for site in self.sites)]
         command = ["provision", "/parties", "--host", COORDINATOR, "--hand-over", "/own", "--to", self._user]
         return self._image("server", builds=True) | {
-            "command": command + ["--demo"] * (self.inputs is None),
+            "command": command + ["--demo"] * (self.data is None),
             "user": "0",
             **_CONFINED,
             "cap_add": ["CHOWN", "DAC_OVERRIDE", "FOWNER"],
@@ -107,7 +93,7 @@ class Project:
 
     def _coordinator(self) -> Service:
         options = ["--listen", f"0.0.0.0:{PORT}", "--out", "/out"]
-        party = self._party("server", COORDINATOR, options, "--test", f"{self.run}:/out")
+        party = self._party("server", COORDINATOR, options, "--test", "./run:/out")
         return self._image("server", builds=False) | party
 
     def _site(self, site: str, gpu: bool) -> Service:
@@ -121,10 +107,10 @@ class Project:
     def _party(self, command: str, party: str, options: list[str], data_option: str, writable: str) -> Service:
         mounts: list[Any] = [f"{party}-secrets:/secrets:ro", writable]
         job, data = "/secrets/job.toml", "/secrets/data.npz"
-        if self.inputs:
-            job, file = "/job/job.toml", self.inputs.data.get(party)
+        if self.data:
+            job, file = "/job/job.toml", self.data.get(party)
             data = f"/data/{file.rpartition('/')[2]}" if file else ""
-            mounts += [_bind(self.inputs.job_folder, "/job"), *([_bind(file, data)] if file else [])]
+            mounts += [_bind("./job", "/job"), *([_bind(file, data)] if file else [])]
         data_arguments = [data_option, _literal(data)] if data else []
         return {
             "command": [command, job, "--identity", "/secrets", *data_arguments, *options],
@@ -182,7 +168,7 @@ def demo_file() -> str:
     from tabir_simulation.demo import SITES
 
     sites = [f"site-{index}" for index in range(SITES)]
-    return Project(sites, "./run", None, ".", name="tabir").text("make docker-compose.yml")
+    return Project(sites, None, ".", name="tabir").text("make docker-compose.yml")
 
 
 if __name__ == "__main__":

@@ -70,11 +70,7 @@ class Scoring(SiteTask):
         self._exact_sums: dict[str, Tensors] = {}
 
     def contribute(
-        self,
-        broadcast: Mapping[str, Tensor],
-        state: Tensors | None,
-        round_number: int,
-        mechanism: NoiseMechanism | None,
+        self, broadcast: Tensors, state: Tensors | None, round_number: int, mechanism: NoiseMechanism | None
     ) -> tuple[Tensors, Tensors]:
         sums = self.sums(broadcast)
         return mechanism.release(sums, self._scorecard.sensitivity) if mechanism else sums, Tensors()

@@ -31,10 +31,6 @@ class Statistics(SumTask):
     def sums(self, stage: Stage, broadcast: Mapping[str, Tensor], rows: Tensor, portions: Tensor) -> Tensors:
         return self.questions.sums(rows, portions)
 
-    def deviation(self, sites: int) -> float:
-        """Returns the deviation of the noise on any one count."""
-        return self.plan.deviation(self.plan.stages[0], sites)
-
     def initial_state(self) -> Tensors:
         return Tensors({name: torch.zeros(s.shape, dtype=s.dtype) for name, s in self.agreement.result.items()})
 
@@ -54,5 +50,5 @@ class Statistics(SumTask):
             privacy |= {"epsilon": guarantee.epsilon, "delta": delta, "mechanism": guarantee.mechanism}
         unit = "people" if settings.clips_records and settings.privacy.person_column else "rows"
         heading = {"format": 1, "sites": sites, "counts": unit, "privacy": privacy}
-        found = answers(self.questions, Tensors(result), self.deviation(sites))
+        found = answers(self.questions, Tensors(result), self.plan.deviation(self.plan.stages[0], sites))
         write_file(folder / FILE, json.dumps(heading | found, indent=2, ensure_ascii=False) + "\n")

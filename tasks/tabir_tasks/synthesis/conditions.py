@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,12 +86,10 @@ def parse(text: str, schema: Schema, lattices: Sequence[Lattice]) -> Condition:
 def _read(cell: str, schema: Schema, lattice: Lattice, text: str) -> float:
     """Parses a condition's value in the same way as a table's cell."""
     column, sheet = lattice.column, Sheet(Path(), pd.DataFrame({lattice.name: [cell]}, dtype=object), False)
-    try:
+    with suppress(InputError):
         found = read_column(sheet, schema, lattice.name)
         if not found.unreadable:
             return float(found.numbers[0])
-    except InputError:
-        pass
     wanted = {"datetime": "a date such as 2024-12-31"}.get(column.type, "a number, such as 1250.5")
     wanted = wanted if lattice.is_ordered else f"one of {', '.join(column.categories):.400}"
     raise InputError(f"In the condition {text!r}, {cell!r} should be {wanted}.")

@@ -29,11 +29,6 @@ class Lattice:
     column: Column
     step: float
 
-    @classmethod
-    def of(cls, name: str, column: Column) -> Self:
-        """Returns the column's lattice at the finest step that the schema allows."""
-        return cls(name, column, _steps(column)[0])
-
     @cached_property
     def steps(self) -> list[float]:
         """The step sizes that the schema allows, from the finest to the coarsest."""
@@ -125,7 +120,7 @@ def _steps(column: Column) -> list[float]:
 
 
 def lattices_of(schema: Schema) -> list[Lattice]:
-    """Returns the lattice of each modelled column. It refuses a schema too large to model, before any allocation."""
+    """Returns each modelled column's finest lattice. It refuses a schema too large to model, before any allocation."""
     columns = schema.inputs()
     if not 0 < len(columns) <= MOST_COLUMNS:
         raise InputError(
@@ -138,4 +133,4 @@ def lattices_of(schema: Schema) -> list[Lattice]:
                 f"Column {name!r} has {column.width:,} categories, which looks like an id; the most is "
                 f'{MOST_CATEGORIES:,}. Give it type = "id" to have it made afresh, group its values, or leave it out.'
             )
-    return [Lattice.of(name, column) for name, column in columns.items()]
+    return [Lattice(name, column, _steps(column)[0]) for name, column in columns.items()]

@@ -33,7 +33,7 @@ def refuse_broadcasting(learner: Learner, records: Records, source: object) -> N
     if learner.loss is default_loss:
         return
     with blaming(f"Running the model and its loss on the records of {source}"), torch.enable_grad():
-        outputs, _, targets = _answers(learner, records)
+        outputs, _, targets = _answers(learner, records, source)
         # So that whatever the loss makes of the outputs can be told from what it makes of the targets.
         marked = tree_map_only(
             Tensor, lambda own: own.detach().requires_grad_(own.is_floating_point()).clone(), outputs
@@ -47,7 +47,7 @@ def refuse_too_few_outputs(learner: Learner, facts: Facts, records: Records, sou
     if learner.loss is not default_loss:
         return
     with blaming(f"Running the model and its loss on the records of {source}"):
-        outputs, _, targets = _answers(learner, records)
+        outputs, _, targets = _answers(learner, records, source)
         _refuse_unreadable(learner, outputs, targets)
         if targets.is_floating_point() or facts.multilabel:
             return
@@ -71,8 +71,7 @@ def refuse_second_sigmoid(learner: Learner, records: Records, source: object) ->
     """Taken for a logit, no probability is below 0, so the model could never learn to say no."""
     if learner.loss is not default_loss:
         return
-    with blaming(f"Running the model and its loss on the records of {source}"):
-        outputs, logits, targets = _answers(learner, records)
+    outputs, logits, targets = _answers(learner, records, source)
     if logits is not outputs and not targets.is_floating_point() and is_yes_or_no(outputs, targets):
         raise InputError(
             "The model gives probabilities, and the default loss would take their sigmoid once more. "
@@ -141,8 +140,7 @@ def _spread(records: Records, count: int) -> Tensor:
 
 def form_of(learner: Learner, records: Records, source: object) -> Form | None:
     """The shapes of a record's outputs and label. None if the model returns something other than a tensor."""
-    with blaming(f"Running the model and its loss on the records of {source}"):
-        outputs, _, targets = _answers(learner, records)
+    outputs, _, targets = _answers(learner, records, source)
     return Form.of(outputs, targets) if isinstance(outputs, Tensor) else None
 
 
@@ -161,12 +159,13 @@ def _refuse_unreadable(learner: Learner, outputs: Any, targets: Tensor) -> None:
 
 
 @torch.no_grad()
-def _answers(learner: Learner, records: Records) -> tuple[Any, Any, Tensor]:
-    """Outputs, logits and targets for `ROWS` records."""
-    batch = learner.prepare(records.take(torch.arange(ROWS) % len(records)))
+def _answers(learner: Learner, records: Records, source: object) -> tuple[Any, Any, Tensor]:
+    """Returns the outputs, logits and targets of `ROWS` records."""
     learner.module.eval()
-    with learner.snapshot(), checking_arguments(learner.device):
-        return *learner.outputs_and_logits(batch.inputs), batch.targets
+    with blaming(f"Running the model and its loss on the records of {source}"):
+        batch = learner.prepare(records.take(torch.arange(ROWS) % len(records)))
+        with learner.snapshot(), checking_arguments(learner.device):
+            return *learner.outputs_and_logits(batch.inputs), batch.targets
 
 
 class _RefusingCrosses(TorchFunctionMode):

@@ -24,11 +24,7 @@ class SharedGradient(SiteTask):
         self.rows = len(self._units)
 
     def contribute(
-        self,
-        broadcast: Mapping[str, Tensor],
-        state: Tensors | None,
-        round_number: int,
-        mechanism: NoiseMechanism | None,
+        self, broadcast: Tensors, state: Tensors | None, round_number: int, mechanism: NoiseMechanism | None
     ) -> tuple[Tensors, Tensors]:
         assert mechanism is not None
         self._learner.write(unpack(broadcast))

@@ -42,11 +42,7 @@ class LocalTraining(SiteTask):
         self.rows, self.keeps_state = len(self._units), keeps_state
 
     def contribute(
-        self,
-        broadcast: Mapping[str, Tensor],
-        state: Tensors | None,
-        round_number: int,
-        mechanism: NoiseMechanism | None,
+        self, broadcast: Tensors, state: Tensors | None, round_number: int, mechanism: NoiseMechanism | None
     ) -> tuple[Tensors, Tensors]:
         learner, strategy, device = self._learner, self._strategy, self._learner.device
         received = unpack({name: send(tensor, device) for name, tensor in broadcast.items()}, "buffers", "strategy")

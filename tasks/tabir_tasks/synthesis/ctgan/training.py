@@ -28,15 +28,10 @@ CALIBRATION_ROWS, CALIBRATION_STEPS = 10_000, 20
 
 
 def train(
-    schema: Schema,
-    values: Floats,
-    device: torch.device,
-    steps: int | None = None,
-    seed: int = 0,
-    listener: Listener = ignore,
+    schema: Schema, values: Floats, device: torch.device, steps: int | None = None, listener: Listener = ignore
 ) -> Ctgan:
     """Trains a generator. `values` has a row for each record, as `read_rows` reads them."""
-    rng, lattices, modes, chosen, offsets = np.random.default_rng(seed), [], [], [], [np.zeros((len(values), 0))]
+    rng, lattices, modes, chosen, offsets = np.random.default_rng(0), [], [], [], [np.zeros((len(values), 0))]
     for finest, own in zip(lattices_of(schema), values.T, strict=True):
         lattice = finest.at_precision(np.bincount(finest.precisions(own).astype(int)).astype(float), 0)
         positions = lattice.positions(own)
@@ -48,7 +43,7 @@ def train(
         offsets += [offset[:, None]] * lattice.is_ordered
     table = _Table(np.column_stack(chosen), np.hstack(offsets), list(map(len, modes)), device)
     steps = steps or min(max(EPOCHS * len(values) // BATCH, FEWEST_STEPS), MOST_STEPS)
-    with seeded_torch(seed, device):
+    with seeded_torch(0, device):
         forger = _train_networks(table, steps, listener)
         _calibrate(forger, table)
     tensors = pack(

@@ -17,10 +17,6 @@ from tabir_tasks.synthesis.gan.reading import MOST_CLASSES
 SLIP = 1e-3
 
 
-def exact_counts(labels: Tensor) -> Tensor:
-    return labels.bincount(minlength=MOST_CLASSES).double()
-
-
 def noisy_counts(labels: Tensor, units: Units, mechanism: NoiseMechanism, steps: int, delta: float) -> Tensor:
     """Summed over `steps` samples, with zero for the classes that the noise hides. A unit adds one to each sample."""
     counts = torch.zeros(MOST_CLASSES, dtype=torch.float64)

@@ -1,6 +1,5 @@
 """How to train. Under DP every choice follows from public figures: the row count, the steps and the noise."""
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,10 +7,6 @@ STEPS, PRIVATE_BATCH, BATCH = 6000, 512, 128
 # Of the steps under DP, the share that is spent on counting the classes.
 COUNTING = 0.04
 LEAST_DETAIL, MOST_DETAIL = 5, 32
-
-
-def counting_steps(steps: int) -> int:
-    return math.ceil(COUNTING * steps)
 
 
 @dataclass(frozen=True)

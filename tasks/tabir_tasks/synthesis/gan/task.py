@@ -31,5 +31,6 @@ class GanTask:
         self.agreement = Agreement.of(job, [stage], {}, Plain(), {})
 
     def fit(self, mechanism: NoiseMechanism | None, listener: Listener) -> Gan:
+        """Returns the generator. Under DP, the records reach it only through `mechanism`."""
         delta = self.agreement.settings.privacy.delta
         return train(self.real, mechanism, delta, self._steps, self._device, self._seed, listener)

@@ -1,6 +1,7 @@
 """Trains the GAN. Real images reach the discriminator's gradient and the class counts, and nothing else."""
 
 import logging
+import math
 
 import torch
 from torch import Tensor
@@ -16,11 +17,11 @@ from tabir_core.privacy.mechanism import NoiseMechanism
 from tabir_core.seeds import seeded_torch
 from tabir_core.tensors import Tensors
 from tabir_server.events import Listener, StepCompleted, ignore
-from tabir_tasks.synthesis.gan.class_counts import exact_counts, noisy_counts
+from tabir_tasks.synthesis.gan.class_counts import noisy_counts
 from tabir_tasks.synthesis.gan.generator import About, Gan
 from tabir_tasks.synthesis.gan.networks import Cosines, Discriminator, Forger, brightness, logistic_loss, saturation
 from tabir_tasks.synthesis.gan.reading import RealImages
-from tabir_tasks.synthesis.gan.recipe import Recipe, counting_steps
+from tabir_tasks.synthesis.gan.recipe import COUNTING, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +40,9 @@ def train(
     """Trains a GAN, under DP with `steps` releases. `seed` fixes the first weights and the fakes, not the noise."""
     units = Units(real.records, by_person=mechanism is not None)
     if mechanism is None:
-        first, recipe, counts = 0, Recipe(), exact_counts(real.labels)
+        first, recipe, counts = 0, Recipe(), real.labels.bincount().double()
     else:
-        first = counting_steps(steps)
+        first = math.ceil(COUNTING * steps)
         recipe = Recipe.under_noise(mechanism.expected_sample_size, mechanism.used.noise_multiplier)
         counts = noisy_counts(real.labels, units, mechanism, first, delta)
     kept = _classes_to_learn(counts, real)

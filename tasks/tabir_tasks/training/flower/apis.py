@@ -39,9 +39,8 @@ def configure(strategy: Any, round_number: int, weights: Arrays, sites: int) -> 
         instructions: list[Any] = messages
     else:
         model = list((parameters := ndarrays_to_parameters(list(weights.values()))).tensors)
-        instructions = sorted(
-            strategy.configure_fit(round_number, parameters, _Clients(sites)), key=lambda i: i[0].node_id
-        )
+        instructions = list(strategy.configure_fit(round_number, parameters, _Clients(sites)))
+        instructions.sort(key=lambda pair: pair[0].node_id)
         configs = [dict(instruction.config) for _, instruction in instructions]
         sent = [instruction.parameters.tensors for _, instruction in instructions]
     if len(instructions) != sites:
@@ -64,10 +63,8 @@ def aggregate(strategy: Any, round_number: int, asked: Asked, results: Sequence[
     """`results` are each site's rows and new weights."""
     pairs = list(zip(asked.instructions, results, strict=True))
     if isinstance(strategy, Strategy):
-        arrays_key, rows_key = (
-            getattr(strategy, "arrayrecord_key", "arrays"),
-            getattr(strategy, "weighted_by_key", "num-examples"),
-        )
+        arrays_key = getattr(strategy, "arrayrecord_key", "arrays")
+        rows_key = getattr(strategy, "weighted_by_key", "num-examples")
         replies = [
             Message(
                 RecordDict({arrays_key: _record(weights), "metrics": MetricRecord({rows_key: rows})}), reply_to=message

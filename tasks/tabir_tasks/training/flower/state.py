@@ -1,6 +1,7 @@
 """What a Flower strategy keeps on `self`, as tensors for a checkpoint: its arrays, and an outline in JSON."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,8 @@ def saved(strategy: object) -> Tensors:
     """Attributes that are not data, such as functions, are left to the constructor."""
     arrays, outline = Tensors(), {}
     for name, value in vars(strategy).items():
-        try:
+        with suppress(TypeError):
             outline[name] = _outline(value, arrays)
-        except TypeError:
-            continue
     return Tensors(arrays, outline=as_tensor(outline))
 
 
