@@ -49,7 +49,7 @@ def test_without_dp_the_sum_is_scikit_learns_on_all_records_together(tmp_path, c
     assert result.summary.metrics == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(y, outputs.argmax(1)),
-            "auc": metrics.metrics.roc_auc_score(truth.flatten(), chances.flatten()),
+            "auc": metrics.roc_auc_score(truth.flatten(), chances.flatten()),
             "loss": functional.cross_entropy(outputs, y).item(),
         },
         abs=1e-3,
@@ -227,7 +227,7 @@ def test_aucs_interval_holds_the_true_auc_however_the_scores_fall_into_its_bins(
     )
     low, high = card.intervals(sums, 1e-9)["auc"]
 
-    assert low <= metrics.metrics.roc_auc_score(labels, logits) <= high
+    assert low <= metrics.roc_auc_score(labels, logits) <= high
 
 
 @pytest.mark.parametrize("classes", [2, 3])
