@@ -17,7 +17,6 @@ from tabir_core.data.records import Records
 from tabir_core.data.schema import Schema
 from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
-from tabir_core.models.learner import Learner
 from tabir_core.models.losses import Loss
 from tabir_core.summary import Summary
 from tabir_core.text import escape_log_messages
@@ -32,6 +31,7 @@ from tabir_simulation.scenario import Sources, check_count, with_images_describe
 from tabir_simulation.simulation import Simulation
 from tabir_strategies.strategy import Strategy
 from tabir_tasks.objects import job_with
+from tabir_tasks.registry import trainer_for
 
 escape_log_messages()
 
@@ -134,7 +134,7 @@ def simulate(
         summary = simulation.run(folder, workers=int(workers), listener=on_each_round(on_round) if on_round else ignore)
         if summary.failed:
             raise RunError(summary.ending)
-        module = Learner.of(loaded).module
+        module = trainer_for(loaded).learner.module
         module.load_state_dict(RunFolder(folder).model())
         return Result(module.eval(), RunFolder(folder).records(), summary)
 

@@ -29,7 +29,7 @@ from tabir_core.privacy.accounting import Event
 from tabir_core.privacy.plan import PrivacyPlan
 from tabir_server.captures import Capture
 from tabir_simulation.subject import Runner, Subject, among, defences_of, undefended
-from tabir_tasks.training.stage import dp_sgd_sampling, training_stage
+from tabir_tasks.training.stage import dp_sgd_sampling, for_noise, training_stage
 
 log = logging.getLogger(__name__)
 
@@ -147,7 +147,9 @@ def _thinned(job: Job, defence: Defence, sites: int, records: int, rows: int) ->
     rate, steps = dp_sgd_sampling(settings, rounded_count(rows))
     size = records if settings.steps_at_coordinator else min(records, settings.training.batch_size)
     few_steps = max(1, round(steps * rate * records / size))
-    training = {"rounds": 1, "local_steps": few_steps, "local_epochs": None, "batch_size": size, "early_stopping": None}
+    training: dict[str, object] = {"rounds": 1, "local_steps": few_steps, "local_epochs": None, "batch_size": size}
+    learning_rate = for_noise(settings, rounded_count(rows)).learning_rate
+    training |= {"early_stopping": None, "batch_share": None, "noise_drift": None, "learning_rate": learning_rate}
     thinned = among(undefended(job), sites).changed(training=training, aggregation={"method": defence.method})
     if not defence.private:
         return thinned

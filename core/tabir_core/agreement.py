@@ -29,6 +29,7 @@ class Agreement:
         plan: The stages that read the training records.
         result: The tensors that the sites receive at the end.
         scoring_plan: The stage that scores the result on the sites' held-out records, if the task has one.
+        unknowns: How many independent figures the task estimates, for `Outlook`. 0 if that is not known.
     """
 
     settings: Settings
@@ -37,6 +38,7 @@ class Agreement:
     result: Layout
     aggregation: Aggregation
     scoring_plan: PrivacyPlan | None = None
+    unknowns: int = 0
 
     @classmethod
     def of(
@@ -47,11 +49,14 @@ class Agreement:
         aggregation: Aggregation,
         resolved: Mapping[str, Any],
         scoring: Stage | None = None,
+        unknowns: int = 0,
     ) -> Self:
         """Makes the plans and the terms. `resolved` is as for `terms_of`."""
         plan = PrivacyPlan.of(job.settings, stages)
         terms = terms_of(job, {"privacy.spare_attempts": plan.spare_attempts, **resolved})
-        return cls(job.settings, terms, plan, result, aggregation, plan.for_held_out(scoring) if scoring else None)
+        return cls(
+            job.settings, terms, plan, result, aggregation, plan.for_held_out(scoring) if scoring else None, unknowns
+        )
 
     @cached_property
     def digest(self) -> str:

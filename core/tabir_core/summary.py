@@ -8,16 +8,23 @@ from pydantic import BaseModel
 
 from tabir_core.storage import read_if_whole, write_file
 
-StopReason = Literal["completed", "early_stopping", "budget", "quorum", "diverged", "interrupted"]
+StopReason = Literal["completed", "early_stopping", "budget", "quorum", "diverged", "interrupted", "noise"]
 
 SUMMARY = "summary.json"
 # What the tasks leave beside it.
-RESULT_FILES = ("model.safetensors", "statistics.json", "generator.safetensors", "synthetic.csv", "result.json")
+RESULT_FILES = (
+    "model.safetensors",
+    "statistics.json",
+    "generator.safetensors",
+    "synthetic.csv",
+    "result.json",
+    "effects.json",
+)
 
 # By metric, the ends of a 95% interval.
 Intervals = dict[str, tuple[float, float]]
 # A share says nothing if its interval is wider than this, and any other score if its interval is wider than itself.
-SHARES, WIDEST_INTERVAL = ("accuracy", "auc"), 0.4
+SHARES, WIDEST_INTERVAL = ("accuracy", "auc", "majority_share"), 0.4
 # A share that the noise has pushed to 0 or 1 would pass for a perfect score, unless its interval is this narrow.
 WIDEST_AT_A_LIMIT = 0.05
 WITH_NOISE = ", with noise"
@@ -27,6 +34,7 @@ MEANINGS: dict[StopReason, str] = {
     "budget": "Too few sites had privacy budget left for another round.",
     "quorum": "Too few sites took part for another round.",
     "diverged": "Training diverged: updates were not finite, or too large to sum.",
+    "noise": "The result could only be noise, so nothing was spent. To run it anyway, set privacy.accept_noise = true.",
     "interrupted": "The run was interrupted. Running the same command again resumes it.",
 }
 
@@ -94,7 +102,7 @@ class Summary(BaseModel):
         job_digest: The hash of the job's terms.
         rounds_completed: How many rounds were committed.
         model_round: The round whose model is kept: the last, or with early stopping the best.
-        stop_reason: `completed`, `early_stopping`, `budget`, `quorum`, `diverged` or `interrupted`.
+        stop_reason: `completed`, `early_stopping`, `budget`, `quorum`, `diverged`, `interrupted` or `noise`.
         metrics: The kept model's scores, by name.
         metric_sources: For each metric, the records that it was measured on.
         privacy: The `mode`, and the `epsilon` and `delta` that were spent, with `epsilon_by_site`.
@@ -102,6 +110,7 @@ class Summary(BaseModel):
         sites: Each site's public row count under DP, and its exact one otherwise.
         site_scores: The scores on the sites' held-out records, if they have any.
         stages: Each stage's `name`, `rounds` and `budget_share`.
+        warning: Says so if the result is mostly noise.
     """
 
     format: Literal[1] = 1
@@ -117,6 +126,7 @@ class Summary(BaseModel):
     sites: dict[str, int]
     site_scores: SiteScores | None = None
     stages: list[StageSummary] = []
+    warning: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Summary | None":
@@ -155,7 +165,7 @@ class Summary(BaseModel):
     @property
     def failed(self) -> bool:
         has_nothing = self.stop_reason == "budget" and not self.rounds_completed
-        return has_nothing or self.stop_reason in ("quorum", "diverged")
+        return has_nothing or self.stop_reason in ("quorum", "diverged", "noise")
 
     @property
     def ending(self) -> str:

@@ -181,7 +181,9 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     """Returns a tensor's bytes: a view of its memory if it is contiguous and on the CPU, and otherwise a copy."""
     if tensor.numel() == 0:
         return memoryview(bytearray())
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    # A single value counts as contiguous whatever its stride, but cannot be viewed as bytes unless that is 1.
+    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
 
 
 def tensors_hash(tensors: Mapping[str, Tensor]) -> str:

@@ -207,18 +207,19 @@ class WatchedRun:
 
 
 def describe(agreement: Agreement) -> str:
-    """Returns a job's defences and quorum in two sentences."""
+    """Returns a job's defences and quorum in words, and which model it trains."""
     settings, plan = agreement.settings, agreement.plan
     noise, spare = "No DP", settings.cohort - settings.quorum
     if guarantee := plan.guarantee:
-        noise = f"DP{'-SGD' * (settings.task == 'train')} at epsilon {guarantee.epsilon:g}, delta {guarantee.delta:g}"
+        noise = f"DP{'-SGD' * bool(settings.model.factory)} at epsilon {guarantee.epsilon:g}, delta {guarantee.delta:g}"
         if settings.privacy.person_column:
             noise += f", for each {settings.privacy.person_column}"
     if plan.sharers > 1:
         noise += f", with the noise shared among {plan.sharers} honest sites and "
         noise += f"budget for {plan.spare_attempts} retries"
+    model = f" The model is {settings.model.factory or 'planned'}." if settings.task == "train" else ""
     return (
         f"{noise}; {settings.aggregation.method} aggregation. "
         f"A round needs {settings.quorum} of {settings.cohort} sites, "
-        f"so it survives {spare} dropout{'s' * (spare != 1)}."
+        f"so it survives {spare} dropout{'s' * (spare != 1)}.{model}"
     )

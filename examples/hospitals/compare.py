@@ -7,7 +7,6 @@ Andras Janosi, William Steinbrunn, Matthias Pfisterer and Robert Detrano (CC BY 
 """
 
 import argparse
-import json
 import random
 import statistics
 import subprocess
@@ -16,11 +15,17 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-JOB = Path(__file__).with_name("job.toml")
+import pandas as pd
+from scipy.special import logit
+from sklearn.linear_model import LogisticRegression
+
+import tabir
+
+JOB = Path(__file__).with_name("planned.toml")
 HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
-NO_DP = ["privacy.mode=off"]
-# The same steps on one site that holds every training row.
-POOLED = [*NO_DP, "federation.sites=1", "aggregation.method=plain", "training.batch_size=256"]
+NO_DP = {"privacy.mode": "off"}
+# One site that holds every training row.
+POOLED = NO_DP | {"federation.sites": 1, "aggregation.method": "plain"}
 
 
 def hold_out_a_third(source: Path, work: Path, seed: int) -> None:
@@ -37,14 +42,17 @@ def hold_out_a_third(source: Path, work: Path, seed: int) -> None:
     (work / "pooled").write_text("\n".join(pooled))
 
 
-def accuracy(work: Path, files: tuple[str, ...], overrides: list[str]) -> float:
+def scores_of(work: Path, files: tuple[str, ...], overrides: dict[str, object]) -> dict[str, float]:
+    """Trains on the files, and returns the accuracy, the AUC, the log loss and the calibration slope."""
     out = Path(tempfile.mkdtemp(dir=work))
-    options = [f"--data={work / file}" for file in files] + [f"--set={override}" for override in overrides]
-    command = [sys.executable, "-m", "tabir", "simulate", str(JOB), *options, f"--test={work / 'test'}", f"--out={out}"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return float(json.loads((out / "summary.json").read_text())["metrics"]["accuracy"])
+    data = [work / file for file in files]
+    result = tabir.simulate(JOB, data, test=work / "test", overrides=overrides, out=out)
+    tabir_predict = [sys.executable, "-m", "tabir", "predict", out, work / "test", "--out", out / "risks.csv"]
+    subprocess.run(tabir_predict, check=True, capture_output=True)
+    risks = pd.read_csv(out / "risks.csv")["probability_yes"]
+    is_ill = pd.read_csv(work / "test", header=None).iloc[:, -1] > 0
+    slope = LogisticRegression(C=1e6).fit(logit(risks).to_frame(), is_ill).coef_[0, 0]
+    return {name: result.summary.metrics[name] for name in ("accuracy", "auc", "loss")} | {"slope": slope}
 
 
 def main() -> None:
@@ -56,11 +64,11 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             work = Path(folder)
             hold_out_a_third(arguments.folder, work, seed)
-            scores["pooled, no DP"].append(accuracy(work, ("pooled",), POOLED))
-            scores["federated, no DP"].append(accuracy(work, HOSPITALS, NO_DP))
-            scores["federated, epsilon 3"].append(accuracy(work, HOSPITALS, []))
+            scores["pooled, no DP"].append(scores_of(work, ("pooled",), POOLED))
+            scores["federated, no DP"].append(scores_of(work, HOSPITALS, NO_DP))
+            scores["federated, epsilon 3"].append(scores_of(work, HOSPITALS, {}))
     for name, values in scores.items():
-        print(f"{name:22} {statistics.mean(values):.3f}   by split: {' '.join(f'{value:.3f}' for value in values)}")
+        print(f"{name:22}", *(f"{key} {statistics.mean(own[key] for own in values):.3f} " for key in values[0]))
 
 
 if __name__ == "__main__":

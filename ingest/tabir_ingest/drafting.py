@@ -13,6 +13,7 @@ import pandas as pd
 
 from tabir_core.data.schema import Column, Schema, category_key, fold
 from tabir_core.errors import InputError
+from tabir_core.job.planning import SUGGESTED_FOR_TEXT
 from tabir_core.job.toml import toml_text
 from tabir_ingest import ids
 from tabir_ingest.bounds import rounded_outward
@@ -20,10 +21,15 @@ from tabir_ingest.dates import SEVERAL_CENTURIES
 from tabir_ingest.parse_values import GAPS, MOST_UNREADABLE, Floats, read_column, readings
 from tabir_ingest.read_table import Sheet, find_header, read_sheet
 
-MOST_CATEGORIES, MOST_CLASSES = 100, 20
+MOST_CATEGORIES, MOST_CLASSES = 5000, 20
 # Whole numbers of no more values than this are taken for codes.
 MOST_CODES = 5
 IF_A_PERSON = "If it names a person, give it type id and set privacy.unit."
+IF_LISTED = "If there is a public list of them, give it type category and those values."
+GIVES_THE_LABEL_AWAY = "It all but gives the label away. If it is not known before the label is, remove it."
+FREE_TEXT = (
+    f'It is free text. To learn from it, give it type = "text", and set model.features = "{SUGGESTED_FOR_TEXT}".'
+)
 ANY_NUMBER = Column(type="number", min=-1e300, max=1e300)
 ANY_DATE = Column(type="datetime", min=date(1700, 1, 1), max=date(2200, 1, 1))
 
@@ -68,9 +74,27 @@ def draft_schema(path: Path, label: str | None = None, *, keep_rare: bool = Fals
             repeating.append(name)
         notes |= {name: note} if note else {}
     notes |= dict.fromkeys(repeating, "It repeats. If it names the people to protect, it is the job's privacy.unit.")
+    if label and columns[label].type == "category":
+        for name in (name for name in columns if name != label and columns[name].type == "category"):
+            if _gives_away(sheet.cells[name], sheet.cells[label]):
+                notes[name] = f"{GIVES_THE_LABEL_AWAY} {notes.get(name, '')}".strip()
     if not any(column.width for name, column in columns.items() if name != label):
-        raise InputError(f"{path} has no column of numbers, dates or categories{f' beside {label}' * bool(label)}.")
+        if not (label and (texts := [name for name in notes if notes[name] == FREE_TEXT])):
+            raise InputError(f"{path} has no column of numbers, dates or categories{f' beside {label}' * bool(label)}.")
+        columns |= dict.fromkeys(texts, Column(type="text"))
+        columns = {name: columns[name] for name in names if name in columns}
+        notes |= dict.fromkeys(
+            texts, "It is free text, which the job's model.features reads. That model is downloaded."
+        )
     return Draft(Schema(header=has_header, reviewed=False, columns=columns), label, len(sheet.cells), repeating, notes)
+
+
+def _gives_away(cells: "pd.Series[str]", labels: "pd.Series[str]") -> bool:
+    """Returns whether guessing the label from this column alone avoids 95% of the mistakes of guessing without it."""
+    pairs = pd.DataFrame({"cell": cells, "label": labels}).value_counts()
+    right = pairs.groupby(level="cell").max()
+    mistakes_without = len(labels) - labels.value_counts().max()
+    return bool(mistakes_without >= max(20, 2 * len(right)) and len(labels) - right.sum() < mistakes_without / 20)
 
 
 def _without_gaps(cells: "pd.Series[str]") -> "pd.Series[str]":
@@ -117,7 +141,7 @@ def _column(
         return _dates(sheet, name, texts)
     elif is_unique and not is_label:
         note = "Its values all differ, so it is taken for an id. If they are amounts, save them without units."
-        return ({}, "It is free text.") if cells.str.contains(" ").mean() > 0.5 else ({"type": "id"}, note)
+        return ({}, FREE_TEXT) if cells.str.contains(" ").mean() > 0.5 else ({"type": "id"}, note)
     return _categories(sheet, name, cells, fewest, is_label=is_label)
 
 
@@ -159,7 +183,8 @@ def _categories(
     if is_label and len(kept) < 2:
         raise InputError(f"{sheet.path}: the label {name!r} has no two values that each occur {fewest} times or more.")
     if kept.sum() < 0.5 * len(cells) and not is_label:
-        return {}, f"It has too many different values. {IF_A_PERSON}"
+        is_prose = cells.str.count(" ").median() >= 3
+        return {}, FREE_TEXT if is_prose else f"It has too many different values. {IF_LISTED} {IF_A_PERSON}"
     # In an order that says nothing of how common each is.
     keys = sorted(kept.index, key=lambda key: re.sub(r"\d+", lambda digits: digits[0].zfill(20), key))
     column: dict[str, Any] = {

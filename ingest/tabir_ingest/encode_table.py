@@ -14,6 +14,7 @@ from tabir_core.data.records import TensorRecords, number_people
 from tabir_core.data.schema import Column, Schema, category_key
 from tabir_core.errors import InputError
 from tabir_ingest import ids
+from tabir_ingest.packed_text import pack_texts
 from tabir_ingest.parse_values import Floats, read_column
 from tabir_ingest.read_table import Sheet, read_sheet
 
@@ -99,10 +100,29 @@ def rows_of(
 def for_learning(rows: Rows, schema: Schema, labels: Sequence[str]) -> TensorRecords:
     """Encodes rows for training: `labels` become the targets, and the other columns the inputs."""
     columns = [(schema.columns[label], rows.values[label]) for label in labels]
-    targets = np.stack([values if c.type == "category" else _scaled(c, values) for c, values in columns], 1)
+    targets = np.stack([_target(column, values) for column, values in columns], 1)
     dtype = torch.int64 if columns[0][0].type == "category" else torch.float32
     inputs = encode(schema.inputs(labels), rows.values)
     return _records(rows, inputs, torch.from_numpy(targets).to(dtype).squeeze(1))
+
+
+def for_planned_model(rows: Rows, schema: Schema, labels: Sequence[str]) -> TensorRecords:
+    """Returns records whose inputs are `plain_inputs`. A numeric label keeps its precision, however wide its bounds."""
+    targets = np.stack([_target(schema.columns[label], rows.values[label]) for label in labels], 1)
+    kind = torch.int64 if schema.columns[labels[0]].type == "category" else torch.float64
+    return _records(rows, plain_inputs(rows, schema, labels), torch.from_numpy(targets).to(kind).squeeze(1))
+
+
+def plain_inputs(rows: Rows, schema: Schema, labels: Sequence[str]) -> torch.Tensor:
+    """Returns each row's values as they are, followed by its texts, joined and packed."""
+    parts = [torch.from_numpy(rows.values[name])[:, None] for name in schema.inputs(labels)]
+    if schema.texts:
+        parts.append(pack_texts(["\n".join(filter(None, texts)) for texts in rows.cells[schema.texts].to_numpy()]))
+    return torch.cat(parts, 1)
+
+
+def _target(column: Column, values: Floats) -> Floats:
+    return values if column.type == "category" else _scaled(column, values)
 
 
 def for_counting(rows: Rows) -> TensorRecords:

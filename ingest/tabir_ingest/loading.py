@@ -61,6 +61,8 @@ def from_sheet(job: Job, sheet: "Sheet", *, for_training: bool) -> Records:
     check_ids = for_training and settings.clips_records and settings.privacy.unit != "row"
     labels = settings.data.labels if settings.task == "train" else []
     rows = encode_table.rows_of(sheet, job.schema, labels, person=person, check_ids=check_ids)
+    if settings.plans_model:
+        return encode_table.for_planned_model(rows, job.schema, labels)
     return encode_table.for_learning(rows, job.schema, labels) if labels else encode_table.for_counting(rows)
 
 

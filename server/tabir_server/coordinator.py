@@ -12,6 +12,7 @@ from tabir_core.aggregation.hook import AttemptError
 from tabir_core.agreement import Agreement, Broadcast
 from tabir_core.errors import InputError
 from tabir_core.network.identity import Identity
+from tabir_core.privacy.outlook import Outlook
 from tabir_core.seeds import derive_seed
 from tabir_core.summary import PrivacySummary, StageSummary, StopReason, Summary
 from tabir_core.task import CoordinatorTask
@@ -67,6 +68,7 @@ class Coordinator:
                 self.cohorts.gather(transport, self.progress.attending)
             if not self.folder.checkpoints.has_begun:
                 self.cohorts.require_budget(transport, self.plan.rounds)
+                self._require_signal()
                 self.folder.checkpoints.note_begun()
             self._committed_at = time.monotonic()
             while not (reason := self.ending()):
@@ -94,6 +96,19 @@ class Coordinator:
             return "completed"
         rule = self._task.early_stopping
         return "early_stopping" if rule and self.progress.worse >= rule.patience else None
+
+    def _noise_warning(self) -> str | None:
+        """Returns a warning if the sites that have joined have too few rows for this budget."""
+        rows = self.roster.total_weight * self.settings.cohort / max(1, len(self.roster.standings()))
+        outlook = Outlook.of(self._agreement, rows)
+        return outlook.warning if outlook and rows else None
+
+    def _require_signal(self) -> None:
+        """Stops a planned job that can only give noise, and warns of any other."""
+        if not self.settings.privacy.accept_noise and (warning := self._noise_warning()):
+            if self.settings.is_planned:
+                raise Stop("noise", warning)
+            log.warning("%s", warning)
 
     def _ask_what_was_spent(self, transport: Transport) -> None:
         """Asks the sites that were late. Until one answers, it is taken to have paid for all that it was asked."""
@@ -235,6 +250,7 @@ class Coordinator:
             aggregation=settings.aggregation.method,
             sites={site: own.weight for site, own in standings.items()},
             stages=[StageSummary(name=s.name, rounds=s.rounds, budget_share=plan.budget_share(s)) for s in plan.stages],
+            warning=self._noise_warning(),
         )
         if plan.guarantee:
             summary = summary.with_epsilons(self._epsilons(Summary.read(self.folder.path)))

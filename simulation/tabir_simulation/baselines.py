@@ -18,7 +18,6 @@ from tabir_core.errors import InputError, RunError
 from tabir_core.job.job import Job
 from tabir_core.network.authority import Authority
 from tabir_core.privacy.accounting import calibrate, compose
-from tabir_core.privacy.plan import PrivacyPlan
 from tabir_core.storage import write_file
 from tabir_core.tensors import pack
 from tabir_server.run_folder import RunFolder
@@ -29,8 +28,6 @@ from tabir_simulation.subject import among, without_masking
 from tabir_simulation.trials import run_trial
 from tabir_tasks.plugins import load_strategy
 from tabir_tasks.registry import builder_for
-from tabir_tasks.training.builder import Training
-from tabir_tasks.training.stage import training_stage
 from tabir_web.report.stored import Baselines
 
 log = logging.getLogger(__name__)
@@ -86,7 +83,7 @@ def _plan(simulation: Simulation, population: Population, sites: Sequence[int], 
     # Under the job's own digest and a suffix, so that it counts towards the job's epsilon.
     digest = f"{RunFolder(run).summary().job_digest} {kind} baseline {secrets.token_hex(4)}"
     rows = rounded_count(len(Units(records)))
-    account = new_account(digest, PrivacyPlan.of(job.settings, [training_stage(job.settings)]), rows)
+    account = new_account(digest, builder_for(job).agreement.plan, rows)
     return _Plan(kind, sites, job, records, account)
 
 
@@ -109,7 +106,7 @@ def _score(simulation: Simulation, plan: _Plan) -> dict[str, float]:
     """Trains the model, and returns its scores on the test set."""
     try:
         model = run_trial(plan.job, [plan.records], device=simulation.device, exact=False).learner.read()
-        return Training(plan.job, simulation.device).coordinator_task(simulation.test).evaluate(pack(model))
+        return builder_for(plan.job, simulation.device).coordinator_task(simulation.test).evaluate(pack(model))
     except RunError as error:
         log.warning("%s", error)
         return {}
@@ -169,7 +166,7 @@ def _for_one_site(job: Job, records: Records, stands_for: int) -> Job:
             "batch_size": size,
             "warmup_rounds": None,
         }
-    else:
+    elif not (training.batch_share or settings.plans_model):
         changes["batch_size"] = training.batch_size * stands_for
     if load_strategy(job)[0].needs_single_updates:  # which are for choosing among several
         job = job.changed(strategy={"name": "fedavg"} | dict.fromkeys(settings.strategy.options))

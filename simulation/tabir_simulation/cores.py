@@ -36,6 +36,8 @@ FORK_SECONDS = 30
 def useful_workers(population: Population) -> int:
     settings, agreement = population.builder.job.settings, population.builder.agreement
     cores = torch.get_num_threads()
+    if population.builder.keeps_features:
+        return 1
     if population.builder.device.type != "cpu" or settings.cohort * agreement.plan.rounds < LEAST_WORK[START_METHOD]:
         return 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -10,19 +10,10 @@ from tabir_core.storage import replacing, write_file
 
 SITES = 5
 JOB = f"""\
-[model]
-factory = "linear"
-
 [data]
 shape = [8, 8]
 classes = 10
 range = [0, 1]
-
-[training]
-rounds = 20
-local_steps = 5
-batch_size = 64
-learning_rate = 2.5
 
 [federation]
 sites = {SITES}

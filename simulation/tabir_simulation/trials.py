@@ -20,7 +20,7 @@ from tabir_server.transport import REMINDER_SECONDS
 from tabir_simulation.memory import MemoryTransport
 from tabir_simulation.population import Population
 from tabir_simulation.subject import Subject
-from tabir_tasks.training.builder import Training
+from tabir_tasks.registry import trainer_for
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +34,12 @@ def run_trial(
     exact: bool = True,
 ) -> Subject:
     """Trains on these sites. With `exact`, small ones make their true count public, which favours an attack."""
-    training = Training(job.changed(training={"early_stopping": None}, data={"holdout": None}), device)
+    training = trainer_for(
+        job.changed(training={"early_stopping": None}, data={"holdout": None}, privacy={"accept_noise": True}), device
+    )
     authority = Authority.create()
     training.try_out(partitions[0], "a trial run")
-    rounds, reminded = job.settings.training.rounds, time.monotonic()
+    rounds, reminded = training.agreement.plan.rounds, time.monotonic()
 
     def on_round(record: RoundRecord) -> None:
         nonlocal reminded

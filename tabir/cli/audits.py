@@ -1,5 +1,6 @@
 """`tabir audit`: attacks on your own job, to show what it lets out."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
     from tabir_audit.findings import Audit
     from tabir_core.data.records import Records
     from tabir_simulation.subject import Runner, Subject
-    from tabir_tasks.training.builder import Training
+    from tabir_tasks.builder import ModelBuilder
+
+log = logging.getLogger(__name__)
 
 app = Typer(help="Attack your own job, to see what it lets out.", no_args_is_help=True, rich_markup_mode="markdown")
 
@@ -45,6 +48,10 @@ def inversion(
     from tabir_audit.inversion.audit import audit_inversion
 
     subject = _opened(run, job, device, overrides)
+    if subject.job.settings.plans_model:
+        raise InputError(
+            f"This audit inverts a network's gradients, and {run} has a planned model. Use `audit membership`."
+        )
     if not subject.captures:
         raise InputError(f"{run} has no captures. Run the job again, in a new folder, with --capture.")
     records = _records(subject, truth)
@@ -69,10 +76,10 @@ def defences(
     from tabir_audit.defences import audit_defences
     from tabir_audit.inversion.attacks import Effort
     from tabir_simulation.scenario import Scenario
-    from tabir_tasks.training.builder import Training
+    from tabir_tasks.registry import trainer_for
 
-    loaded, sources = Scenario(job=job, data=data, split=split, overrides=overrides or [], exact=True).load()
-    subject, effort = _subject(Training(loaded, device.value)), Effort(iterations, restarts)
+    loaded, sources = Scenario(job=job, data=data, split=split, overrides=_by_dp_sgd(job, overrides), exact=True).load()
+    subject, effort = _subject(trainer_for(loaded, device.value)), Effort(iterations, restarts)
     _run(lambda: audit_defences(subject, sources.deal(loaded), _runner(device), records, effort), out, fail_on_leak)
 
 
@@ -160,7 +167,7 @@ def epsilon(
     from tabir_audit.epsilon.audit import audit_epsilon
     from tabir_core.job.job import Job
 
-    loaded = Job.load(job, overrides or [])
+    loaded = Job.load(job, _by_dp_sgd(job, overrides))
     _run(lambda: audit_epsilon(loaded, _runner(device), rows), out, fail_on_leak)
 
 
@@ -234,7 +241,19 @@ def _records(subject: "Subject", paths: list[Path]) -> "Records":
     return Joined([load_records(subject.job, path, for_training=False) for path in paths])
 
 
-def _subject(training: "Training", run: Path | None = None) -> "Subject":
+def _by_dp_sgd(job: Path, overrides: list[str] | None) -> list[str]:
+    """Returns the overrides under which an audit of gradients can run a job. A planned model has none to attack."""
+    from tabir_core.job.job import Job
+
+    if not Job.load(job, overrides or []).settings.plans_model:
+        return overrides or []
+    log.warning(
+        "This audit is of DP-SGD, so it attacks a linear model under the job's defences, not the planned model."
+    )
+    return [*(overrides or []), "model.features=", "model.factory=linear"]
+
+
+def _subject(training: "ModelBuilder", run: Path | None = None) -> "Subject":
     from tabir_core.devices import log_device
     from tabir_server.captures import Captures
     from tabir_simulation.subject import Subject

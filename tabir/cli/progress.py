@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tabir.cli.logs import err, is_json, out
-from tabir_core.errors import RunError
+from tabir_core.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from tabir_core.summary import Summary
@@ -71,7 +71,7 @@ def conclude(summary: "Summary", files: Path, failure: type[RunError] = RunError
     ending = summary.ending
     if summary.failed:
         kept = f" {files.parent} holds the result as of round {summary.model_round}." * bool(summary.rounds_completed)
-        raise failure(ending + kept)
+        raise (InputError if summary.stop_reason == "noise" else failure)(ending + kept)
     if summary.model_round != summary.rounds_completed:
         ending += f" The model of round {summary.model_round}, the best, is kept."
     line = f"{ending}  {figures(summary.metrics, summary.privacy.epsilon, summary.intervals)}"

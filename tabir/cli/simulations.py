@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 DEMO_ITERATIONS = 120
+DEMO_ATTACKED = ["model.factory=linear"]
 
 
 class Baseline(StrEnum):
@@ -46,8 +47,10 @@ def demo(
     out = out or new_folder(Path("runs"))
     files = write_demo(out / "inputs")
     simulate(files.job, files.sites, out, test=files.test, transport=Transport.grpc, device=Device.cpu)
-    log.info("Now attacking the first round, with each defence on and off.")
-    audits.defences(files.job, files.sites, out / "audit", iterations=DEMO_ITERATIONS, device=Device.cpu)
+    log.info("Now attacking a gradient of the same records, with each defence on and off.")
+    audits.defences(
+        files.job, files.sites, out / "audit", overrides=DEMO_ATTACKED, iterations=DEMO_ITERATIONS, device=Device.cpu
+    )
 
 
 @stoppable

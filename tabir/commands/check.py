@@ -17,6 +17,7 @@ from tabir_client.forecast import count_notice, repeat_notice, scoring_shortfall
 from tabir_client.holdout import Holdout
 from tabir_client.known_records import KnownRecords
 from tabir_client.ledger import FILE, Ledger
+from tabir_core.agreement import Agreement
 from tabir_core.data.records import TensorRecords
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
@@ -24,12 +25,14 @@ from tabir_core.job.keys import DataSettings
 from tabir_core.job.toml import read_toml
 from tabir_core.network.shared_key import SHARED_KEY
 from tabir_core.privacy import accounting
+from tabir_core.privacy.outlook import Outlook
 from tabir_core.tensors import layout_bytes
 from tabir_deployment.coordinator import describe
 from tabir_deployment.site import site_tasks
 from tabir_ingest.loading import load_records
 from tabir_simulation.scenario import Sources, with_images_described
 from tabir_tasks.registry import builder_for
+from tabir_tasks.training.stage import for_noise
 
 
 @dataclass
@@ -92,6 +95,7 @@ def check(job_file: Path, data: Path, test: Path | None, overrides: list[str], l
         limits = ledger.max_epsilon, ledger.public_rows
         budget = JobBudget(state, builder.agreement, task.rows, bool(scoring), holdout, *limits, dry_run=True)
         found.plan += _privacy_plan(budget)
+        _check_outlook(found, builder.agreement, budget.weight)
         _check_ledger(found, budget, state)
     return found
 
@@ -126,13 +130,46 @@ def _privacy_plan(budget: JobBudget) -> list[str]:
         + f" and {plan.spare_attempts} {'retry' if plan.spare_attempts == 1 else 'retries'}"
         * bool(plan.spare_attempts),
         "noise multiplier": f"{noise.noise_multiplier:.3f}"
-        + f", on a clip of {privacy.clip:g}" * (settings.task == "train"),
+        + f", on a clip of {privacy.clip:g}" * (bool(settings.model.factory)),
         "epsilon": f"{epsilon:.3f} at delta {privacy.delta:g} ({accountant})" + ", scoring included" * budget.can_score,
         "dropouts survived": f"{settings.cohort - settings.quorum} of {settings.cohort} sites",
     }
     if len(plan.stages) > 1:
-        lines["budget by stage"] = ", ".join(f"{plan.budget_share(stage):.0%} {stage.name}" for stage in plan.stages)
-    return ["The privacy plan, for this file as one site:", *(f"  {name:<18} {value}" for name, value in lines.items())]
+        lines = {name: lines[name] for name in lines if name not in ("sample rate", "steps", "noise multiplier")}
+    if settings.training.noise_drift:
+        cohort_rows = rows * settings.cohort if settings.steps_at_coordinator else rows
+        lines["learning rate"] = f"{for_noise(settings, cohort_rows).learning_rate:.3g} at first, set by the noise"
+    said = ["The privacy plan, for this file as one site:", *(f"  {name:<18} {value}" for name, value in lines.items())]
+    if len(plan.stages) > 1:
+        said.append(f"Its {plan.rounds} rounds divide the budget as follows:")
+        said += [f"  {plan.budget_share(stage):>4.0%}  {stage.name}" for stage in plan.stages]
+        spare = 1 - sum(map(plan.budget_share, plan.stages))
+        said += [f"  {spare:>4.0%}  kept for retries"] if plan.spare_attempts else []
+    return said
+
+
+def _check_outlook(found: Check, agreement: Agreement, rows: int) -> None:
+    """Adds how the noise will stand against the signal, and what sharing the noise would gain."""
+    settings = agreement.settings
+    if (outlook := Outlook.of(agreement, rows * settings.cohort)) is None:
+        return
+    found.plan.append(
+        f"If each of the {settings.cohort} sites has this many rows, the signal is about {outlook.ratio:,.0f} times "
+        f"the noise on each figure that is learnt: {outlook.verdict}."
+    )
+    divided = Outlook.of(agreement, rows * settings.cohort / settings.federation.sites)
+    if divided and divided.verdict != outlook.verdict:
+        found.plan.append(f"If this one file is divided among the sites, as `simulate` does, {divided.verdict}.")
+    sharers = settings.quorum - settings.privacy.colluders
+    if agreement.plan.sharers == 1 and sharers > 1 and settings.masked and settings.statistics.mechanism == "gaussian":
+        found.plan.append(
+            f'privacy.mode = "shared" would divide the noise by about {math.sqrt(sharers):.1f}. Epsilon then rests '
+            f"on at most {settings.privacy.colluders} of the sites siding with the coordinator."
+        )
+    if outlook.warning and settings.is_planned and not settings.privacy.accept_noise:
+        found.problems.append(f"{outlook.warning} To run the job anyway, set privacy.accept_noise = true.")
+    elif outlook.warning:
+        found.plan.append(outlook.warning)
 
 
 def _check_ledger(found: Check, budget: JobBudget, state: Path) -> None:

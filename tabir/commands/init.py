@@ -8,9 +8,9 @@ from typing import Any
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.keys import MOST_SITES
+from tabir_core.job.planning import SUGGESTED_FOR_TEXT
 from tabir_core.job.settings import MIN_MASKED_QUORUM
 from tabir_core.job.toml import toml_text
-from tabir_core.models.builtin import image_shape
 from tabir_core.storage import write_file
 from tabir_ingest.drafted_facts import as_draft
 from tabir_ingest.drafting import Draft, draft_schema
@@ -28,8 +28,9 @@ CHOOSE_A_UNIT = """\
 # An id repeats. The job is refused until one of these lines says whom the guarantee is for:
 # all rows with the same id in that column, or each row by itself.
 """
-# With fewer rows, a larger model would learn mostly noise.
-ROWS_FOR_A_NETWORK = 5000
+PLANNED = """\
+# It names no model and no training, so Tabir plans both from the budget. To train your own, set model.factory.
+"""
 
 
 def start(folder: Path, data: Path | None, label: str | None, sites: int, unit: str | None = None) -> list[str]:
@@ -46,12 +47,12 @@ def start(folder: Path, data: Path | None, label: str | None, sites: int, unit: 
         raise InputError(
             "--label names the column to predict: a table given with --data needs it, and nothing else has one."
         )
-    facts, privacy, said, rows = dict[str, Any](), dict[str, Any](epsilon=3.0), list[str](), ROWS_FOR_A_NETWORK
-    classifies, undecided = True, list[str]()
+    facts, privacy, said, rows = dict[str, Any](), dict[str, Any](epsilon=3.0), list[str](), 1
+    model, undecided = dict[str, str](), list[str]()
     if data and is_table:
         draft = draft_schema(data, label)
         facts, rows = {"schema": schema_file.name, "label": draft.label}, draft.rows
-        classifies = draft.schema.columns[draft.label or ""].type == "category"
+        model = {"features": SUGGESTED_FOR_TEXT} if draft.schema.texts else {}
         if unit:
             privacy["unit"] = _unit_column(draft, unit)
         elif draft.repeating:
@@ -70,14 +71,14 @@ def start(folder: Path, data: Path | None, label: str | None, sites: int, unit: 
             "Its [data] was drafted from the records. Before a deployment, check that those facts are public "
             "knowledge, and remove the line `reviewed = false`."
         ]
-        classifies = "classes" in facts
     content = {
-        **_learning(rows, sites, facts, classifies),
+        "model": model,
+        "data": facts,
         "federation": {"sites": sites},
         "privacy": privacy | {"delta": min(1e-6, 10.0 ** -math.ceil(math.log10(10 * rows)))},
         "aggregation": {"method": "masked" if sites >= MIN_MASKED_QUORUM else "plain"},
     }
-    text = HEADING + toml_text({name: table for name, table in content.items() if table})
+    text = HEADING + PLANNED + toml_text({name: table for name, table in content.items() if table})
     if undecided:
         choices = "".join(f"# unit = {json.dumps(name)}\n" for name in [*undecided, "row"])
         text = text.replace("\n[privacy]\n", f"\n[privacy]\n{CHOOSE_A_UNIT}{choices}")
@@ -105,23 +106,3 @@ def _facts_of_arrays(job_file: Path, data: Path) -> tuple[dict[str, Any], int]:
     records = load_records(job, data)
     facts = Sources([records], [data]).complete(job).settings.data
     return as_draft(facts).model_dump(exclude_none=True), len(records)
-
-
-def _learning(rows: int, sites: int, facts: dict[str, Any], classifies: bool) -> dict[str, dict[str, Any]]:
-    """Large batches and few steps, under which noise does least harm."""
-    shape, is_large = facts.get("shape", []), rows >= ROWS_FOR_A_NETWORK
-    is_image = (image := image_shape(tuple(shape))) is not None and image[0] <= 4
-    model: dict[str, Any] = {"factory": "cnn" if is_image else "mlp"} if is_large else {"factory": "linear"}
-    if model["factory"] == "mlp":
-        model["args"] = {"width": 64, "depth": 1}
-    if is_large:
-        steps = {"local_steps": 20, "optimizer": "adam", "learning_rate": 0.005 if is_image else 0.02}
-    else:
-        # Squared error has no bound on its curvature, and many inputs gather much noise. Both want smaller steps.
-        steps = {"local_steps": 10, "learning_rate": 0.1 if not classifies else 0.5 if math.prod(shape) > 200 else 2.0}
-    size = min(512, max(64, 2 ** round(math.log2(rows / sites / 20))))
-    return {
-        "model": model,
-        "data": facts,
-        "training": {"rounds": 20, "batch_size": size, **steps, "schedule": "linear"},
-    }

@@ -71,7 +71,7 @@ def _unlabelled(job: Job, path: Path) -> tuple[Records, Columns]:
     """The records, and the columns by which a reader can tell them apart."""
     data = job.settings.data
     if job.schema:
-        return _rows(job.schema, data.labels, path)
+        return _rows(job.schema, data.labels, path, is_planned=job.settings.plans_model)
     if path.is_dir() and not data.loader:
         files = [str(file.relative_to(path)) for file in image_paths(path)]
         return read_images(path, data, labelled=False), {"file": files}
@@ -81,9 +81,9 @@ def _unlabelled(job: Job, path: Path) -> tuple[Records, Columns]:
     return records, {}
 
 
-def _rows(schema: Schema, labels: list[str], path: Path) -> tuple[Records, Columns]:
+def _rows(schema: Schema, labels: list[str], path: Path, *, is_planned: bool) -> tuple[Records, Columns]:
     """The file may lack its labels and its ids. With no header, the fullest layout that fits it is used."""
-    inputs = schema.inputs(labels)
+    inputs = {name: own for name, own in schema.columns.items() if name not in labels and own.type != "id"}
     ids = {name: column for name, column in schema.columns.items() if column.type == "id"}
     unread = {name: inputs.get(name) or Column(type="id") for name in schema.columns}
     layouts = [unread, {name: unread[name] for name in unread if name not in labels}, inputs]
@@ -96,7 +96,9 @@ def _rows(schema: Schema, labels: list[str], path: Path) -> tuple[Records, Colum
             if layout is layouts[-1]:
                 raise
     rows = encode_table.rows_of(sheet, narrowed)
-    encoded = encode_table.encode(inputs, rows.values)
+    encoded = (
+        encode_table.plain_inputs(rows, schema, labels) if is_planned else encode_table.encode(inputs, rows.values)
+    )
     names = {name: rows.cells[name].tolist() for name in ids if name in rows.cells}
     return TensorRecords(encoded, torch.zeros(len(encoded))), names | {ROW: [str(line) for line in rows.cells.index]}
 

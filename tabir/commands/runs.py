@@ -18,19 +18,22 @@ from tabir_core.models.builtin import MODELS
 from tabir_core.tensor_files import DamagedFileError
 from tabir_server.run_folder import RunFolder
 from tabir_strategies import STRATEGIES
+from tabir_tasks.builder import ModelBuilder
+from tabir_tasks.planned import hugging_face
 from tabir_tasks.plugins import AGGREGATIONS
-from tabir_tasks.training.builder import Training
+from tabir_tasks.registry import trainer_for
 from tabir_web.report.stored import StoredRun
 
 BUILT_IN: dict[str, Collection[str]] = {
     "task": ["train"],
+    "model.features": ["scattering"],
     "model.factory": MODELS,
     "strategy.name": STRATEGIES,
     "aggregation.method": AGGREGATIONS,
 }
 
 
-def open_run(run: Path, job_file: Path | None, device: str = "cpu", overrides: Sequence[str] = ()) -> Training:
+def open_run(run: Path, job_file: Path | None, device: str = "cpu", overrides: Sequence[str] = ()) -> ModelBuilder:
     """The run's job, with the final weights in its model.
 
     `job_file` is the user's own copy, beside its code. `overrides` change that copy, as `--set` did for the run.
@@ -41,7 +44,7 @@ def open_run(run: Path, job_file: Path | None, device: str = "cpu", overrides: S
     stored = ended.job
     if stored.settings.task != "train":
         raise InputError(f'{run} is a run of task = "{stored.settings.task}", which trains no model.')
-    own_code = {key: name for key, name in _named(stored).items() if name and name not in BUILT_IN.get(key, ())}
+    own_code = {key: name for key, name in _named(stored).items() if name and not _needs_no_approval(key, name, run)}
     if key := next((key for key, name in own_code.items() if name.startswith(IN_MEMORY)), None):
         raise InputError(
             f"{run} was made by tabir.simulate with a Python object for {key}, and a run folder holds no code. "
@@ -67,7 +70,7 @@ def open_run(run: Path, job_file: Path | None, device: str = "cpu", overrides: S
         )
     choose_device(device)  # whose faults are not the job's
     try:
-        training = Training(job, device)
+        training = trainer_for(job, device)
     except InputError as error:
         raise InputError(advice or str(error)) from error
     if training.agreement.digest != ended.summary.job_digest:
@@ -81,6 +84,13 @@ def open_run(run: Path, job_file: Path | None, device: str = "cpu", overrides: S
     except DamagedFileError as error:
         raise InputError(f"{error} Resuming the run writes it again.") from error
     return training
+
+
+def _needs_no_approval(key: str, name: str, run: Path) -> bool:
+    """Returns whether a name is built in, or is a Hugging Face encoder that the user has already."""
+    if key == "model.features" and name.startswith(hugging_face.PREFIX):
+        return hugging_face.is_on_this_machine(name, outside=run)
+    return name in BUILT_IN.get(key, ())
 
 
 def _named(job: Job) -> dict[str, str | None]:

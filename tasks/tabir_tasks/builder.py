@@ -9,14 +9,21 @@ from tabir_core.agreement import Agreement
 from tabir_core.data.records import Records
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
+from tabir_core.models.learner import Learner
 from tabir_core.task import CoordinatorTask, SiteTask
+from tabir_strategies.strategy import Strategy
 
 
 class TaskBuilder(Protocol):
-    """Builds the sides of one job's task. By default, the task runs on the CPU and has nothing to score."""
+    """Builds the sides of one job's task. By default, the task runs on the CPU and has nothing to score.
+
+    Attributes:
+        keeps_features: Whether its sites keep their records' features between rounds, so that one process does best.
+    """
 
     job: Job
     agreement: Agreement
+    keeps_features: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -42,3 +49,10 @@ class TaskBuilder(Protocol):
 
     def nothing_to_score(self) -> InputError:
         return InputError(f'task = "{self.job.settings.task}" has no model to score, so leave out the test records.')
+
+
+class ModelBuilder(TaskBuilder, Protocol):
+    """The builder of a task that trains a model. `learner` takes records as the job's files give them."""
+
+    learner: Learner
+    strategy: Strategy

@@ -1,11 +1,12 @@
 """The tasks that a job can name. A new one needs a folder, a line here, and its tables in `job/settings.py`."""
 
 from pkgutil import resolve_name
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_core.job.settings import OWN_TASK
-from tabir_tasks.builder import TaskBuilder
+from tabir_tasks.builder import ModelBuilder, TaskBuilder
 
 
 class TaskEntry(NamedTuple):
@@ -19,8 +20,10 @@ class TaskEntry(NamedTuple):
     report: str
 
 
+PLANNED = "train, with no model.factory"
 TASKS = {
     "train": TaskEntry("tabir_tasks.training.builder:Training", "model.safetensors", "training.html"),
+    PLANNED: TaskEntry("tabir_tasks.planned.builder:PlannedTraining", "model.safetensors", "planned.html"),
     "statistics": TaskEntry("tabir_tasks.statistics.task:Statistics", "statistics.json", "statistics.html"),
     "synthesize": TaskEntry("tabir_tasks.synthesis.marginals.task:Synthesis", "synthetic.csv", "synthesis.html"),
     OWN_TASK: TaskEntry("tabir_tasks.custom.task:CustomTask", "result.json", "custom.html"),
@@ -28,9 +31,18 @@ TASKS = {
 
 
 def task_of(job: Job) -> TaskEntry:
-    return TASKS[job.settings.task_kind]
+    return TASKS[PLANNED if job.settings.plans_model else job.settings.task_kind]
 
 
 def builder_for(job: Job, device: str = "cpu") -> TaskBuilder:
     builder: TaskBuilder = resolve_name(task_of(job).builder)(job, device)
     return builder
+
+
+def trainer_for(job: Job, device: str = "cpu") -> ModelBuilder:
+    """Returns the builder of a job that must train a model."""
+    if job.settings.task != "train":
+        raise InputError(
+            f'{job.path} has task = "{job.settings.task}", and this command is for a job that trains a model.'
+        )
+    return cast(ModelBuilder, builder_for(job, device))

@@ -27,12 +27,17 @@ class SumTask(TaskBuilder, CoordinatorTask):
     Args:
         result: The tensors that the sites receive at the end.
         terms: What the parties must agree on, beyond the job's keys.
+        unknowns: As for `Agreement`.
     """
 
-    def __init__(self, job: Job, stages: Sequence[Stage], result: Layout, terms: Mapping[str, Any] = {}) -> None:
+    def __init__(
+        self, job: Job, stages: Sequence[Stage], result: Layout, terms: Mapping[str, Any] = {}, unknowns: int = 0
+    ) -> None:
         aggregation, aggregation_terms = load_aggregation(job)
         self.job = job
-        self.agreement = Agreement.of(job, stages, result, aggregation, {**aggregation_terms, **terms})
+        self.agreement = Agreement.of(
+            job, stages, result, aggregation, {**aggregation_terms, **terms}, unknowns=unknowns
+        )
         self.plan = self.agreement.plan
 
     @abstractmethod

@@ -233,7 +233,8 @@ def test_a_truth_given_twice_still_leaks_and_a_wrong_one_is_inconclusive(tmp_pat
 
 def test_in_a_narrow_table_an_exact_row_counts_and_a_stranger_does_not(tmp_path):
     job = Job.load(
-        started(tmp_path, data := write(tmp_path / "visits.csv", visits(332).drop(columns=["seen", "cost"])))
+        started(tmp_path, data := write(tmp_path / "visits.csv", visits(332).drop(columns=["seen", "cost"]))),
+        ["model.factory=linear"],
     )
     space, rows = Table(job.schema, ["outcome"]), load_records(job, data).inputs
     with seeded_torch(0):

@@ -67,7 +67,7 @@ def test_a_split_keeps_each_person_at_one_site(how):
 @pytest.mark.parametrize("mode", ["local", "shared"])
 def test_the_public_count_and_the_rate_are_of_people(tmp_path, mode):
     job = started(tmp_path / "job", data := write(tmp_path / "visits.csv", visits(1200, visits_each=4)), *BY_PATIENT)
-    changes = ["training.rounds=2", "training.local_steps=1", f"privacy.mode={mode}"]
+    changes = ["model.factory=linear", "training.rounds=2", "training.local_steps=1", f"privacy.mode={mode}"]
     result = tabir("simulate", job, "--data", data, "--out", tmp_path / "run", *(f"--set={c}" for c in changes))
     (spent,) = json.loads(tabir("budget", tmp_path / "run/sites/site-0", "--json").out)["jobs"]
 

@@ -14,7 +14,7 @@ from support.patients import started, visits, write
 from tabir_core.job.job import Job
 from tabir_ingest.loading import load_records
 
-QUICK = ["--set", "privacy.mode=off", "--set", "aggregation.method=plain", "--set", "training.rounds=8"]
+QUICK = ["--set", "privacy.mode=off", "--set", "aggregation.method=plain", "--set", "model.factory=linear"]
 
 
 def test_the_plan_is_what_a_site_then_spends(tmp_path):
@@ -34,7 +34,7 @@ def test_every_problem_is_found_at_once(tmp_path):
     tabir("init", tmp_path, "--data", write(tmp_path / "visits.csv", table), "--label", "outcome")
     table.loc[5:50, "age"], table.loc[9:60, "ward"], table.loc[1, "Patient ID"] = "old", "7", table.loc[0, "Patient ID"]
     result = tabir(
-        "check", tmp_path / "job.toml", "--data", write(tmp_path / "bad.csv", table), "--set", "strategy.name=krum"
+        "check", tmp_path / "job.toml", "--data", write(tmp_path / "bad.csv", table), "--set", "aggregation.method=krum"
     )
 
     assert (result.status, result.err.splitlines()[0]) == (2, "Error: 5 problems.")

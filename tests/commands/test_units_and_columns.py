@@ -87,7 +87,7 @@ def test_check_says_what_a_ledger_has_room_for_and_changes_nothing_in_it(tmp_pat
     before, refused = (tmp_path / "state/ledger.sqlite").read_bytes(), check("--state", "state")
     needed = refused.err.rpartition("--max-epsilon ")[2].strip(". \n")
 
-    assert (refused.status, "room for 0 of this job's 20 rounds" in refused.err) == (2, True)
+    assert (refused.status, "room for 0 of this job's 59 rounds" in refused.err) == (2, True)
     assert check("--state", "state", "--max-epsilon", float(needed) - 0.02).status == 2
     assert check("--state", "state", "--max-epsilon", needed).status == 0
     assert 3.1 < float(needed) < 3.3

@@ -131,3 +131,9 @@ def test_a_damaged_masking_message_never_gives_a_wrong_sum(phase, changes):
     with suppress(AttemptError):
         total = cohort.recover()
         torch.testing.assert_close(total.mean["a"].double(), cohort.true_mean(total.sites)["a"], atol=1e-6, rtol=0)
+
+
+def test_a_single_value_has_one_hash_whatever_its_stride():
+    column = torch.tensor([[1.0, 2.0, 3.0]]).T[1]
+
+    assert tensors_hash({"x": column}) == tensors_hash({"x": torch.tensor([2.0])})

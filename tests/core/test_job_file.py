@@ -36,7 +36,7 @@ def test_the_default_quorum(tmp_path, sites, colluders, quorum):
 @pytest.mark.parametrize(
     ("tables", "message"),
     [
-        ({"training": {"rounds": None}}, "training.rounds is required"),
+        ({"model": {"factory": None, "features": "scattering"}}, "training.rounds has no meaning for the planned"),
         ({"training": {"rounds": 0}}, "training.rounds should be greater than 0, not 0"),
         ({"training": {"rounds": "many"}}, "training.rounds should be a valid integer, not 'many'"),
         ({"training": {"learning_rat": 1}}, r"training.learning_rat is not a known key \(did you mean learning_rate"),
@@ -75,7 +75,7 @@ def test_errors_name_the_key(tmp_path, tables, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "model.factory is required; training.rounds is required; federation.sites is required"),
+        ("", "federation.sites is required"),
         (LEAST + "sites 3", "not valid TOML.*line 7"),
         ("privacy = 3\n" + LEAST, "privacy should be a table"),
         (LEAST.encode("utf-16"), "Save it as UTF-8"),

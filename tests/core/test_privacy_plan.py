@@ -15,7 +15,7 @@ from tabir_core.tensors import Tensors
 STAGES = [Stage("first", cost=9, sensitivity=2.0), Stage("second", rounds=30), Stage("third", rounds=2, cost=4)]
 
 
-@pytest.mark.parametrize(("sharers", "retries"), [(1, 0), (3, 2)])
+@pytest.mark.parametrize(("sharers", "retries"), [(1, 0), (3, 1)])
 def test_the_stages_and_the_dearest_retries_come_to_the_budget_by_another_accountant(sharers, retries):
     plan = PrivacyPlan(Guarantee("any", 2.0, 1e-6, "gaussian", sharers), STAGES)
     accountant = PLDAccountant()

@@ -114,6 +114,14 @@ def test_whole_dollars_between_commas_have_thousands_separators(tmp_path):
     assert read_rows(path, draft_schema(path).schema).values["cost"][:2].tolist() == [100_900, 101_900]
 
 
+def test_a_column_that_gives_the_label_away_is_pointed_out(tmp_path):
+    causes = ["heart", "stroke", "", "", ""]
+    rows = "".join(f"{causes[row % 5]},{'ab'[row % 2]},{'yes' if row % 5 < 2 else 'no'}\n" for row in range(200))
+    notes = draft_schema(saved(tmp_path, "cause,ward,died\n" + rows), "died").notes
+
+    assert list(notes) == ["cause"] and "gives the label away" in notes["cause"]
+
+
 def test_amounts_are_drafted_as_numbers(tmp_path):
     rows = "".join(f"${200 + row * 37.25:.2f},{'ny'[row % 2]}\n" for row in range(60))
     cost = draft_schema(saved(tmp_path, "cost,y\n" + rows), "y").schema.columns["cost"]

@@ -235,7 +235,7 @@ def test_a_draft_schema_is_refused_under_dp(tmp_path):
         ("min = 2020-01-01", "min = 3", "columns.seen_on: min and max should be dates"),
         ("yes = [1, 2]", "yes = [0.0]", "columns.disease: 0.0 stands for two categories"),
         ("no = [0]", "no = 0", "columns.disease.values: should be a list"),
-        ('"id"', '"text"', "columns.patient.type should be 'number'"),
+        ('"id"', '"prose"', "columns.patient.type should be 'number'"),
         ("columns.disease", "columns.illness", "data.label 'disease' is not among"),
     ],
 )

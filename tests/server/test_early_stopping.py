@@ -63,7 +63,7 @@ def test_accuracy_is_better_when_higher(tmp_path):
 def test_it_needs_a_test_set_that_gives_the_metric(tmp_path):
     with pytest.raises(InputError, match="Give one with --test"):
         Federation(make_job(tmp_path, training={"early_stopping": 2}), PARTITIONS, tmp_path)
-    with pytest.raises(InputError, match="is rmse, but this model is scored by accuracy, auc, loss"):
+    with pytest.raises(InputError, match="is rmse, but this model is scored by accuracy, majority_share, auc, loss"):
         overfitting(tmp_path, early_stopping=2, early_stopping_metric="rmse")
 
 

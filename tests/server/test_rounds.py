@@ -176,6 +176,7 @@ def test_metrics_match_scikit_learn_and_every_site_gets_the_result(tmp_path):
     chances = (test.inputs @ model["1.weight"].T + model["1.bias"]).double().softmax(1)
 
     expected = {
+        "majority_share": float(test.targets.bincount().max() / len(test)),
         "accuracy": metrics.accuracy_score(test.targets, chances.argmax(1)),
         "loss": metrics.log_loss(test.targets, chances),
     }

@@ -38,7 +38,6 @@ SHORTER = {
     "simulate examples/adult": "--set synthesis.rounds=2",
     "synthesize patients": "--rows 50",
     "synthesize train.npz": "--steps 20",
-    "simulate study/job.toml --data patients.csv": "--set training.rounds=2",
     "simulate job.toml --data train.npz --split dirichlet:0.5 --set federation.sites=1000": "--set federation.cohort=3",
 }
 # What a test cannot run: it may reach no registry, has no Docker engine, and times nothing. Each must still make sense.

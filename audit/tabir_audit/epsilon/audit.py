@@ -89,6 +89,6 @@ def _probing(job: Job, sites: int, canaries: int) -> Job:
         "weight_decay": 0.0,
         "precision": "full",
     }
-    training |= dict.fromkeys(["schedule", "warmup_rounds", "class_weights"])
+    training |= dict.fromkeys(["schedule", "warmup_rounds", "class_weights", "noise_drift"])
     job = job.changed(training=training, privacy={"unit": None})
     return among(job if job.settings.steps_at_coordinator else without_masking(job), sites)

@@ -20,7 +20,7 @@ from tabir_server.captures import Capture
 from tabir_simulation.subject import Subject
 from tabir_strategies.strategy import LocalResult, LocalRound, Vectors
 from tabir_tasks.training.site import batches
-from tabir_tasks.training.stage import dp_sgd_sampling
+from tabir_tasks.training.stage import dp_sgd_sampling, for_noise
 
 
 @dataclass(frozen=True)
@@ -157,6 +157,12 @@ def _site_state(subject: Subject, capture: Capture, site: str | None, steps: int
     return state
 
 
+def training_in(subject: Subject, capture: Capture, site: str | None) -> TrainingSettings:
+    """Returns the settings of a site in a round, or of a site of the mean size. Its rate may follow from its rows."""
+    rows = capture.weights[site] if site else sum(capture.weights.values()) // len(capture.weights)
+    return for_noise(subject.job.settings, rows).in_round(capture.round)
+
+
 def _undo(
     subject: Subject, capture: Capture, site: str | None, steps: int, state: Vectors
 ) -> tuple[Tensors, Tensors, Vectors]:
@@ -165,7 +171,7 @@ def _undo(
     With SGD, momentum, weight decay and any built-in strategy, a contribution is `slope * gradient + offset`. Two
     trial runs of the optimiser and the strategy give both, so nothing here is written for a certain strategy.
     """
-    strategy, settings = subject.strategy, subject.job.settings.training.in_round(capture.round)
+    strategy, settings = subject.strategy, training_in(subject, capture, site)
     received = unpack(capture.broadcast.map(Tensor.double), "strategy")
     seen = unpack(unpack((capture.singles[site] if site else capture.mean).map(Tensor.double))["strategy"])
     start = received["weights"]

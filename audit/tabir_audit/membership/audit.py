@@ -40,7 +40,7 @@ def audit_membership(
     if copies := overlap(members, non_members):
         raise InputError(f"{counted(copies, 'record')} of --non-members are in --members too. Remove those.")
     job = subject.job
-    if not job.settings.guarantee:
+    if not (job.settings.guarantee or job.settings.plans_model):
         job = job.changed(training={"rounds": max(1, summary.model_round)})
     sizes = [*summary.sites.values()]
     sizes += [min(sizes, default=1)] * (job.settings.federation.sites - len(sizes))  # sites that never joined

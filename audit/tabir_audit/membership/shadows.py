@@ -31,7 +31,9 @@ class Workshop:
     def __init__(
         self, job: Job, sizes: Sequence[int], run: Runner, candidates: Records, filler: Records, strangers: Records
     ) -> None:
-        if not job.settings.steps_at_coordinator and (job.settings.masked or job.settings.encrypted):
+        if not (job.settings.guarantee and job.settings.guarantee.assumption) and (
+            job.settings.masked or job.settings.encrypted
+        ):
             job = job.changed(aggregation={"method": "plain"})  # which gives the same model sooner
         self._job, self._run, self._sizes = job, run, sizes
         self._candidates, self._filler, self._strangers = candidates, filler, strangers

@@ -18,6 +18,8 @@ def audit_model_inversion(subject: Subject, truth: Records, non_members: Records
         return audit_columns(subject, space, truth, non_members, columns)
     if not isinstance(space, Arrays):
         raise InputError("Model inversion is for images and tables. For text, use `tabir audit extraction`.")
+    if subject.job.settings.plans_model:
+        raise InputError("This audit follows a network's gradient, and the run has a planned model. Try membership.")
     if columns or non_members:
         raise InputError("--column and --non-members are for a table, and this job has no schema. Leave them out.")
     return audit_classes(subject, space, truth)

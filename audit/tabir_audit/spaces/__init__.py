@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tabir_audit.spaces.arrays import Arrays
 from tabir_audit.spaces.space import Space
-from tabir_audit.spaces.table import Table
+from tabir_audit.spaces.table import PlainTable, Table
 from tabir_audit.spaces.text import Text, load_tokenizer
 from tabir_core.data.records import Batch, Records
 from tabir_core.errors import InputError
@@ -21,8 +21,10 @@ def space_of(job: Job, learner: Learner, records: Records) -> Space:
     example: Batch = learner.prepare(records.take(torch.arange(1)))
     if not isinstance(example.inputs, Tensor):
         raise InputError("This audit rebuilds records of one tensor, but the job's records have several inputs.")
+    if job.schema and job.schema.texts:
+        raise InputError("This audit cannot rebuild or show rows with a column of text.")
     if job.schema:
-        return Table(job.schema, job.settings.data.labels)
+        return (PlainTable if job.settings.plans_model else Table)(job.schema, job.settings.data.labels)
     if example.inputs.is_floating_point():
         return Arrays(tuple(example.inputs.shape[1:]), job.settings.data.range)
     return Text.of(learner, example, load_tokenizer(job))

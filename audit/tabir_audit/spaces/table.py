@@ -114,3 +114,13 @@ def _chance(column: Column, value: float, gap: float) -> float:
     if not low < value < high:  # a gap, or a bound, is where a guess that knows nothing ends up
         return 0.5
     return min(1.0, (2 * gap + (column.type == "integer")) / (high - low) + 1e-5)
+
+
+class PlainTable(Table):
+    """Rows as a planned model takes them: each value as it is. It serves for guessing columns, not for a search."""
+
+    def values(self, inputs: Tensor) -> Tensor:
+        return inputs.clone()
+
+    def encode(self, values: Tensor) -> Tensor:
+        return values.clone()

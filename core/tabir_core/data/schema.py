@@ -15,6 +15,7 @@ from pydantic import Field, field_validator, model_validator
 from tabir_core.job.keys import AnyCase
 from tabir_core.job.toml import Table
 
+LAST_MOMENT = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
 MAX_COLUMNS = 25_000
 Spelling = str | bool | int | float
 
@@ -62,7 +63,7 @@ class Column(Table):
         missing: Further spellings of a missing value, for this column only.
     """
 
-    type: Annotated[Literal["number", "integer", "category", "datetime", "id"], AnyCase]
+    type: Annotated[Literal["number", "integer", "category", "datetime", "id", "text"], AnyCase]
     min: Any = None
     max: Any = None
     values: Any = None
@@ -90,7 +91,7 @@ class Column(Table):
 
     @model_validator(mode="after")
     def _fits_its_type(self) -> Self:
-        needed = {"category": {"values"}, "id": set()}.get(self.type, {"min", "max"})
+        needed = {"category": {"values"}, "id": set(), "text": set()}.get(self.type, {"min", "max"})
         optional = {"datetime": {"format"}, "number": {"decimals"}, "category": {"others"}, "id": {"person"}}
         allowed = needed | {"type", "missing"} | optional.get(self.type, set())
         if lacking := needed - self.model_fields_set:
@@ -99,7 +100,7 @@ class Column(Table):
             raise ValueError(f"{' and '.join(sorted(extra))} cannot be used with type {self.type}")
         if self.type == "category":
             _ = self.codes
-        elif self.type != "id":
+        elif self.type not in ("id", "text"):
             if any(isinstance(bound, date) != (self.type == "datetime") for bound in (self.min, self.max)):
                 raise ValueError(f"min and max should be {'dates' if self.type == 'datetime' else 'numbers'}")
             if not 0 < self.bounds[1] - self.bounds[0] < float("inf"):
@@ -118,7 +119,8 @@ class Column(Table):
         if self.type == "category":
             return self.categories[int(value)]
         if self.type == "datetime":
-            return datetime.fromtimestamp(value + 3600, UTC).date().isoformat()  # float32 may fall short of midnight
+            moment = min(value + 3600, LAST_MOMENT)  # float32 may fall short of midnight
+            return datetime.fromtimestamp(moment, UTC).date().isoformat()
         low, high = self.bounds
         decimals = max(0, 3 - math.floor(math.log10(high - low))) if self.decimals is None else self.decimals
         return f"{round(value, decimals) + 0:.15g}"
@@ -154,7 +156,7 @@ class Column(Table):
     @property
     def width(self) -> int:
         """How many model inputs it takes: one for each category, or two for a value and whether it is missing."""
-        return {"category": len(self.values or ()), "id": 0}.get(self.type, 2)
+        return {"category": len(self.values or ()), "id": 0, "text": 0}.get(self.type, 2)
 
 
 class Schema(Table):
@@ -197,17 +199,22 @@ class Schema(Table):
             if label not in self.columns:
                 return f"{label!r} is not among the schema's columns ({', '.join(self.columns):.400})"
             column = self.columns[label]
-            if column.type in ("id", "datetime"):
+            if column.type in ("id", "text", "datetime"):
                 return f"{label!r} has type {column.type}, but must be a category or a number"
             if column.type == "category" and column.width < 2:
                 return f"{label!r} needs at least two categories"
             if len(labels) > 1 and (column.type != "category" or column.width != 2):
                 return f"{label!r} is one of several, so it must have two categories: no, and then yes"
-        return None if self.inputs(labels) else f"{labels[0]!r} leaves no column to learn from"
+        return None if self.inputs(labels) or self.texts else f"{labels[0]!r} leaves no column to learn from"
 
     def inputs(self, labels: Sequence[str] = ()) -> dict[str, Column]:
         """Returns the columns that are model inputs: all but the ids and the `labels`."""
         return {name: column for name, column in self.columns.items() if name not in labels and column.width}
+
+    @property
+    def texts(self) -> list[str]:
+        """The columns of free text, which only `model.features` reads."""
+        return [name for name, column in self.columns.items() if column.type == "text"]
 
     def terms(self) -> dict[str, Any]:
         """Returns the schema's part of the job's terms, on which all parties must agree.

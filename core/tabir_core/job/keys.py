@@ -64,8 +64,11 @@ StepCount = Annotated[int, Field(gt=0, le=MOST_ROUNDS)]
 class ModelSettings(Table):
     """The model to train."""
 
-    factory: Annotated[str, AnyCase, Role.FILE]
-    """`linear`, `mlp`, `cnn`, or a `file.py:function` that returns an `nn.Module`."""
+    factory: Annotated[str, AnyCase, Role.FILE] = ""
+    """`linear`, `mlp`, `cnn`, or a `file.py:function` that returns an `nn.Module`. By default Tabir plans one."""
+    features: Annotated[str | None, AnyCase, Role.FILE] = None
+    """A fixed encoder before a planned model: `scattering` (the default for images), `hf:NAME_OR_FOLDER`, or a
+    `file.py:function`."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Arguments for the factory: `width` and `depth` for `mlp`, and `width` for `cnn`."""
     weights: Annotated[OwnFile, Role.SHAPES_MODEL] = None
@@ -136,16 +139,20 @@ class DataSettings(Table):
 class TrainingSettings(Table):
     """How the sites train."""
 
-    rounds: int = Field(gt=0, le=MOST_ROUNDS)
-    """The number of rounds."""
+    rounds: int = Field(0, gt=0, le=MOST_ROUNDS)
+    """The number of rounds. Without it the job is planned: Tabir chooses whatever else the job leaves out."""
     local_steps: Annotated[StepCount | None, Role.NOT_WITH_SHARED_NOISE] = None
     """The steps that a site takes in a round. Give this or `local_epochs`."""
     local_epochs: Annotated[StepCount | None, Role.NOT_WITH_SHARED_NOISE] = None
     """The passes that a site makes over its records in a round. By default it makes one."""
     batch_size: Annotated[PositiveInt, Role.NOT_WITH_SHARED_NOISE] = 64
     """The records in a step. Under DP, this is the expected size of a Poisson sample."""
+    batch_share: Annotated[Annotated[float, Field(gt=0, le=1)] | None, Role.NOT_WITH_SHARED_NOISE] = None
+    """In place of `batch_size`: the share of a site's records in a step."""
     learning_rate: PositiveFloat = 0.1
     """The optimiser's learning rate."""
+    noise_drift: PositiveFloat | None = None
+    """Under DP, in place of `learning_rate` for `sgd`: how far the noise may move each weight over the whole run."""
     schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] | None = None
     """`constant` by default. With `linear` or `cosine`, the rate falls towards zero over the rounds."""
     warmup_rounds: PositiveInt | None = None
@@ -178,6 +185,8 @@ class TrainingSettings(Table):
     def _consistent(self) -> Self:
         if self.local_steps and self.local_epochs:
             raise ValueError("give local_steps or local_epochs, not both")
+        if self.noise_drift and self.optimizer != "sgd":
+            raise ValueError(f"noise_drift belongs to sgd, so give a learning_rate for {self.optimizer}")
         if self.momentum and self.optimizer != "sgd":
             raise ValueError(f"momentum belongs to sgd, so remove it for {self.optimizer}")
         return self
@@ -288,6 +297,8 @@ class PrivacySettings(Table):
     """The retries that the budget allows for. By default 5% of the rounds, rounded up."""
     unit: Annotated[str, AfterValidator(lambda unit: "row" if unit.lower() == "row" else unit)] | None = None
     """The column that names the person to protect, or `"row"` to accept ids that repeat."""
+    accept_noise: Annotated[bool | None, Role.PER_PARTY] = None
+    """Run a planned job even if its result can only be noise."""
     error_bound: PositiveFloat | None = None
     """The largest error or loss that counts in full in the sites' scores. By default the label decides."""
 

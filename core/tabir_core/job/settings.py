@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from tabir_core.job import keys
+from tabir_core.job import keys, planning
 from tabir_core.job.roles import Role
 from tabir_core.job.toml import Table
 from tabir_core.privacy.guarantee import Guarantee
@@ -35,9 +35,9 @@ class Settings(Table):
     """What the job is for: `train`, `statistics`, `synthesize`, or `file.py:Class` for a task of your own."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """The arguments for a task of your own."""
-    model: keys.ModelSettings = keys.ModelSettings(factory="")
+    model: keys.ModelSettings = keys.ModelSettings()
     data: keys.DataSettings = keys.DataSettings()
-    training: keys.TrainingSettings = keys.TrainingSettings(rounds=1)
+    training: keys.TrainingSettings = keys.TrainingSettings()
     statistics: keys.StatisticsSettings = keys.StatisticsSettings()
     synthesis: keys.SynthesisSettings = keys.SynthesisSettings()
     strategy: keys.StrategySettings = keys.StrategySettings()
@@ -47,10 +47,19 @@ class Settings(Table):
 
     @model_validator(mode="before")
     @classmethod
-    def _name_missing_keys(cls, content: dict[str, Any]) -> dict[str, Any]:
-        """A missing table is reported as the key that it lacks."""
+    def _completed(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """Fills in what a planned network leaves out. A missing `[federation]` is reported as the key that it lacks."""
         trains = keys.folded_name(content.get("task", "train")) == "train"
-        return {table: dict[str, Any]() for table in ["model", "training"] * trains + ["federation"]} | content
+        return {"federation": dict[str, Any]()} | (planning.completed(content) if trains else content)
+
+    @model_validator(mode="after")
+    def _fits_its_model(self) -> Self:
+        if self.model.features and self.model.factory:
+            raise ValueError("model.features is for a planned model, so remove it or model.factory")
+        for name, other in self._replaced_keys.items():
+            if name in self.training.model_fields_set:
+                raise ValueError(f"training.{other} takes the place of training.{name}, so remove one of them")
+        return self
 
     @model_validator(mode="after")
     def _fits_its_task(self) -> Self:
@@ -75,7 +84,31 @@ class Settings(Table):
         content = self.model_dump(by_alias=True, exclude_none=True, exclude=self._unused_tables)
         for table, name in (key.split(".") for key in self.unused_keys):
             content.get(table, {}).pop(name, None)
+        for name in self._replaced_keys:
+            content.get("training", {}).pop(name, None)
+        if self.plans_model:  # it has no defaults there
+            del content["strategy"]
+            content["model"] = self.model.model_dump(exclude_unset=True)
+            content["training"] = self.training.model_dump(exclude_unset=True) | {"seed": self.training.seed}
         return content
+
+    @property
+    def plans_model(self) -> bool:
+        """Whether Tabir chooses the model, and not only how it is trained."""
+        return self.task == "train" and not self.model.factory
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether Tabir, and not the job, has set the size of the steps."""
+        return self.plans_model or bool(self.training.noise_drift)
+
+    @property
+    def _replaced_keys(self) -> dict[str, str]:
+        """The keys of `[training]` that have no effect, each with the key that takes its place."""
+        replaced = {"batch_size": "batch_share"} if self.training.batch_share and not self._shares_noise else {}
+        if self.training.noise_drift and self.clips_records:
+            replaced["learning_rate"] = "noise_drift"
+        return replaced
 
     @property
     def _unused_tables(self) -> set[str]:
@@ -106,7 +139,7 @@ class Settings(Table):
     @property
     def steps_at_coordinator(self) -> bool:
         """Whether sites answer with one noised gradient, and the coordinator takes the optimiser's step."""
-        return self._shares_noise
+        return self._shares_noise and not self.plans_model
 
     @property
     def _shares_noise(self) -> bool:
@@ -116,7 +149,7 @@ class Settings(Table):
     def unused_keys(self) -> list[str]:
         """The keys that mean nothing for this task and privacy mode."""
         unused = Role.NOT_WITH_SHARED_NOISE if self._shares_noise else Role.SHARED_NOISE_ONLY
-        return keys_with(unused if self.task == "train" else unused | Role.TRAINING_ONLY)
+        return keys_with(unused if self.model.factory else unused | Role.TRAINING_ONLY)
 
     @property
     def masked(self) -> bool:

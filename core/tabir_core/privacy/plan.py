@@ -116,10 +116,11 @@ class PrivacyPlan:
 
     @property
     def spare_attempts(self) -> int:
-        """How many paid retries the budget allows for."""
+        """How many paid retries of the dearest round the budget allows for. By default about 5% of it."""
         if self.retries_are_free:
             return 0
-        usual = math.ceil(self.rounds / ROUNDS_FOR_A_SPARE_ATTEMPT)
+        in_dearest_rounds = sum(stage.cost * stage.rounds for stage in self.stages) / max(s.cost for s in self.stages)
+        usual = math.ceil(in_dearest_rounds / ROUNDS_FOR_A_SPARE_ATTEMPT)
         return usual if self.chosen_spare_attempts is None else self.chosen_spare_attempts
 
     def steps(self, public_rows: int) -> int:

@@ -16,11 +16,11 @@ PASS_ROWS = 256
 NO_INDEXING = {"__get__", "__eq__", "eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "div", "clamp", "double"}
 
 
-def each_row(function: Callable[[Tensor], Mapping[str, Tensor]], rows: Tensor) -> Tensors:
-    """Returns the function's results for up to `PASS_ROWS` rows, stacked, in float64."""
+def each_row(function: Callable[[Tensor], Mapping[str, Tensor]], rows: Tensor, size: int = PASS_ROWS) -> Tensors:
+    """Returns the function's results for up to `size` rows, stacked, in float64."""
     try:
         with _RefusingIndices():
-            results = torch.vmap(function)(rows[torch.arange(PASS_ROWS) % len(rows)])
+            results = torch.vmap(function)(rows[torch.arange(size) % len(rows)])
     except _UsesIndices:
         singles = [torch.vmap(function)(row) for row in rows.split(1)]
         results = {name: torch.cat([single[name] for single in singles]) for name in singles[0]}

@@ -167,6 +167,8 @@ class Scorecard:
         found, unit = {}, self.bound * self.facts.target_unit
         if has_guesses:
             found = {"accuracy": mean("right") if self.private else self._exact_accuracy(sums)}
+            if "confusion" in sums and (by_class := sums["confusion"].sum(1).clamp(min=0)).any():
+                found["majority_share"] = float(by_class.max() / by_class.sum())
             found |= _auc(*sums["scores"]) if "scores" in sums else {}
         if float(sums["capped"]) > (MOST_CAPPED * count + 2 * math.sqrt(count) if self.private else 0.5):
             return found

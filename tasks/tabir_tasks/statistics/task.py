@@ -26,7 +26,7 @@ class Statistics(SumTask):
         self.questions = Questions(job)
         sums = {name: Spec(shape, torch.float64) for name, shape in self.questions.shapes.items()}
         stage = Stage("counts and sums", sensitivity=self.questions.sensitivity, contribution=sums)
-        super().__init__(job, [stage], result=sums | {"sites": Spec((), torch.float64)})
+        super().__init__(job, [stage], result=sums | {"sites": Spec((), torch.float64)}, unknowns=len(sums))
 
     def sums(self, stage: Stage, broadcast: Mapping[str, Tensor], rows: Tensor, portions: Tensor) -> Tensors:
         return self.questions.sums(rows, portions)

@@ -42,9 +42,10 @@ class Training(TaskBuilder):
 
     def __init__(self, job: Job, device: str = "cpu") -> None:
         self.job, settings = job, job.settings
-        if settings.task != "train":
+        if job.schema and job.schema.texts:
             raise InputError(
-                f'{job.path} has task = "{settings.task}", and this command is for a job that trains a model.'
+                f"{job.path}: the schema's column {job.schema.texts[0]!r} is text, which only a planned model reads. "
+                "Remove model.factory and training.rounds, or remove the column from the schema."
             )
         self.strategy, strategy_terms = load_strategy(job)
         aggregation, aggregation_terms = load_aggregation(job)
@@ -68,7 +69,7 @@ class Training(TaskBuilder):
         stage = replace(training_stage(settings), broadcast=broadcast, contribution=contribution)
         self._scorecard = card = Scorecard.of(job)
         scoring = Stage("scoring", sensitivity=card.sensitivity, broadcast=model, contribution=card.layout)
-        self.agreement = Agreement.of(job, [stage], model, aggregation, terms, scoring)
+        self.agreement = Agreement.of(job, [stage], model, aggregation, terms, scoring, _unknowns(learner))
         augment = settings.data.augment and load_object(job, "data.augment", settings.data.augment)
         self._augment = augment() if isinstance(augment, type) else augment
         client = settings.training.flower_client
@@ -185,7 +186,7 @@ class Training(TaskBuilder):
         records = self._augmented(records)
         if settings.steps_at_coordinator and clipper:
             return SharedGradient(records, clipper)
-        parts = site, records, self.learner, clipper, self.strategy, settings.training, self.keeps_site_state
+        parts = site, records, self.learner, clipper, self.strategy, settings, self.keeps_site_state
         if not self._make_client:
             return LocalTraining(*parts)
         from tabir_tasks.training.flower.client import FlowerTraining
@@ -219,3 +220,8 @@ class Training(TaskBuilder):
                 f'{self.job.path}: privacy.mode = "shared" takes each step at the coordinator, but strategy '
                 f"{self.job.settings.strategy.name} {fault}. Use fedavg, fedavgm, fedadam or fedyogi."
             )
+
+
+def _unknowns(learner: Learner) -> int:
+    """Returns about how many directions a network learns in. That grows far more slowly than its weights do."""
+    return math.ceil(math.pow(sum(weight.numel() for weight in learner.weights().values()), 0.6))

@@ -7,6 +7,7 @@ from tabir_core.models import optimizer
 from tabir_core.tensors import Tensors, pack, unpack
 from tabir_strategies.strategy import Aggregate, LocalResult, LocalRound
 from tabir_tasks.training.coordinator import GlobalTraining
+from tabir_tasks.training.stage import for_noise
 
 
 class SharedTraining(GlobalTraining):
@@ -24,7 +25,8 @@ class SharedTraining(GlobalTraining):
         return self.result(state)
 
     def step(self, state: Tensors, total: Total, round_number: int, total_rows: int) -> Tensors:
-        training, strategy = self._settings.training.in_round(round_number), self._strategy
+        training = for_noise(self._settings, total.rows).in_round(round_number)
+        strategy = self._strategy
         old = unpack(state, "strategy", "optimizer")
         expected_sample_size = total.rows * self._settings.privacy.sample_rate
         gradient = total.values / expected_sample_size

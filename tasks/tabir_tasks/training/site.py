@@ -13,6 +13,7 @@ from tabir_core.data.records import Records
 from tabir_core.data.units import Units
 from tabir_core.devices import send
 from tabir_core.job.keys import TrainingSettings
+from tabir_core.job.settings import Settings
 from tabir_core.models import optimizer
 from tabir_core.models.learner import Learner
 from tabir_core.models.manifest import widen
@@ -21,6 +22,7 @@ from tabir_core.seeds import derive_seed, seeded_torch
 from tabir_core.task import SiteTask
 from tabir_core.tensors import Tensors, pack, unpack
 from tabir_strategies.strategy import LocalResult, LocalRound, Strategy
+from tabir_tasks.training.stage import for_noise
 
 
 class LocalTraining(SiteTask):
@@ -33,11 +35,12 @@ class LocalTraining(SiteTask):
         learner: Learner,
         clipper: Clipper | None,
         strategy: Strategy,
-        settings: TrainingSettings,
+        settings: Settings,
         keeps_state: bool,
     ) -> None:
         self._site, self._records = site, records
-        self._learner, self._clipper, self._strategy, self._settings = learner, clipper, strategy, settings
+        self._learner, self._clipper, self._strategy, self._settings = learner, clipper, strategy, settings.training
+        self._job_settings = settings
         self._units = Units(records, by_person=clipper is not None)
         self.rows, self.keeps_state = len(self._units), keeps_state
 
@@ -51,6 +54,8 @@ class LocalTraining(SiteTask):
             own = strategy.initial_site_state(start["weights"])
         else:
             own = unpack(state.map(lambda tensor: tensor.to(device)))
+        if mechanism:
+            self._settings = for_noise(self._job_settings, mechanism.public_rows)
         rate = self._settings.in_round(round_number).learning_rate
         local = LocalRound(round_number, start["weights"], unpack(received["strategy"]), own, rate)
         contribution, own = strategy.contribute(local, self._train(received, local, mechanism))
@@ -113,7 +118,7 @@ def local_seed(settings: TrainingSettings, round_number: int, site: str) -> int:
 
 def batches(rows: int, settings: TrainingSettings, generator: torch.Generator | None = None) -> Iterator[Tensor]:
     """A round's positions without DP: shuffled epochs, for as many steps or epochs as the job says."""
-    size = settings.batch_size
+    size = max(2, round(settings.batch_share * rows)) if settings.batch_share else settings.batch_size
     # A lone last record joins the batch before it, since BatchNorm cannot train on one.
     cuts = list(range(size, rows - (size > 1), size))
     epochs = count() if settings.local_steps else range(settings.epochs)

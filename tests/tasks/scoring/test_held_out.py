@@ -48,6 +48,7 @@ def test_without_dp_the_sum_is_scikit_learns_on_all_records_together(tmp_path, c
     assert scores.confusion == metrics.confusion_matrix(y, outputs.argmax(1)).tolist()
     assert result.summary.metrics == pytest.approx(
         {
+            "majority_share": float(y.bincount().max() / len(y)),
             "accuracy": metrics.accuracy_score(y, outputs.argmax(1)),
             "auc": metrics.roc_auc_score(truth.flatten(), chances.flatten()),
             "loss": functional.cross_entropy(outputs, y).item(),

@@ -218,7 +218,7 @@ def test_a_loss_for_counts_is_refused_on_a_tables_scaled_number(tmp_path):
     job = started(tmp_path, data := write(tmp_path / "visits.csv", visits(100)), "cost")
 
     with pytest.raises(tabir.InputError, match="scaled to run from -1 to 1"):
-        tabir.simulate(job, data, loss=nn.PoissonNLLLoss(), overrides={"training.class_weights": None})
+        tabir.simulate(job, data, loss=nn.PoissonNLLLoss(), overrides={"model.factory": "linear"})
 
 
 def focal(outputs, targets):

@@ -12,7 +12,8 @@ from matplotlib.ticker import MaxNLocator
 from tabir_server.checkpoints import RoundRecord
 from tabir_web.pages.charts import COLOURS, INK, MUTED, embedded, new_axes
 
-MOST_ROWS = 24
+MOST_ROWS, MOST_CATEGORIES = 24, 14
+Points = Sequence[Mapping[str, Any]]
 
 
 def curves(
@@ -71,6 +72,62 @@ def histogram(bins: Sequence[Mapping[str, Any]]) -> str:
     axes.set_yticks(range(len(shown)), [_short(own["label"]) for own in shown], parse_math=False, fontsize=8)
     axes.set_ylim(len(shown) - 0.4, -0.6)
     axes.grid(False, axis="y")
+    return embedded(axes)
+
+
+def effects(columns: Sequence[Mapping[str, Any]], outputs: Sequence[str]) -> dict[str, str]:
+    """Draws each column's effect on each output, all on one scale. Returns the pictures by their titles."""
+    shown = {}
+    for column in columns:
+        line = [point for point in column["effects"] if point["at"] is not None]
+        dots = [point for point in column["effects"] if point["at"] is None]
+        commonest = sorted(dots, key=lambda point: -point["share"])[:MOST_CATEGORIES]
+        selection = f" (the {MOST_CATEGORIES} commonest values)" if len(dots) > MOST_CATEGORIES else ""
+        if line or dots:
+            shown[column["name"] + selection] = line, sorted(commonest, key=lambda point: -point["effect"][-1])
+    sizes = [size for line, dots in shown.values() for point in (*line, *dots) for size in point["effect"]]
+    low, high = min([0, *sizes]), max([0, *sizes])
+    margin = (high - low) / 15 or 1
+    limits = low - margin, high + margin
+    return {
+        title: _effect_line(line, dots, outputs, limits) if line else _effect_dots(dots, outputs, limits)
+        for title, (line, dots) in shown.items()
+    }
+
+
+def _effect_line(line: Points, gaps: Points, outputs: Sequence[str], limits: tuple[float, float]) -> str:
+    axes, places = new_axes(4.6, 2.6), [point["at"] for point in line]
+    for at, (name, colour) in enumerate(zip(outputs, COLOURS, strict=False)):
+        label = _short(name) if len(outputs) > 1 else None
+        axes.plot(places, [point["effect"][at] for point in line], ".-", color=colour, label=label)
+        for gap in gaps:
+            axes.axhline(gap["effect"][at], color=colour, linestyle=":", label="if missing" if at == 0 else None)
+    ticks = [line[0]]
+    for point in line:
+        if point["at"] - ticks[-1]["at"] > (places[-1] - places[0]) / 5.5:  # or their labels would overlap
+            ticks.append(point)
+    axes.set_xticks([tick["at"] for tick in ticks], [tick["value"] for tick in ticks], fontsize=8)
+    axes.axhline(0, color=MUTED, linewidth=0.8)
+    axes.set_ylim(*limits)
+    return _with_legend(axes)
+
+
+def _effect_dots(dots: Points, outputs: Sequence[str], limits: tuple[float, float]) -> str:
+    axes = new_axes(4.6, 2.6)
+    for at, (name, colour) in enumerate(zip(outputs, COLOURS, strict=False)):
+        label = _short(name) if len(outputs) > 1 else None
+        axes.plot([dot["effect"][at] for dot in dots], range(len(dots)), "o", color=colour, label=label)
+    names = ["(missing or other)" if dot["value"] is None else _short(dot["value"]) for dot in dots]
+    axes.set_yticks(range(len(dots)), names, parse_math=False, fontsize=8)
+    axes.axvline(0, color=MUTED, linewidth=0.8)
+    axes.set(xlim=limits, ylim=(len(dots) - 0.4, -0.6))
+    return _with_legend(axes)
+
+
+def _with_legend(axes: Axes) -> str:
+    if axes.get_legend_handles_labels()[0]:
+        for text in axes.legend(fontsize=8, framealpha=0.8, edgecolor="none").get_texts():
+            text.set_parse_math(False)
     return embedded(axes)
 
 

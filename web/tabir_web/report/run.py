@@ -10,15 +10,17 @@ from tabir_web.pages import render
 from tabir_web.report import charts
 from tabir_web.report.stored import TITLES, Baselines, StoredRun
 
-MOST_LISTED, MOST_CHARTED, MOST_HISTOGRAMS = 200, 8, 40
+MOST_LISTED, MOST_CHARTED, MOST_HISTOGRAMS, MOST_EFFECTS = 200, 8, 40, 12
 
 
 def run_page(run: StoredRun) -> str:
     settings, summary, baselines = run.job.settings, run.summary, Baselines.read(run.path)
+    facts = Facts.of(run.job)
+    titles = TITLES | ({"loss": "Log loss"} if facts.classes and not settings.model.loss else {})
     learning = {
-        TITLES.get(name, name): charts.curves({"federated": curve}, _levels(baselines, name))
+        titles.get(name, name): charts.curves({"federated": curve}, _levels(baselines, name))
         for name in summary.metrics
-        if (curve := run.curve(name))
+        if name != "majority_share" and (curve := run.curve(name))
     }
     spending, effort = {}, {}
     if len(run.records) > 1:
@@ -30,8 +32,9 @@ def run_page(run: StoredRun) -> str:
         effort["Sites in each round's sum"] = charts.attendance(list(summary.sites), run.records)
     # Labels stored as floats may be classes to the job's own loss. They then have no names.
     confusion = summary.site_scores and summary.site_scores.confusion
-    facts, result = Facts.of(run.job), _result(run)
+    result = _result(run)
     columns = result.get("columns", {}) if settings.task == "statistics" else {}
+    strongest = result.get("columns", [])[:MOST_EFFECTS] if settings.plans_model else []
     return render(
         "tabir_web.report",
         "run.html",
@@ -39,7 +42,7 @@ def run_page(run: StoredRun) -> str:
         summary=summary,
         settings=settings,
         ending=summary.ending,
-        titles=TITLES,
+        titles=titles,
         learning=learning,
         spending=spending,
         effort=effort,
@@ -47,6 +50,7 @@ def run_page(run: StoredRun) -> str:
         classes=["no", "yes"] if facts.multilabel else facts.classes or range(len(confusion or ())),
         task_part=task_of(run.job).report,
         result=result,
+        effects=charts.effects(strongest, result["outputs"]) if strongest else {},
         histograms={name: charts.histogram(own["histogram"]) for name, own in list(columns.items())[:MOST_HISTOGRAMS]},
         rounds_by_site=Counter(site for record in run.records for site in record.sites),
         most_sites=MOST_LISTED,
@@ -72,5 +76,5 @@ def _epsilon_curves(run: StoredRun) -> dict[str, dict[int, float]]:
 
 def _result(run: StoredRun) -> dict[str, Any]:
     """Returns the task's result, where that is JSON."""
-    path = run.path / task_of(run.job).result_file
+    path = run.path / ("effects.json" if run.job.settings.plans_model else task_of(run.job).result_file)
     return dict(json.loads(path.read_bytes())) if path.suffix == ".json" and path.exists() else {}

@@ -16,6 +16,7 @@ from tabir_server.run_folder import RunFolder
 
 TITLES = {
     "accuracy": "Accuracy",
+    "majority_share": "Share of the largest class",
     "auc": "AUC",
     "loss": "Loss",
     "rmse": "Root mean squared error",

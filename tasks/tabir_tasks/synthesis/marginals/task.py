@@ -33,7 +33,7 @@ class Synthesis(SumTask):
         self._room = room = Room.of(self._lattices)
         counts = {"counts": Spec((room.counts,), torch.float64)}
         stage = Stage("marginals", rounds, sensitivity=Questions.SENSITIVITY, broadcast=room.plan, contribution=counts)
-        super().__init__(job, [stage], result=room.generator)
+        super().__init__(job, [stage], result=room.generator, unknowns=len(self._lattices) ** 2)
 
     def sums(self, stage: Stage, broadcast: Mapping[str, Tensor], rows: Tensor, portions: Tensor) -> Tensors:
         return Tensors(counts=self.questions(broadcast).count(rows.numpy().T, portions.numpy()))

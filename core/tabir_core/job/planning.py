@@ -1,0 +1,67 @@
+"""What a job means when it leaves out its model or its rounds."""
+
+from typing import Any
+
+# Of `[model]`, `[training]` and `[strategy]`, these are all the keys that a planned model uses.
+KEYS_OF_A_PLANNED_MODEL = {"model.factory", "model.features", "training.seed", "training.eval_every"}
+SUGGESTED_FOR_TEXT = "hf:sentence-transformers/all-MiniLM-L6-v2"
+
+# A network takes this many steps, each on this share of the records. The noise multiplier is then above 1 for
+# any usual epsilon, and a larger batch would gain little.
+STEPS, BATCH_SHARE, LOCAL_ROUNDS = 600, 0.05, 30
+# Nearly every gradient is longer than this, so all records count alike and the clip needs no tuning (Bu et al., 2023).
+CLIP = 0.1
+NOISE_DRIFT, MOMENTUM, ADAM_RATE = 0.09, 0.9, 0.003
+# A linear model on a table has few inputs, each from -1 to 1, so its weights must grow larger.
+LINEAR_NOISE_DRIFT, LINEAR_ADAM_RATE = 0.45, 0.03
+
+
+def completed(content: dict[str, Any]) -> dict[str, Any]:
+    """Returns a training job's tables with a network's missing keys filled in. Keys that the job gives are kept.
+
+    A job that names no model, but sets a key that only a network has, gets the built-in `linear`.
+    """
+    model, training, privacy = (content.get(name, {}) for name in ("model", "training", "privacy"))
+    if not all(isinstance(table, dict) for table in (model, training, privacy, content.get("strategy", {}))):
+        return content
+    if model.get("factory", "") != "":
+        if "rounds" in training:
+            return content
+    elif not (for_a_network := _keys_for_a_network(content)):
+        return content
+    elif model.get("features"):
+        raise ValueError(f"{for_a_network[0]} has no meaning for the planned model of model.features. Remove one")
+    else:
+        content = content | {"model": model | {"factory": "linear"}}
+
+    mode = str(privacy.get("mode", "local")).lower()
+    is_linear_on_a_table = str(content["model"]["factory"]).lower() == "linear" and _has_schema(content)
+    chosen: dict[str, Any] = {"schedule": "linear"}
+    rate = LINEAR_ADAM_RATE if is_linear_on_a_table else ADAM_RATE
+    names_sgd = bool({"learning_rate", "momentum", "noise_drift"} & set(training))
+    optimizer = str(training.get("optimizer", "adam" if mode == "off" and not names_sgd else "sgd")).lower()
+    if optimizer != "sgd":
+        chosen |= {"optimizer": optimizer, "learning_rate": rate}
+    elif mode != "off" and "learning_rate" not in training:
+        chosen["noise_drift"] = LINEAR_NOISE_DRIFT if is_linear_on_a_table else NOISE_DRIFT
+        privacy = {"clip": CLIP} | privacy
+    if mode == "shared":
+        chosen |= {"rounds": STEPS, "eval_every": STEPS // LOCAL_ROUNDS}
+        chosen |= {"momentum": MOMENTUM} if "noise_drift" in chosen else {}
+        privacy = {"sample_rate": BATCH_SHARE} | privacy
+    else:
+        chosen["rounds"] = LOCAL_ROUNDS
+        chosen |= {} if "local_epochs" in training else {"local_steps": STEPS // LOCAL_ROUNDS}
+        chosen |= {} if "batch_size" in training else {"batch_share": BATCH_SHARE}
+    return content | {"training": chosen | training, "privacy": privacy}
+
+
+def _has_schema(content: dict[str, Any]) -> bool:
+    return isinstance(data := content.get("data"), dict) and bool(data.get("schema"))
+
+
+def _keys_for_a_network(content: dict[str, Any]) -> list[str]:
+    """Returns the keys that the job gives and a planned model has no use for."""
+    given = {f"{table}.{name}" for table in ("model", "training", "strategy") for name in content.get(table, {})}
+    given |= {f"privacy.{name}" for name in content.get("privacy", {})} & {"privacy.clip", "privacy.sample_rate"}
+    return sorted(given - KEYS_OF_A_PLANNED_MODEL)

@@ -1,0 +1,80 @@
+"""How much of a job's result will be signal and how much noise. It follows from public facts, so it costs nothing."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+from tabir_core.agreement import Agreement
+
+# Signal-to-noise ratios below which a result is only noise, and below which it is rough.
+ONLY_NOISE, ROUGH = 6.0, 25.0
+# However few the unknowns, a planned job needs its rows to be this many times the noise on a count.
+LEAST_ROWS_OVER_NOISE = 20.0
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """A forecast for a private job.
+
+    Attributes:
+        rows: The public count of the records in a round.
+        noise: The deviation that the noise on a count would have, if that count had the whole budget.
+        unknowns: How many independent figures the task estimates, roughly.
+    """
+
+    rows: float
+    noise: float
+    unknowns: int
+
+    @classmethod
+    def of(cls, agreement: Agreement, rows: float) -> Self | None:
+        """Returns the outlook for a cohort of this many rows. None with DP off, or if the task makes no forecast."""
+        guarantee = agreement.plan.guarantee
+        if guarantee is None or not agreement.unknowns:
+            return None
+        noise = math.sqrt(agreement.settings.cohort / guarantee.sharers) / gaussian_mu(
+            guarantee.epsilon, guarantee.delta
+        )
+        return cls(rows, noise, agreement.unknowns)
+
+    @property
+    def ratio(self) -> float:
+        """The largest possible signal over the noise, for each unknown."""
+        return self.rows / self.noise / math.sqrt(self.unknowns)
+
+    @property
+    def is_only_noise(self) -> bool:
+        return self.ratio < ONLY_NOISE or self.rows < LEAST_ROWS_OVER_NOISE * self.noise
+
+    @property
+    def verdict(self) -> str:
+        if self.is_only_noise:
+            return "the result will be mostly noise"
+        return "only strong effects will show" if self.ratio < ROUGH else "the main effects will stand above the noise"
+
+    @property
+    def warning(self) -> str | None:
+        """What to tell the user, if the result will be mostly noise."""
+        if not self.is_only_noise:
+            return None
+        needed = self.noise * max(ROUGH * math.sqrt(self.unknowns), LEAST_ROWS_OVER_NOISE)
+        return (
+            f"With about {self.rows:,.0f} rows, this budget leaves a result that is mostly noise. "
+            f"A useful one needs about {float(f'{needed:.2g}'):,.0f} rows, a larger epsilon, or fewer columns."
+        )
+
+
+@cache
+def gaussian_mu(epsilon: float, delta: float) -> float:
+    """Returns the sensitivity over the noise of a Gaussian release of this budget (Balle and Wang, 2018)."""
+
+    def tail(at: float) -> float:
+        return math.erfc(at / math.sqrt(2)) / 2
+
+    low, high = 1e-6, 100.0
+    for _ in range(50):
+        mu = math.sqrt(low * high)
+        spent = tail(epsilon / mu - mu / 2) - math.exp(min(epsilon, 700)) * tail(epsilon / mu + mu / 2)
+        low, high = (low, mu) if spent > delta else (mu, high)
+    return low
