@@ -51,6 +51,7 @@ nav:
   - Tutorial: tutorial.md
   - How to:
       - how-to/data.md
+      - how-to/plan.md
       - how-to/model.md
       - how-to/simulate.md
       - how-to/python.md
@@ -70,6 +71,7 @@ nav:
       - how-to/flower.md
   - Explanation:
       - explanation/privacy.md
+      - explanation/planning.md
       - explanation/aggregation.md
       - explanation/threat-model.md
       - explanation/generators.md

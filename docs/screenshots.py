@@ -13,7 +13,11 @@ from support.manual import follow
 
 DOCS = Path(__file__).resolve().parent
 # Each picture shows the report from this heading to the next.
-PICTURES = {"report-scores.png": "Tabir run", "report-guarantee.png": "What protected the records"}
+PICTURES = {
+    "report-scores.png": "Tabir run",
+    "report-effects.png": "What the model has learnt",
+    "report-guarantee.png": "What protected the records",
+}
 WIDTH, TALLEST, MARGIN, COLOURS = 900, 2000, 16, 64
 
 
