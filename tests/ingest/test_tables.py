@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from support.jobs import PRIVATE, make_job
-from tabir_core.data.schema import Schema
+from tabir_core.data.schema import Column, Schema
 from tabir_core.errors import InputError
 from tabir_core.job.job import Job
 from tabir_ingest.encode_table import read_rows
@@ -261,3 +261,9 @@ def test_what_tabir_wrote_as_text_reads_back(tmp_path):
 
     assert (tmp_path / "out.csv").read_text().split() == ["'=kind,n", "'=a,-1", "'@b,2"]
     assert {name: column.tolist() for name, column in values.items()} == {"=kind": [0, 1], "n": [-1, 2]}
+
+
+def test_the_last_moment_of_the_calendar_is_spelt():
+    column = Column(type="datetime", min="2000-01-01", max="9999-12-31T23:59:59")
+
+    assert column.spell(column.bounds[1]) == "9999-12-31"

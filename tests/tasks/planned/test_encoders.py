@@ -150,3 +150,32 @@ def test_equal_records_are_encoded_once():
     found = in_fixed_places(lambda rows: passes.append(rows) or 2 * rows, torch.ones(500, 3), 8, CPU)
 
     assert len(passes) == 1 and torch.equal(found, torch.full((500, 3), 2.0))
+
+
+def test_no_text_is_too_long_or_too_strange_for_the_encoder(tmp_path):
+    from transformers import BertConfig, BertModel
+
+    reviews(100).to_csv(tmp_path / "reviews.csv", index=False)
+    job = Job.load(started(tmp_path, tmp_path / "reviews.csv"))
+    tiny_encoder(tmp_path / "tiny")
+    config = BertConfig.from_pretrained(tmp_path / "tiny", max_position_embeddings=40, vocab_size=8)
+    BertModel(config).save_pretrained(tmp_path / "tiny")
+    features = Encoder(job, "hf:tiny", CPU)(pack_texts(["bad " * 300, "food and"]))
+
+    assert_close(features.norm(dim=1), torch.ones(2))
+
+
+@pytest.mark.parametrize("shape", [[12, 12], [3, 12, 12], [12, 12, 3]])
+def test_an_images_features_are_its_mean_state_in_a_hugging_face_model(tmp_path, shape, device):
+    from transformers import ViTConfig, ViTImageProcessor, ViTModel
+
+    sizes = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
+    (model := ViTModel(ViTConfig(image_size=12, patch_size=4, **sizes)).eval()).save_pretrained(tmp_path / "tiny")
+    ViTImageProcessor(size={"height": 12, "width": 12}).save_pretrained(tmp_path / "tiny")
+    content = {"data": {"shape": shape, "classes": 2, "range": [0, 255]}, "federation": {"sites": 3}}
+    encoder = Encoder(Job.of(content, tmp_path / "job.toml"), "hf:tiny", torch.device(device))
+    images = torch.randint(256, (5, *shape))
+    channels_first = images.movedim(-1, 1) if shape[-1] == 3 else images.reshape(5, -1, 12, 12).expand(-1, 3, -1, -1)
+    expected = model(channels_first / 127.5 - 1).last_hidden_state.mean(1)
+
+    assert_close(encoder(images), expected / expected.norm(dim=1, keepdim=True), atol=1e-3, rtol=0)
