@@ -16,10 +16,11 @@ NOISE_DRIFT, MOMENTUM, ADAM_RATE = 0.09, 0.9, 0.003
 LINEAR_NOISE_DRIFT, LINEAR_ADAM_RATE = 0.45, 0.03
 
 
-def completed(content: dict[str, Any]) -> dict[str, Any]:
+def completed(content: dict[str, Any], training_only: list[str]) -> dict[str, Any]:
     """Returns a training job's tables with a network's missing keys filled in. Keys that the job gives are kept.
 
-    A job that names no model, but sets a key that only a network has, gets the built-in `linear`.
+    A job that names no model, but sets a key that only a network has, gets the built-in `linear`. Those keys
+    include `training_only`, which are the ones of `[privacy]` with that role.
     """
     model, training, privacy = (content.get(name, {}) for name in ("model", "training", "privacy"))
     if not all(isinstance(table, dict) for table in (model, training, privacy, content.get("strategy", {}))):
@@ -27,7 +28,7 @@ def completed(content: dict[str, Any]) -> dict[str, Any]:
     if model.get("factory", "") != "":
         if "rounds" in training:
             return content
-    elif not (for_a_network := _keys_for_a_network(content)):
+    elif not (for_a_network := _keys_for_a_network(content, training_only)):
         return content
     elif model.get("features"):
         raise ValueError(f"{for_a_network[0]} has no meaning for the planned model of model.features. Remove one")
@@ -60,8 +61,8 @@ def _has_schema(content: dict[str, Any]) -> bool:
     return isinstance(data := content.get("data"), dict) and bool(data.get("schema"))
 
 
-def _keys_for_a_network(content: dict[str, Any]) -> list[str]:
+def _keys_for_a_network(content: dict[str, Any], training_only: list[str]) -> list[str]:
     """Returns the keys that the job gives and a planned model has no use for."""
     given = {f"{table}.{name}" for table in ("model", "training", "strategy") for name in content.get(table, {})}
-    given |= {f"privacy.{name}" for name in content.get("privacy", {})} & {"privacy.clip", "privacy.sample_rate"}
+    given |= {f"privacy.{name}" for name in content.get("privacy", {})} & set(training_only)
     return sorted(given - KEYS_OF_A_PLANNED_MODEL)

@@ -50,7 +50,9 @@ class Settings(Table):
     def _completed(cls, content: dict[str, Any]) -> dict[str, Any]:
         """Fills in what a planned network leaves out. A missing `[federation]` is reported as the key that it lacks."""
         trains = keys.folded_name(content.get("task", "train")) == "train"
-        return {"federation": dict[str, Any]()} | (planning.completed(content) if trains else content)
+        if trains:
+            content = planning.completed(content, keys_with(Role.TRAINING_ONLY))
+        return {"federation": dict[str, Any]()} | content
 
     @model_validator(mode="after")
     def _fits_its_model(self) -> Self:
